@@ -1,0 +1,72 @@
+"""Measure how few pixels, changed by how little, make an image classifier wrong."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from fewpixels import attacks
+    from fewpixels.core.budget import Budget
+    from fewpixels.core.errors import BudgetError, InputError
+    from fewpixels.core.preprocessing import Preprocessing
+    from fewpixels.core.result import Result
+    from fewpixels.data.loading import load_data
+    from fewpixels.engine.search import Search
+    from fewpixels.models.loading import load_model
+    from fewpixels.report.page import write_report
+    from fewpixels.runs.attack import attack
+    from fewpixels.runs.evaluate import evaluate
+    from fewpixels.runs.export import export
+    from fewpixels.runs.run import Run, open_run
+    from fewpixels.runs.verify import verify
+
+__all__ = [
+    "Budget",
+    "BudgetError",
+    "InputError",
+    "Preprocessing",
+    "Result",
+    "Run",
+    "Search",
+    "attack",
+    "attacks",
+    "evaluate",
+    "export",
+    "load_data",
+    "load_model",
+    "open_run",
+    "verify",
+    "write_report",
+]
+
+# Names load on first use, so that `fewpixels --help` does not wait for torch.
+_HOMES = {
+    "Budget": "core.budget",
+    "BudgetError": "core.errors",
+    "InputError": "core.errors",
+    "Preprocessing": "core.preprocessing",
+    "Result": "core.result",
+    "Run": "runs.run",
+    "Search": "engine.search",
+    "attack": "runs.attack",
+    "evaluate": "runs.evaluate",
+    "export": "runs.export",
+    "load_data": "data.loading",
+    "load_model": "models.loading",
+    "open_run": "runs.run",
+    "verify": "runs.verify",
+    "write_report": "report.page",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "attacks":
+        return import_module("fewpixels.attacks")
+    if name in _HOMES:
+        return getattr(import_module(f"fewpixels.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'fewpixels' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""The threat model, the images under attack, and the judge."""

@@ -1,0 +1,73 @@
+"""The images under attack, with their goals and regions."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from fewpixels.core.errors import InputError
+from fewpixels.core.images import as_tensor
+
+
+@dataclass(frozen=True)
+class Batch:
+    images: Tensor
+    labels: Tensor
+    targets: Tensor | None = None
+    region: Tensor | None = None
+    """Bool, N x 1 x H x W: where changes may fall."""
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def select(self, rows: Tensor) -> Self:
+        rows = rows.to(self.images.device)
+        parts = self.targets, self.region
+        return type(self)(
+            self.images[rows], self.labels[rows], *(None if part is None else part[rows] for part in parts)
+        )
+
+    @property
+    def goal_classes(self) -> Tensor:
+        """The class to reach if targeted, otherwise the class to leave."""
+        return self.labels if self.targets is None else self.targets
+
+    def is_goal(self, predicted: Tensor) -> Tensor:
+        """Whether predictions (N, or any number x N) meet the goal. -1, a NaN output, never does."""
+        if self.targets is None:
+            return (predicted != self.labels) & (predicted >= 0)
+        return predicted == self.targets
+
+
+def as_classes(values: Any, name: str, count: int, classes: int) -> Tensor:
+    """Check one class number per image."""
+    numbers = as_tensor(values, name).cpu()
+    if numbers.shape not in ((count,), (count, 1)):
+        raise InputError(
+            f"{name} must hold one class number for each of {count} images, "
+            f"but their shape is {tuple(numbers.shape)}."
+        )
+    if numbers.is_floating_point() and not torch.equal(numbers, numbers.round()):
+        raise InputError(f"{name} must be whole class numbers.")
+    numbers = numbers.flatten().long()
+    low, high = int(numbers.min()), int(numbers.max())
+    if low < 0 or high >= classes:
+        hint = " They may count from 1; they must count from 0." if low > 0 and high == classes else ""
+        raise InputError(
+            f"{name} run from {low} to {high}, but the model's classes are 0 to {classes - 1}.{hint}"
+        )
+    return numbers
+
+
+def as_region(values: Any, count: int, height: int, width: int) -> Tensor:
+    """Check a region, and return it as bool N x 1 x H x W without copying a shared mask N times."""
+    region = as_tensor(values, "region").cpu()
+    if region.shape not in ((height, width), (1, 1, height, width), (count, 1, height, width)):
+        raise InputError(
+            f"The region must be {height} x {width} or {count} x 1 x {height} x {width}, like the model's "
+            f"input, but its shape is {tuple(region.shape)}."
+        )
+    if region.dtype != torch.bool and not ((region == 0) | (region == 1)).all():
+        raise InputError("The region must be bool, or hold only 0 and 1.")
+    return region.bool().expand(count, 1, height, width)

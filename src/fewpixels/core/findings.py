@@ -1,0 +1,128 @@
+"""Health findings: everything that bears on how far a figure can be trusted.
+
+Run folders store the codes, so a code is never renamed.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class Code(StrEnum):
+    TRAINING_MODE = "training-mode"
+    PROBABILITIES = "probabilities"
+    BATCH_DEPENDENT = "batch-dependent"
+    RANDOM_OUTPUTS = "random-outputs"
+    SEVERAL_OUTPUTS = "several-outputs"
+    MISSING_GRADIENTS = "missing-gradients"
+    ZERO_GRADIENTS = "zero-gradients"
+    NAN_GRADIENTS = "nan-gradients"
+    NAN_OUTPUTS = "nan-outputs"
+    FLAT_SCORES = "flat-scores"
+    JUDGE_DISAGREES = "judge-disagrees"
+    NO_ROOM = "no-room"
+    NOT_SEARCHED = "not-searched"
+    DENSE_METHOD_CUT = "dense-method-cut"
+    NEAR_CHANCE = "near-chance"
+    UNLABELLED = "unlabelled"
+
+
+_WEAKER = "The gradient-free search took over, which needs more passes, so robustness may be overstated."
+
+# What was found, and what to do about it. No remedy means that it was mended.
+_TEXTS: dict[Code, tuple[str, str | None]] = {
+    Code.TRAINING_MODE: ("The model was in training mode. It was searched and judged in evaluation mode.", None),
+    Code.PROBABILITIES: ("The model returns probabilities. The search used the logits behind them.", None),
+    Code.BATCH_DEPENDENT: (
+        "The model's scores depend on the other images in the batch. Each image was run alone.",
+        None,
+    ),
+    Code.RANDOM_OUTPUTS: (
+        "The model's outputs are random. A success had to hold in 25 of 32 repeats, and the noise hinders "
+        "the search, so robustness may be overstated.",
+        "Switch the randomness off, or average several passes inside the model.",
+    ),
+    Code.SEVERAL_OUTPUTS: (
+        "The model returns several tensors of different widths. The first was taken as the class scores.",
+        "If that is wrong, wrap the model so that it returns the scores alone.",
+    ),
+    Code.MISSING_GRADIENTS: (
+        f"Gradients are missing: the model cannot be differentiated. {_WEAKER}",
+        "Remove no_grad, detach or NumPy steps from the model, or raise passes.",
+    ),
+    Code.ZERO_GRADIENTS: (
+        f"The gradient was zero. {_WEAKER}",
+        "Look for rounding, thresholds or saturation in the model, or raise passes.",
+    ),
+    Code.NAN_GRADIENTS: (
+        f"The gradient held NaN or infinite values. {_WEAKER}",
+        "Look for a square root, logarithm or division at zero in the model, or raise passes.",
+    ),
+    Code.NAN_OUTPUTS: (
+        "The model returned NaN. That never counts as a right answer or as a success.",
+        "Make the model return finite scores for every image in [0, 1].",
+    ),
+    Code.FLAT_SCORES: (
+        "The scores never moved during the search, so it had nothing to follow, and robustness may be "
+        "overstated.",
+        "Return logits, not hard labels or rounded scores, and check that the model uses its input.",
+    ),
+    Code.JUDGE_DISAGREES: (
+        "The judge rejected examples that clearly succeeded in the search, so robustness may be overstated.",
+        "Search on the model itself (tuning 'off'), and check that it keeps no state between calls.",
+    ),
+    Code.NO_ROOM: (
+        "The budget allows no change at all, so unbroken says nothing about the model.",
+        "Check that the region is not empty, and that eps is at least 1/255 for 8-bit images.",
+    ),
+    Code.NOT_SEARCHED: (
+        "The attack tried no example, so unbroken says nothing about the model.",
+        "Raise passes.",
+    ),
+    Code.DENSE_METHOD_CUT: (
+        "A dense method was cut to k, which makes a weak sparse attack, so robustness may be overstated.",
+        "Leave k free for this method, or use 'auto'.",
+    ),
+    Code.NEAR_CHANCE: (
+        "Clean accuracy is near chance.",
+        "Likely causes: the class order differs from the model's, labels count from 1, or the "
+        "standardisation, size or weights are not the ones that the model was trained with.",
+    ),
+    Code.UNLABELLED: (
+        "The images are unlabelled, so they were judged against the model's own predictions. The figures "
+        "say how stable those are, and nothing about accuracy.",
+        "Give labels to measure accuracy.",
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    code: Code
+    images: int | None = None
+    """How many images it concerns; None for the whole run."""
+
+    @property
+    def message(self) -> str:
+        scope = "" if self.images is None else f"{self.images} image{'s' * (self.images != 1)}: "
+        return scope + _TEXTS[self.code][0]
+
+    @property
+    def remedy(self) -> str | None:
+        return _TEXTS[self.code][1]
+
+    @property
+    def mended(self) -> bool:
+        return self.remedy is None
+
+    def __str__(self) -> str:
+        return f"{self.message} {self.remedy or ''}".strip()
+
+
+def listed(whole_run: set[Code], image_counts: Mapping[Code, int]) -> list[Finding]:
+    """Findings in a fixed order."""
+    return [
+        Finding(code, None if code in whole_run else image_counts[code])
+        for code in Code
+        if code in whole_run or image_counts.get(code)
+    ]

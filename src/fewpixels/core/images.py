@@ -1,0 +1,77 @@
+"""What counts as an image: float N x C x H x W in [0, 1], perhaps on the 8-bit grid."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fewpixels.core.errors import InputError, blamed_on
+
+LEVELS = 255
+# In grey levels. It covers float32 rounding, and stays far below 1/257, the step of 16-bit data.
+GRID_TOLERANCE = 1e-4
+MAX_VALUES = 2**26
+
+
+def as_tensor(values: Any, name: str) -> Tensor:
+    """A tensor that is cut off from the caller's autograd graph."""
+    if isinstance(values, Tensor):
+        return values.detach()
+    with blamed_on(f"{name} must be a tensor or an array of numbers"):
+        return torch.from_numpy(np.array(values, order="C"))
+
+
+def as_images(values: Any) -> Tensor:
+    """Check the caller's images and return a float copy."""
+    images = as_tensor(values, "images")
+    if images.ndim != 4 or images.numel() == 0:
+        raise InputError(
+            f"Images must be N x C x H x W and not empty, but their shape is {tuple(images.shape)}."
+        )
+    check_size(images[0].numel())
+    if images.dtype in (torch.uint8, torch.uint16):
+        return images.float().contiguous() / torch.iinfo(images.dtype).max
+    if images.dtype not in (torch.float32, torch.float64):
+        raise InputError(
+            f"Images must be uint8, uint16, or float32 or float64 in [0, 1], not {images.dtype}."
+        )
+    _check_range(float(images.min()), float(images.max()))
+    return images.clone(memory_format=torch.contiguous_format)
+
+
+def check_size(values: int) -> None:
+    if values > MAX_VALUES:
+        raise InputError(f"An image has {values:,} values (C x H x W), and the limit is {MAX_VALUES:,}.")
+
+
+def _check_range(low: float, high: float) -> None:
+    if not np.isfinite([low, high]).all():
+        raise InputError("The images contain NaN or infinite values.")
+    if low >= 0 and high <= 1:
+        return
+    if low > -0.01 and high < 1.01:
+        fix = "Clamp them: images.clamp(0, 1)."
+    elif low < 0:
+        fix = "They look standardised: pass the plain images, and put the standardisation inside the model."
+    elif high <= LEVELS:
+        fix = "They look like 0-255 values: divide by 255, or pass them as uint8."
+    else:
+        fix = "Scale them, and put any other scaling that the model needs inside the model."
+    raise InputError(f"Images must lie in [0, 1], but these span [{low:.7g}, {high:.7g}]. {fix}")
+
+
+def like(images: Tensor, dtype: torch.dtype) -> Tensor:
+    """Undo `as_images`."""
+    if dtype.is_floating_point:
+        return images.to(dtype)
+    return (images * torch.iinfo(dtype).max).round().to(dtype)
+
+
+def to_levels(images: Tensor) -> Tensor:
+    return (images * LEVELS).round()
+
+
+def on_grid(images: Tensor) -> Tensor:
+    """Per image: whether every value is a multiple of 1/255."""
+    return (images * LEVELS - to_levels(images)).abs().flatten(1).amax(1) <= GRID_TOLERANCE

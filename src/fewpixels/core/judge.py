@@ -1,0 +1,84 @@
+"""The one place that can call an example a success."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fewpixels.core.batch import Batch
+from fewpixels.core.budget import Budget
+from fewpixels.core.errors import BudgetError
+
+# A model with random outputs is asked VOTES times. A fair coin reaches VOTES_TO_FOOL once in a thousand.
+VOTES = 32
+VOTES_TO_FOOL = 25
+# Scores move in their last digits with the batch size, so a smaller relative lead may not repeat.
+ROUNDING = 4e-6
+
+
+@dataclass(frozen=True)
+class Judge:
+    scores: Callable[[Tensor], Tensor]
+    """The user's own model, at its own precision: N x classes."""
+    random: bool = False
+
+    def predict(self, images: Tensor) -> Tensor:
+        """The class of each image, or -1 where the scores hold NaN. Of a random model, the commonest."""
+        return _commonest(self._votes(images))
+
+    def classify_clean(self, images: Tensor, labels: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Predictions, and which are right. With no labels, the prediction is the label."""
+        votes = self._votes(images)
+        predicted = _commonest(votes)
+        right = (votes == (predicted if labels is None else labels)) & (votes >= 0)
+        return predicted, 2 * right.sum(0) > len(votes)
+
+    def decide(self, batch: Batch, examples: Tensor, budget: Budget) -> tuple[Tensor, Tensor]:
+        """Which examples succeed, and their predictions. Raises if one is over budget."""
+        for rule, broken in budget.breaches(batch.images, examples, batch.region).items():
+            if broken.any():
+                raise BudgetError(f"The attack returned an example that {rule}.")
+        if self.random:
+            return self._decide_by_vote(batch, examples)
+        scores = self.scores(examples)
+        predicted = _top_class(scores)
+        gap = lead(scores, batch.goal_classes, batch.targets is not None)
+        # An exact tie comes from quantised scores, where it does repeat.
+        fragile = (gap > 0) & (gap < ROUNDING * scores.nan_to_num(0, 0, 0).abs().amax(1))
+        return batch.is_goal(predicted) & ~fragile, predicted
+
+    def _votes(self, images: Tensor) -> Tensor:
+        return torch.stack([_top_class(self.scores(images)) for _ in range(VOTES if self.random else 1)])
+
+    def _decide_by_vote(self, batch: Batch, examples: Tensor) -> tuple[Tensor, Tensor]:
+        votes = batch.labels.new_full((VOTES, len(batch)), -1)
+        alive = torch.ones_like(batch.labels, dtype=torch.bool)
+        for turn in range(VOTES):
+            votes[turn, alive] = _top_class(self.scores(examples[alive]))
+            alive = (~batch.is_goal(votes[: turn + 1])).sum(0) <= VOTES - VOTES_TO_FOOL
+            if not alive.any():
+                break
+        # The prediction on record is the commonest among those that met the goal.
+        apart = -1 - torch.arange(VOTES, device=votes.device).unsqueeze(1)
+        return alive, _commonest(torch.where(batch.is_goal(votes), votes, apart))
+
+
+def own_and_others(scores: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:
+    """Each image's score for its class, and its scores with that one at minus infinity."""
+    index = classes.unsqueeze(1)
+    return scores.gather(1, index).squeeze(1), scores.scatter(1, index, -torch.inf)
+
+
+def lead(scores: Tensor, classes: Tensor, targeted: bool) -> Tensor:
+    """How far past the decision boundary each image is; negative while the goal is not met."""
+    own, others = own_and_others(scores, classes)
+    return own - others.amax(1) if targeted else others.amax(1) - own
+
+
+def _top_class(scores: Tensor) -> Tensor:
+    return torch.where(scores.isnan().any(1), -1, scores.argmax(1))
+
+
+def _commonest(votes: Tensor) -> Tensor:
+    return votes.cpu().mode(0).values.to(votes.device)

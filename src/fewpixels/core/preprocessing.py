@@ -1,0 +1,102 @@
+"""How a stored image becomes the model's input."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from fewpixels.core.errors import InputError, whole_number
+from fewpixels.core.images import check_size
+
+Fit = Literal["resize", "crop", "resize-crop"]
+Size = int | tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """The attacked image is the stored one after this step. Standardisation is part of the model.
+
+    `resize` stretches to `size`. `crop` cuts out the centre and does not resample. `resize-crop` scales
+    the shorter side to `size / crop_fraction` and then cuts out the centre, as ImageNet models expect.
+    With no `size` or `channels`, images stay as stored.
+    """
+
+    size: tuple[int, int] | None = None
+    fit: Fit = "resize"
+    channels: int | None = None
+    crop_fraction: float = 1.0
+    interpolation: str = "bilinear"
+
+    def __post_init__(self) -> None:
+        if self.size is not None:
+            object.__setattr__(self, "size", height_and_width(self.size))
+        if self.fit not in get_args(Fit):
+            raise InputError(f"fit must be one of {', '.join(get_args(Fit))}, not {self.fit!r}.")
+        if self.channels is not None:
+            whole_number("channels", self.channels)
+        if not 0 < self.crop_fraction <= 1:
+            raise InputError(f"crop_fraction must be above 0 and at most 1, not {self.crop_fraction!r}.")
+        if self.interpolation.upper() not in Image.Resampling.__members__:
+            raise InputError(f"Pillow has no interpolation named {self.interpolation!r}.")
+
+    def apply(self, pixels: NDArray[Any]) -> NDArray[Any]:
+        """Map C x H x W to C x H x W, in the same bit depth."""
+        pixels = self._convert(pixels)
+        if self.size is None:
+            return pixels
+        height, width = self.size
+        if self.fit != "crop":
+            pixels = self._resize(pixels, self._scaled_size(self.size, *pixels.shape[1:]))
+        spare = pixels.shape[1] - height, pixels.shape[2] - width
+        if min(spare) < 0:
+            raise InputError(
+                f"An image of {pixels.shape[1]} x {pixels.shape[2]} is too small to crop to "
+                f"{height} x {width}. Choose a smaller size, or the fit 'resize'."
+            )
+        # ImageNet pipelines round the offset to the nearest even half; a plain crop rounds it down.
+        top, left = (gap // 2 if self.fit == "crop" else round(gap / 2) for gap in spare)
+        return pixels[:, top : top + height, left : left + width]
+
+    def _scaled_size(self, size: tuple[int, int], height: int, width: int) -> tuple[int, int]:
+        tall, wide = (math.floor(side / self.crop_fraction + 1e-9) for side in size)
+        if self.fit == "resize":
+            return size
+        if height * wide <= width * tall:
+            return tall, int(tall * width / height)
+        return int(wide * height / width), wide
+
+    def _resize(self, pixels: NDArray[Any], size: tuple[int, int]) -> NDArray[Any]:
+        if pixels.shape[1:] == size:
+            return pixels
+        check_size(len(pixels) * size[0] * size[1])
+        method = Image.Resampling[self.interpolation.upper()]
+        planes = pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32)
+        resized = np.stack([np.asarray(Image.fromarray(plane).resize(size[::-1], method)) for plane in planes])
+        # Bicubic and Lanczos filters overshoot.
+        if pixels.dtype == np.uint16:
+            resized = resized.round().clip(0, 65535)
+        elif pixels.dtype != np.uint8:
+            resized = resized.clip(pixels.min(), pixels.max())
+        return resized.astype(pixels.dtype)
+
+    def _convert(self, pixels: NDArray[Any]) -> NDArray[Any]:
+        stored, wanted = len(pixels), self.channels
+        if wanted in (None, stored):
+            return pixels
+        if (stored, wanted) == (1, 3):
+            return pixels.repeat(3, axis=0)
+        if (stored, wanted) == (3, 1) and pixels.dtype == np.uint8:
+            return np.asarray(Image.fromarray(pixels.transpose(1, 2, 0)).convert("L"))[None]
+        raise InputError(f"An image has {stored} channels of {pixels.dtype}, but {wanted} are wanted.")
+
+
+def height_and_width(size: Size) -> tuple[int, int]:
+    sides = tuple(size) if isinstance(size, tuple | list) else (size, size)
+    if len(sides) != 2:
+        raise InputError(f"size must be one number or (height, width), not {size!r}.")
+    height, width = (whole_number("size", side) for side in sides)
+    check_size(height * width)
+    return height, width

@@ -1,0 +1,59 @@
+"""What an attack on one batch returns."""
+
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from fewpixels.core.budget import Budget
+from fewpixels.core.findings import Finding
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Result:
+    """One entry per image in every tensor. Only the judge has marked successes."""
+
+    budget: Budget
+    adversarial: Tensor
+    """Like the images that were passed in; the clean image where nothing was found."""
+    success: Tensor
+    """False where the clean image was already wrong, or already of its target class."""
+    clean_correct: Tensor
+    attacked: Tensor
+    """Right when clean, and not of the target class: the base of the success rate."""
+    changed: Tensor
+    """Units changed."""
+    predicted: Tensor
+    """The class of `adversarial`; -1 where the model returns NaN."""
+    passes: Tensor
+    labels: Tensor
+    """The model's own predictions, unless `labelled`."""
+    targets: Tensor | None
+    labelled: bool
+    tuning: str
+    """What the search ran on."""
+    findings: list[Finding]
+    diagnostics: dict[str, Tensor] = field(default_factory=dict)
+    """A method's own by-products. The judge has not seen them."""
+
+    @property
+    def warnings(self) -> list[str]:
+        return [str(finding) for finding in self.findings]
+
+    @property
+    def success_rate(self) -> float | None:
+        """The share of attacked images that were fooled; None if there were none to attack."""
+        attacked = int(self.attacked.sum())
+        return int(self.success.sum()) / attacked if attacked else None
+
+    @property
+    def robust_accuracy(self) -> float | None:
+        """The share of all images that are right and unbroken. None if targeted, which overstates it."""
+        if self.targets is not None:
+            return None
+        return int((self.clean_correct & ~self.success).sum()) / len(self.success)
+
+    def __repr__(self) -> str:
+        return (
+            f"Result({self.budget}: fooled {int(self.success.sum())} of {int(self.attacked.sum())} attacked, "
+            f"{len(self.success)} images, {len(self.findings)} warnings)"
+        )

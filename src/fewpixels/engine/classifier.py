@@ -1,0 +1,87 @@
+"""Calling a model: in chunks that fit, on copies of the images, at its own precision."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fewpixels.engine.outputs import Model, plain_logits, scores_in, two_sided
+
+Objective = Callable[[Tensor, Tensor], Tensor]
+"""From logits and one class per image to one loss per image."""
+
+
+@dataclass
+class Chunks:
+    """Runs a function on a few images at a time, and on fewer once the device is out of memory."""
+
+    size: int
+
+    def map(self, function: Callable[..., tuple[Tensor, ...]], *tensors: Tensor) -> tuple[Tensor, ...]:
+        total, start, parts = len(tensors[0]), 0, []
+        while start < total:
+            # Equal chunks, since a short last one costs nearly as much as a full one.
+            left = total - start
+            size = -(-left // -(-left // self.size))
+            try:
+                parts.append(function(*(tensor[start : start + size] for tensor in tensors)))
+                start += size
+            except RuntimeError as error:
+                # MPS reports it as a plain RuntimeError.
+                if size == 1 or not (isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)):
+                    raise
+                self.size = size // 2
+        return parts[0] if len(parts) == 1 else tuple(torch.cat(column) for column in zip(*parts, strict=True))
+
+
+@dataclass(frozen=True)
+class Classifier:
+    """The user's model, or a tuned copy of it, with what the health check learnt about calling it."""
+
+    model: Model
+    dtype: torch.dtype
+    chunks: Chunks
+    read_logits: Callable[[Model, Tensor], Tensor] = plain_logits
+    boundary: float = 0.0
+    """Where a single output changes class: 0 for a logit, 0.5 for a probability."""
+    differentiable: bool = True
+    layout: torch.memory_format = torch.contiguous_format
+
+    def feed(self, images: Tensor) -> Tensor:
+        """Always a copy, since some models standardise their input in place."""
+        return images.to(self.dtype, memory_format=self.layout, copy=True)
+
+    @torch.no_grad()
+    def scores(self, images: Tensor) -> Tensor:
+        """The model's own outputs, for the judge."""
+
+        def run(chunk: Tensor) -> tuple[Tensor]:
+            scores = scores_in(self.model(self.feed(chunk)), len(chunk))
+            return (two_sided(scores, self.boundary).to(chunk.device),)
+
+        return self.chunks.map(run, images)[0]
+
+    @torch.no_grad()
+    def logits(self, images: Tensor) -> Tensor:
+        return self.chunks.map(lambda chunk: (self._logits(chunk),), images)[0]
+
+    def gradient(self, images: Tensor, classes: Tensor, objective: Objective) -> tuple[Tensor, Tensor]:
+        """Logits, and the gradient of the objective with respect to the images alone."""
+        if not self.differentiable:
+            return self.logits(images), torch.zeros_like(images)
+
+        @torch.enable_grad()
+        def run(chunk: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:
+            chunk = chunk.detach().requires_grad_()
+            logits = self._logits(chunk)
+            (gradient,) = torch.autograd.grad(objective(logits, classes).sum(), chunk)
+            return logits.detach(), gradient.contiguous()
+
+        logits, gradient = self.chunks.map(run, images, classes)
+        return logits, gradient
+
+    def _logits(self, images: Tensor) -> Tensor:
+        logits = two_sided(self.read_logits(self.model, self.feed(images))).to(images.device)
+        # A class masked out with minus infinity would turn a loss into NaN.
+        return logits.clamp(-1e30, 1e30)

@@ -1,0 +1,135 @@
+"""A model made ready for attack, and one attack on one batch from start to end."""
+
+import copy
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+
+from fewpixels.core.batch import Batch
+from fewpixels.core.budget import Budget
+from fewpixels.core.errors import InputError, blamed_on
+from fewpixels.core.findings import Code
+from fewpixels.core.judge import Judge
+from fewpixels.engine import randomness
+from fewpixels.engine.health import Health, check_health
+from fewpixels.engine.isolation import Borrowed, seeded
+from fewpixels.engine.ledger import Ledger
+from fewpixels.engine.outputs import Model
+from fewpixels.engine.search import Attack, Job, run_stage
+from fewpixels.engine.sizes import chunk_size
+from fewpixels.engine.tuning import Tuned
+
+# With fewer passes than this, unchanged scores may be chance.
+FLAT_AFTER_PASSES = 20
+
+
+@dataclass(frozen=True)
+class Engine:
+    health: Health
+    judge: Judge
+    weights: list[Tensor]
+
+    @property
+    def device(self) -> torch.device:
+        return self.health.probe.device
+
+    @property
+    def classes(self) -> int:
+        return self.health.logits.shape[1]
+
+    def search(
+        self,
+        tuned: Tuned,
+        batch: Batch,
+        wanted: Tensor,
+        budget: Budget,
+        attack: Attack,
+        *,
+        fallback: Attack,
+        passes: int,
+        seed: int,
+        minimize: bool = False,
+        on_progress: Callable[[float], None] | None = None,
+    ) -> Ledger:
+        """Attack the images where the CPU mask `wanted` is true. `fallback` takes over where gradients fail."""
+        ledger = Ledger(batch)
+        keys = randomness.image_keys(batch.images, seed).cpu()
+        lower, upper = budget.box(batch.images, batch.region)
+        room = (lower < upper).flatten(1).any(1).cpu()
+        ledger.flags[Code.NO_ROOM] = wanted & ~room
+        wanted = wanted & room
+
+        def report() -> None:
+            if on_progress is not None:
+                on_progress(float(torch.where(ledger.found | ~wanted, passes, ledger.passes).sum()) / passes)
+
+        def run(budget: Budget, among: Tensor, share: float) -> None:
+            job = Job(batch, budget, tuned, self.judge, ledger, report)
+            allowed = ledger.passes + ((passes - ledger.passes) * share).long()
+            for number, method in enumerate((attack, fallback)):
+                unmet = among & ~ledger.meets(budget)
+                rows = (unmet & ledger.blind if number else unmet).nonzero().squeeze(1)
+                stage_keys = randomness.branch(keys[rows], 2 * (budget.k or 0) + number)
+                run_stage(method, job, rows, (allowed - ledger.passes)[rows], stage_keys)
+
+        def bisect(among: Tensor, low: int, high: int) -> None:
+            """These images have an example of at most `high` units, and the search failed at `low`."""
+            if high - low > 1 and among.any():
+                middle = min(max(round(math.sqrt((low + 1) * high)), low + 1), high - 1)
+                sparser = replace(budget, k=middle)
+                run(sparser, among, 1 / math.ceil(math.log2(high - low)))
+                met = ledger.meets(sparser)
+                bisect(among & met, low, middle)
+                bisect(among & ~met, middle, high)
+
+        run(budget, wanted, 1.0)
+        if minimize:
+            diagnostics, ledger.diagnostics = ledger.diagnostics, {}
+            units = budget.by_unit(batch.images).shape[2]
+            bisect(ledger.found.clone(), 0, min(budget.k or units, units))
+            ledger.diagnostics = diagnostics
+        unbroken = wanted & ~ledger.found
+        ledger.flags[Code.NOT_SEARCHED] = unbroken & ~ledger.proposed
+        ledger.flags[Code.FLAT_SCORES] = unbroken & ~ledger.scores_moved & (ledger.passes >= FLAT_AFTER_PASSES)
+        return ledger
+
+
+@contextmanager
+def prepared(
+    model: Model, images: Tensor, seed: int, device: str | torch.device | None = None
+) -> Iterator[Engine]:
+    """Check the model on the first of `images`. On leaving, the caller's model and generators are as before."""
+    if not callable(model):
+        raise InputError(f"The model must be callable, not {type(model).__name__}. fp.load_model loads a name.")
+    home = _device_of(model)
+    where = (home or images.device) if device is None else usable_device(device)
+    if isinstance(model, nn.Module) and home not in (None, where):
+        model = copy.deepcopy(model).to(where)
+    if where.type == "mps" and images.dtype == torch.float64:
+        raise InputError("MPS has no float64. Convert the images with .float().")
+    with torch.inference_mode(False), torch.no_grad(), seeded(seed, where):
+        borrowed = Borrowed(model)
+        try:
+            health = check_health(model, borrowed, images, where, chunk_size(images[0].numel(), where))
+            judge = Judge(health.classifier.scores, Code.RANDOM_OUTPUTS in health.codes)
+            yield Engine(health, judge, borrowed.tensors())
+        finally:
+            borrowed.give_back()
+
+
+def usable_device(name: str | torch.device) -> torch.device:
+    """`auto` is CUDA, else MPS, else the CPU."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    with blamed_on(f"The device '{name}' cannot be used"):
+        return torch.zeros(1, device=name).device
+
+
+def _device_of(model: Model) -> torch.device | None:
+    owner = getattr(model, "__self__", model)
+    tensors = [*owner.parameters(), *owner.buffers()] if isinstance(owner, nn.Module) else []
+    return tensors[0].device if tensors else None

@@ -1,0 +1,111 @@
+"""Checks that find a model on which an attack would fail quietly, and mend what they can."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from fewpixels.core.errors import blamed_on
+from fewpixels.core.findings import Code
+from fewpixels.engine import outputs
+from fewpixels.engine.classifier import Chunks, Classifier
+from fewpixels.engine.isolation import Borrowed
+from fewpixels.engine.losses import loss_of
+from fewpixels.engine.randomness import image_keys, uniform
+
+PROBE_IMAGES = 2
+probe_loss = partial(loss_of, name="ce", targeted=False)
+
+
+@dataclass(frozen=True)
+class Health:
+    classifier: Classifier
+    codes: set[Code]
+    probe: Tensor
+    """A few clean images, and the same with black and white specks, as a search would make them."""
+    logits: Tensor
+    gradient: Tensor
+    """Of `probe_loss` on the probe, for each image's top class."""
+
+
+def check_health(model: outputs.Model, borrowed: Borrowed, images: Tensor, device: torch.device, chunk_size: int) -> Health:
+    clean = images[:PROBE_IMAGES].to(device)
+    draws = uniform(image_keys(clean, 0), *clean.shape[1:])
+    specks = min(0.25, 16 / clean[0].numel())
+    probe = torch.cat([clean, clean.masked_fill(draws < specks, 0).masked_fill(draws > 1 - specks, 1)])
+    shape = " x ".join(map(str, probe.shape))
+    with blamed_on(f"The model fails on a batch of {shape} (N x C x H x W); check the size and channels"):
+        classifier, codes = _read_outputs(model, borrowed, probe, chunk_size)
+        logits = classifier.logits(probe)
+        if not _agree(logits, classifier.logits(probe), 1e-5):
+            codes.add(Code.RANDOM_OUTPUTS)
+        elif not _agree(logits[-1:], classifier.logits(probe[-1:]), _batch_tolerance(classifier)):
+            codes.add(Code.BATCH_DEPENDENT)
+            classifier.chunks.size = 1
+    if borrowed.was_training:
+        codes.add(Code.TRAINING_MODE)
+    try:
+        gradient = classifier.gradient(probe, logits.argmax(1), probe_loss)[1]
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, TypeError):
+        codes.add(Code.MISSING_GRADIENTS)
+        classifier, gradient = replace(classifier, differentiable=False), torch.zeros_like(probe)
+    return Health(classifier, codes, probe, logits, gradient)
+
+
+def _batch_tolerance(classifier: Classifier) -> float:
+    """Kernels differ with the batch size, and CUDA convolutions keep only 10 bits by default."""
+    return max(5e-3, 4 * torch.finfo(classifier.dtype).eps)
+
+
+def _agree(first: Tensor, second: Tensor, tolerance: float) -> bool:
+    first, second = (logits.nan_to_num().clamp(-1e20, 1e20) for logits in (first, second))
+    scale = first.abs().masked_fill(first.abs() == 1e20, 0).max()
+    return bool((first - second).abs().max() <= tolerance * scale)
+
+
+@torch.no_grad()
+def _read_outputs(
+    model: outputs.Model, borrowed: Borrowed, probe: Tensor, chunk_size: int
+) -> tuple[Classifier, set[Code]]:
+    """Learn what the model takes and what it returns."""
+
+    def call() -> tuple[Classifier, object, outputs.LastSquash]:
+        weights = [tensor for tensor in borrowed.tensors() if tensor.is_floating_point() and tensor.ndim]
+        dtype = max(weights, key=Tensor.numel).dtype if weights else unknown_dtype
+        classifier = Classifier(model, dtype, Chunks(chunk_size))
+        with borrowed.watching(), outputs.LastSquash() as squash:
+            return classifier, model(classifier.feed(probe)), squash
+
+    unknown_dtype = torch.float32
+    try:
+        classifier, output, squash = call()
+    except RuntimeError:
+        # A plain function shows its precision only by failing, or through the modules that it just called.
+        unknown_dtype = probe.dtype
+        classifier, output, squash = call()
+
+    codes = {Code.SEVERAL_OUTPUTS} if outputs.is_ambiguous(output) else set()
+    scores = outputs.scores_in(output, len(probe))
+    if squash.made(scores):
+        reader = outputs.logits_before_squash
+    elif _are_probabilities(classifier, probe, scores):
+        reader = outputs.logits_from_probabilities
+    else:
+        return classifier, codes
+    return replace(classifier, read_logits=reader, boundary=0.5), codes | {Code.PROBABILITIES}
+
+
+def _are_probabilities(classifier: Classifier, probe: Tensor, scores: Tensor) -> bool:
+    if scores.isnan().all() or ((scores < 0) | (scores > 1)).any():
+        return False
+    if scores.shape[1] > 1:
+        return not ((scores.sum(1) - 1).abs() > 0.01).any()
+    # One logit can lie in [0, 1] by chance, but it does not stay there for far wilder input.
+    wild = 1000 * (2 * uniform(image_keys(probe, 0), *probe.shape[1:]) - 1)
+    with suppress(AssertionError, ValueError, RuntimeError):
+        scores = classifier.scores(torch.cat([wild, -wild]))
+    return not ((scores < 0) | (scores > 1)).any()

@@ -1,0 +1,100 @@
+"""Borrow the caller's model and random generators, and hand them back as they were."""
+
+import random
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+_MODE_SENSITIVE = (nn.modules.batchnorm._BatchNorm, nn.modules.dropout._DropoutNd, nn.RReLU)
+
+
+class Borrowed:
+    """The modules behind a classifier, held in evaluation mode until `give_back`."""
+
+    def __init__(self, model: object) -> None:
+        self.roots: list[nn.Module] = []
+        self._modes: dict[nn.Module, bool] = {}
+        self._buffers: list[tuple[nn.Module, str, Tensor, Tensor]] = []
+        owner = getattr(model, "__self__", model)
+        if isinstance(owner, nn.Module):
+            self._take(owner)
+
+    @property
+    def was_training(self) -> bool:
+        return any(mode and isinstance(module, _MODE_SENSITIVE) for module, mode in self._modes.items())
+
+    def tensors(self) -> list[Tensor]:
+        """Weights and buffers, in a fixed order."""
+        values = (value for root in self.roots for value in root.state_dict().values())
+        return [value for value in values if isinstance(value, Tensor)]
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Also take each module that runs inside this block, since a plain function hides its own."""
+        thread = threading.get_ident()
+
+        def take(module: nn.Module, _: Any) -> None:
+            if module not in self._modes and threading.get_ident() == thread:
+                self._take(module)
+
+        with nn.modules.module.register_module_forward_pre_hook(take):
+            yield
+
+    def _take(self, root: nn.Module) -> None:
+        self.roots.append(root)
+        for module in root.modules():
+            if module not in self._modes:
+                self._modes[module] = getattr(module, "training", False)
+                for name, buffer in module.named_buffers(recurse=False):
+                    self._buffers.append((module, name, buffer, buffer.clone()))
+        if any(self._modes[module] for module in root.modules()):
+            root.eval()
+
+    def give_back(self) -> None:
+        for module, mode in self._modes.items():
+            if getattr(module, "training", False) != mode:
+                module.training = mode
+        for module, name, buffer, saved in self._buffers:
+            if getattr(module, name) is not buffer:
+                setattr(module, name, buffer)
+            if not torch.equal(buffer, saved):
+                buffer.data = saved
+
+
+def _generators(device: torch.device) -> list[tuple[Callable[[], Any], Callable[[Any], Any]]]:
+    pairs: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
+        (random.getstate, random.setstate),
+        (np.random.get_state, np.random.set_state),
+        (torch.get_rng_state, torch.set_rng_state),
+    ]
+    if device.type != "cpu":
+        backend = torch.get_device_module(device)
+        pairs.append((lambda: backend.get_rng_state(device), lambda state: backend.set_rng_state(state, device)))
+    return pairs
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Make a model that draws random numbers repeat, and restore the global generators afterwards."""
+    saved = [(put, get()) for get, put in _generators(device)]
+    cudnn = torch.backends.cudnn
+    flags = cudnn.benchmark, cudnn.deterministic
+    try:
+        cudnn.benchmark, cudnn.deterministic = False, True
+        seed %= 2**32
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.default_generator.manual_seed(seed)
+        if device.type != "cpu":
+            state = torch.Generator(device).manual_seed(seed).get_state()
+            torch.get_device_module(device).set_rng_state(state, device)
+        yield
+    finally:
+        cudnn.benchmark, cudnn.deterministic = flags
+        for put, state in saved:
+            put(state)

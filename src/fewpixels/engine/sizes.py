@@ -1,0 +1,23 @@
+"""How many images are worked on together. Fixed rules, so that runs repeat."""
+
+import torch
+
+
+def chunk_size(values: int, device: torch.device) -> int:
+    """Images per call of the model, for images of so many values."""
+    if device.type == "cpu":
+        return _fitting(5 * 2**18, values, most=128)
+    return _fitting(2**25 if device.type == "cuda" else 2**22, values, most=2048)
+
+
+def group_size(values: int, device: torch.device) -> int:
+    """Images per search, and per shard of a run.
+
+    Small images go several chunks at a time, so that calls stay full as finished images leave. Large ones
+    gain nothing from that, and a small shard loses less work when a run is stopped.
+    """
+    return max(chunk_size(values, device), _fitting(2**22, values, most=256) if values <= 2**15 else 1)
+
+
+def _fitting(room: int, values: int, most: int) -> int:
+    return max(1, min(most, room // values))

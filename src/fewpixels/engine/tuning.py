@@ -1,0 +1,149 @@
+"""The tuned copy of the model that the search runs on, chosen by a fixed rule and checked."""
+
+import copy
+import logging
+from dataclasses import dataclass, replace
+from typing import Any, Literal, get_args
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from fewpixels.core.errors import InputError
+from fewpixels.core.findings import Code
+from fewpixels.engine.classifier import Classifier
+from fewpixels.engine.health import Health, probe_loss
+from fewpixels.engine.rewrites import rewritten
+
+Tuning = Literal["auto", "float32", "bfloat16", "off"]
+
+# Below this, a network's time goes to memory traffic and dispatch, which bfloat16 does not help.
+BFLOAT16_LEAST_WEIGHTS = 2_000_000
+
+logger = logging.getLogger("fewpixels")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What is done to the copy. A run's manifest records it."""
+
+    copied: bool = False
+    folded: bool = False
+    channels_last: bool = False
+    bfloat16: bool = False
+
+    def __str__(self) -> str:
+        if not self.copied:
+            return "the original model"
+        steps = {"folded batch norm": self.folded, "channels-last": self.channels_last, "bfloat16": self.bfloat16}
+        return f"a tuned copy ({', '.join(['frozen weights', *(name for name, on in steps.items() if on)])})"
+
+
+@dataclass(frozen=True)
+class Tuned:
+    classifier: Classifier
+    recipe: Recipe
+    error: float = 0.0
+    """The largest gap between its logits and the original's on the probe."""
+
+
+def recipes_for(health: Health, tuning: Tuning) -> list[Recipe]:
+    """What to try, fastest first. It depends on the model and the kind of device, never on a timing."""
+    if tuning not in get_args(Tuning):
+        raise InputError(f"tuning must be one of {', '.join(get_args(Tuning))}, not {tuning!r}.")
+    model, device = health.classifier.model, health.probe.device
+    unfit = health.codes & {Code.RANDOM_OUTPUTS, Code.BATCH_DEPENDENT}
+    if tuning == "off" or unfit or not isinstance(model, nn.Module):
+        return []
+    # Hooks belong to the original: a copy would call them with the wrong module, and folding skips them.
+    if any(module._forward_hooks or module._forward_pre_hooks for module in model.modules()):
+        return []
+    if health.classifier.dtype != torch.float32 or not any(p.ndim > 1 for p in model.parameters()):
+        return []
+    convolutions = [module for module in model.modules() if isinstance(module, nn.Conv2d)]
+    channels_last = bool(convolutions) and device.type != "mps"
+    gains = (
+        has_bfloat16(device)
+        and sum(weight.numel() for weight in model.parameters()) >= BFLOAT16_LEAST_WEIGHTS
+        and not any(conv.groups == conv.in_channels > 1 for conv in convolutions)
+    )
+    low = tuning == "bfloat16" or (tuning == "auto" and gains)
+    return [
+        Recipe(True, folded, channels_last, bfloat16)
+        for bfloat16 in ((True, False) if low else (False,))
+        for folded in (True, False)
+    ]
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """In hardware; torch also emulates it, slowly."""
+    if device.type == "cuda":
+        return torch.version.hip is None and torch.cuda.get_device_capability(device)[0] >= 8
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def tune(health: Health, recipes: list[Recipe]) -> Tuned:
+    """The first recipe whose copy agrees with the original, or else the original."""
+    for recipe in recipes:
+        try:
+            classifier = _build(health, recipe)
+            return Tuned(classifier, recipe, _checked_error(classifier, health, recipe))
+        except Exception as error:  # Copying and tracing run the user's code, which may raise anything.
+            logger.debug("Not searching on %s: %r", recipe, error)
+    return Tuned(health.classifier, Recipe())
+
+
+def _build(health: Health, recipe: Recipe) -> Classifier:
+    model: Any = copy.deepcopy(health.classifier.model).requires_grad_(False)  # type: ignore[attr-defined]
+    if recipe.folded:
+        model = rewritten(model, health.probe.device).requires_grad_(False)
+    layout = torch.channels_last if recipe.channels_last else torch.contiguous_format
+    if recipe.channels_last:
+        model = model.to(memory_format=layout)
+    if recipe.bfloat16:
+        model = _InBfloat16(model, health.logits.shape[1])
+    return replace(health.classifier, model=model, layout=layout)
+
+
+def _checked_error(tuned: Classifier, health: Health, recipe: Recipe) -> float:
+    """Raises unless logits and gradients match the original's on the probe."""
+    logits, gradient = tuned.gradient(health.probe, health.logits.argmax(1), probe_loss)
+    error = float((logits - health.logits).abs().max())
+    spread = float((health.logits.amax(1) - health.logits.amin(1)).max())
+    # CUDA's float32 convolutions keep 10 bits by default, so the original is no more exact than that.
+    exact = (1e-2, 0.98) if health.probe.is_cuda else (1e-3, 0.99)
+    largest_error, least_cosine = (0.05, 0.8) if recipe.bfloat16 else exact
+    if not error <= largest_error * spread:
+        raise ValueError(f"logits differ by {error:.3g} where they span {spread:.3g}")
+    ours, theirs = (F.normalize(each.flatten(1).nan_to_num(0, 0, 0), eps=1e-30) for each in (gradient, health.gradient))
+    # Half the squared distance of unit vectors is 1 - cosine, and is also 0 where both gradients vanish.
+    if not float((ours - theirs).square().sum(1).mean()) / 2 <= 1 - least_cosine:
+        raise ValueError("gradients differ")
+    return error
+
+
+class _InBfloat16(nn.Module):
+    """Convolutions and linear layers in bfloat16. Standardisation and the logits stay float32."""
+
+    def __init__(self, model: nn.Module, classes: int) -> None:
+        super().__init__()
+        self.model = model
+        for name, module in list(model.named_modules()):
+            if name and isinstance(module, nn.Linear) and module.out_features in (classes, 1):
+                model.set_submodule(name, _InFloat32(module))
+            elif isinstance(module, nn.Conv2d | nn.Linear):
+                module.to(torch.bfloat16)
+
+    def forward(self, images: Tensor) -> Any:
+        with torch.autocast(images.device.type, torch.bfloat16):
+            return self.model(images)
+
+
+class _InFloat32(nn.Module):
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, features: Tensor) -> Any:
+        with torch.autocast(features.device.type, enabled=False):
+            return self.layer(features.float())

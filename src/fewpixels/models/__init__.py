@@ -1,0 +1,1 @@
+"""Loading classifiers and their weights."""

@@ -1,0 +1,1 @@
+"""Attacking a batch, evaluating a data set, and the run folder."""

@@ -1,0 +1,127 @@
+"""`fp.attack`: one attack on images held in memory."""
+
+import logging
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fewpixels.attacks import Attack, SparseRS, resolve
+from fewpixels.core.batch import as_classes, as_region
+from fewpixels.core.budget import Budget
+from fewpixels.core.errors import InputError, whole_number
+from fewpixels.core.findings import Code, Finding, listed
+from fewpixels.core.images import as_images, as_tensor, like
+from fewpixels.core.result import Result
+from fewpixels.engine.engine import prepared
+from fewpixels.engine.outputs import Model
+from fewpixels.engine.sizes import group_size
+from fewpixels.engine.tuning import Tuning, recipes_for, tune
+from fewpixels.metrics.rates import Rate, surely_near_chance
+from fewpixels.runs.goals import as_targets, part_of, start
+
+DEFAULT_PASSES = 2000
+
+logger = logging.getLogger("fewpixels")
+
+
+@torch.inference_mode(False)
+def attack(
+    model: Model,
+    images: Any,
+    labels: Any,
+    budget: Budget,
+    method: str | Attack = "auto",
+    *,
+    passes: int = DEFAULT_PASSES,
+    seed: int = 0,
+    targets: Any = None,
+    region: Any = None,
+    minimize: bool = False,
+    tuning: Tuning = "auto",
+    device: str | torch.device | None = None,
+) -> Result:
+    """Look for an example within `budget` for each image, and have the judge confirm it.
+
+    Args:
+        model: Any callable from float N x C x H x W images in [0, 1] to class scores.
+        images: uint8, uint16, or floats in [0, 1].
+        labels: A class number per image. None takes the model's own predictions.
+        method: A name from `fp.attacks.names()`, or a settings object.
+        passes: The most forward plus backward passes that the search may spend on one image.
+        targets: The class to reach: one for all, one per image, or "random".
+        region: Where changes may fall: bool, H x W or N x 1 x H x W.
+        minimize: Spend the passes left after a success on finding a sparser example.
+        tuning: "auto", "float32" or "bfloat16" for the copy that the search runs on, or "off".
+        device: Where to work; by default, where the model is. The caller's model is never moved.
+    """
+    check_budget(budget)
+    chosen, passes, seed = resolve(method), whole_number("passes", passes), whole_number("seed", seed, 0)
+    given = as_tensor(images, "images")
+    clean = as_images(given)
+    count = len(clean)
+    region = None if region is None else as_region(region, count, *clean.shape[2:])
+
+    with prepared(model, clean, seed, device) as engine:
+        labels = None if labels is None else as_classes(labels, "labels", count, engine.classes)
+        targets = as_targets(targets, count, engine.classes)
+        tuned = tune(engine.health, recipes_for(engine.health, tuning))
+        size = group_size(clean[0].numel(), engine.device)
+        columns: dict[str, Tensor] = {}
+        diagnostics: dict[str, Tensor] = {}
+        flagged: Counter[Code] = Counter()
+        for first in range(0, count, size):
+            rows = slice(first, first + size)
+            begun = start(engine, clean[rows], *(part_of(part, rows) for part in (labels, targets, region)), seed)
+            ledger = engine.search(
+                tuned, begun.batch, begun.attacked, budget, chosen,
+                fallback=SparseRS(), passes=passes, seed=seed, minimize=minimize,
+            )  # fmt: skip
+            ledger.flags[Code.NAN_OUTPUTS] |= begun.predicted < 0
+            flagged.update({code: int(flags.sum()) for code, flags in ledger.flags.items()})
+            found = {
+                "adversarial": like(ledger.examples.cpu(), given.dtype),
+                "success": ledger.found,
+                "clean_correct": begun.correct,
+                "attacked": begun.attacked,
+                "changed": ledger.changed,
+                "predicted": torch.where(ledger.found, ledger.predicted, begun.predicted),
+                "passes": ledger.passes,
+                "labels": begun.batch.labels,
+                "goals": begun.batch.goal_classes,
+            }
+            for whole, part in ((columns, found), (diagnostics, ledger.diagnostics)):
+                for name, values in part.items():
+                    if name not in whole:
+                        whole[name] = given.new_zeros(count, *values.shape[1:], dtype=values.dtype)
+                    whole[name][rows] = values
+
+    codes = set(engine.health.codes)
+    if labels is None:
+        codes.add(Code.UNLABELLED)
+    elif surely_near_chance(Rate(int(columns["clean_correct"].sum()), count), engine.classes):
+        codes.add(Code.NEAR_CHANCE)
+    goals = columns.pop("goals")
+    return Result(
+        budget=budget,
+        targets=None if targets is None else goals,
+        labelled=labels is not None,
+        tuning=str(tuned.recipe),
+        findings=announced(listed(codes, flagged)),
+        diagnostics=diagnostics,
+        **columns,
+    )
+
+
+def check_budget(budget: object) -> None:
+    if not isinstance(budget, Budget):
+        raise InputError(f"A budget is made with fp.Budget(k, eps, unit); {budget!r} is not one.")
+
+
+def announced(findings: list[Finding]) -> list[Finding]:
+    """Log what could not be mended, so that it shows even if nobody reads the result's warnings."""
+    for finding in findings:
+        if not finding.mended:
+            logger.warning("fewpixels: %s", finding)
+    return findings

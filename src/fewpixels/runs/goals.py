@@ -1,0 +1,59 @@
+"""From images, labels and the caller's wishes to a batch that is ready for attack."""
+
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from fewpixels.core.batch import Batch, as_classes
+from fewpixels.core.errors import InputError
+from fewpixels.engine import randomness
+from fewpixels.engine.engine import Engine
+
+Targets = Tensor | Literal["random"] | None
+
+
+@dataclass(frozen=True)
+class Start:
+    """The batch is on the engine's device, and the rest on the CPU."""
+
+    batch: Batch
+    predicted: Tensor
+    correct: Tensor
+    attacked: Tensor
+
+
+def as_targets(targets: Any, count: int, classes: int) -> Targets:
+    """Accepts None, "random", one class for all, or a class for each image."""
+    if targets is None:
+        return None
+    if isinstance(targets, str):
+        if targets != "random":
+            raise InputError(f"targets must be 'random' or class numbers, not {targets!r}.")
+        return "random"
+    one_for_all = isinstance(targets, Integral) or getattr(targets, "ndim", None) == 0
+    return as_classes([float(targets)] * count if one_for_all else targets, "targets", count, classes)
+
+
+def start(
+    engine: Engine, images: Tensor, labels: Tensor | None, targets: Targets, region: Tensor | None, seed: int
+) -> Start:
+    """Classify the clean images. Unlabelled ones take the model's prediction as their label."""
+    images = images.to(engine.device)
+    labels, region = (None if part is None else part.to(engine.device) for part in (labels, region))
+    predicted, correct = engine.judge.classify_clean(images, labels)
+    labels = predicted.clamp(min=0) if labels is None else labels
+    if isinstance(targets, str):
+        draws = randomness.uniform(randomness.branch(randomness.image_keys(images, seed), -2))
+        offsets = (draws * (engine.classes - 1)).long().clamp(max=engine.classes - 2)
+        targets = (labels + 1 + offsets) % engine.classes
+    goals = None if targets is None else targets.to(engine.device)
+    attacked = correct if goals is None else correct & torch.ne(goals, labels)
+    return Start(Batch(images, labels, goals, region), predicted.cpu(), correct.cpu(), attacked.cpu())
+
+
+def part_of(values: Any, rows: Any) -> Any:
+    """Index what is given per image, and pass on None and "random"."""
+    return values[rows] if isinstance(values, Tensor) else values
