@@ -60,11 +60,13 @@ class SAIF:
     def run(self, search: Search) -> None:
         it = _start(search)
 
-        def diagnostics(it: _Iterate) -> dict[str, Tensor]:
+        def diagnostics(it: _Iterate, changed: Tensor) -> dict[str, Tensor]:
+            # An example within k ends the search, and is a point of the relaxed problem too.
+            rounded_first = (changed > 0) & ~it.relaxed_success
             return {
                 "saif.mask": it.trial_s.view(len(it.trial_s), -1, *search.image_shape[1:]),
-                "saif.relaxed_success": it.relaxed_success,
-                "saif.relaxed_changed": it.relaxed_changed,
+                "saif.relaxed_success": it.relaxed_success | rounded_first,
+                "saif.relaxed_changed": torch.where(rounded_first, changed, it.relaxed_changed),
             }
 
         for step in search.steps(it, cost=3, most=self.steps, diagnostics=diagnostics):

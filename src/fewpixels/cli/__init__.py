@@ -1,0 +1,34 @@
+"""The command line. Verbs import torch only once they run, so that `--help` is quick."""
+
+import logging
+from typing import Annotated
+
+import typer
+
+from fewpixels import __version__
+from fewpixels.cli import attacks, demo, evaluate, export, report, verify
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for verb in (demo.demo, evaluate.evaluate, report.report, export.export, verify.verify, attacks.attacks):
+    app.command()(verb)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"fewpixels {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_verb(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Measure how few pixels, changed by how little, make an image classifier wrong."""
+
+
+def main() -> None:
+    # The verbs print findings themselves, beside the figures.
+    logging.getLogger("fewpixels").addHandler(logging.NullHandler())
+    app()

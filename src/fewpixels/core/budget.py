@@ -95,7 +95,9 @@ class Budget:
         if self.k is not None:
             found[f"changes more than {self.k_text}"] = self.count(clean, changed) > self.k
         if region is not None:
-            found["changes pixels outside the region"] = ((clean != changed) & ~region.cpu()).flatten(1).any(1)
+            found["changes pixels outside the region"] = (
+                ((clean != changed) & ~region.cpu()).flatten(1).any(1)
+            )
         return found
 
     def allows(self, clean: Tensor, changed: Tensor, region: Tensor | None = None) -> Tensor:

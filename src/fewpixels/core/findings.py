@@ -31,7 +31,10 @@ _WEAKER = "The gradient-free search took over, which needs more passes, so robus
 
 # What was found, and what to do about it. No remedy means that it was mended.
 _TEXTS: dict[Code, tuple[str, str | None]] = {
-    Code.TRAINING_MODE: ("The model was in training mode. It was searched and judged in evaluation mode.", None),
+    Code.TRAINING_MODE: (
+        "The model was in training mode. It was searched and judged in evaluation mode.",
+        None,
+    ),
     Code.PROBABILITIES: ("The model returns probabilities. The search used the logits behind them.", None),
     Code.BATCH_DEPENDENT: (
         "The model's scores depend on the other images in the batch. Each image was run alone.",
@@ -114,6 +117,11 @@ class Finding:
     @property
     def mended(self) -> bool:
         return self.remedy is None
+
+    @property
+    def voids_figures(self) -> bool:
+        """Whether images count as unbroken that were never really attacked."""
+        return self.code in (Code.NO_ROOM, Code.NOT_SEARCHED)
 
     def __str__(self) -> str:
         return f"{self.message} {self.remedy or ''}".strip()

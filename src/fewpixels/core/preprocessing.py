@@ -74,7 +74,9 @@ class Preprocessing:
         check_size(len(pixels) * size[0] * size[1])
         method = Image.Resampling[self.interpolation.upper()]
         planes = pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32)
-        resized = np.stack([np.asarray(Image.fromarray(plane).resize(size[::-1], method)) for plane in planes])
+        resized = np.stack(
+            [np.asarray(Image.fromarray(plane).resize(size[::-1], method)) for plane in planes]
+        )
         # Bicubic and Lanczos filters overshoot.
         if pixels.dtype == np.uint16:
             resized = resized.round().clip(0, 65535)

@@ -29,10 +29,14 @@ class Chunks:
                 start += size
             except RuntimeError as error:
                 # MPS reports it as a plain RuntimeError.
-                if size == 1 or not (isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)):
+                if size == 1 or not (
+                    isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)
+                ):
                     raise
                 self.size = size // 2
-        return parts[0] if len(parts) == 1 else tuple(torch.cat(column) for column in zip(*parts, strict=True))
+        return (
+            parts[0] if len(parts) == 1 else tuple(torch.cat(column) for column in zip(*parts, strict=True))
+        )
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,7 @@ class Engine:
         minimize: bool = False,
         on_progress: Callable[[float], None] | None = None,
     ) -> Ledger:
-        """Attack the images where the CPU mask `wanted` is true. `fallback` takes over where gradients fail."""
+        """Attack the images in the CPU mask `wanted`. `fallback` takes over where gradients fail."""
         ledger = Ledger(batch)
         keys = randomness.image_keys(batch.images, seed).cpu()
         lower, upper = budget.box(batch.images, batch.region)
@@ -94,7 +94,9 @@ class Engine:
             ledger.diagnostics = diagnostics
         unbroken = wanted & ~ledger.found
         ledger.flags[Code.NOT_SEARCHED] = unbroken & ~ledger.proposed
-        ledger.flags[Code.FLAT_SCORES] = unbroken & ~ledger.scores_moved & (ledger.passes >= FLAT_AFTER_PASSES)
+        ledger.flags[Code.FLAT_SCORES] = (
+            unbroken & ~ledger.scores_moved & (ledger.passes >= FLAT_AFTER_PASSES)
+        )
         return ledger
 
 
@@ -102,9 +104,11 @@ class Engine:
 def prepared(
     model: Model, images: Tensor, seed: int, device: str | torch.device | None = None
 ) -> Iterator[Engine]:
-    """Check the model on the first of `images`. On leaving, the caller's model and generators are as before."""
+    """Check the model on the first of `images`. Afterwards it and the generators are as before."""
     if not callable(model):
-        raise InputError(f"The model must be callable, not {type(model).__name__}. fp.load_model loads a name.")
+        raise InputError(
+            f"The model must be callable, not {type(model).__name__}. fp.load_model loads a name."
+        )
     home = _device_of(model)
     where = (home or images.device) if device is None else usable_device(device)
     if isinstance(model, nn.Module) and home not in (None, where):

@@ -11,11 +11,12 @@ from fewpixels.core.errors import blamed_on
 from fewpixels.core.findings import Code
 from fewpixels.engine import outputs
 from fewpixels.engine.classifier import Chunks, Classifier
-from fewpixels.engine.isolation import Borrowed
+from fewpixels.engine.isolation import Borrowed, generator_states
 from fewpixels.engine.losses import loss_of
 from fewpixels.engine.randomness import image_keys, uniform
 
 PROBE_IMAGES = 2
+RANDOMNESS_REPEATS = 64
 probe_loss = partial(loss_of, name="ce", targeted=False)
 
 
@@ -30,7 +31,9 @@ class Health:
     """Of `probe_loss` on the probe, for each image's top class."""
 
 
-def check_health(model: outputs.Model, borrowed: Borrowed, images: Tensor, device: torch.device, chunk_size: int) -> Health:
+def check_health(
+    model: outputs.Model, borrowed: Borrowed, images: Tensor, device: torch.device, chunk_size: int
+) -> Health:
     clean = images[:PROBE_IMAGES].to(device)
     draws = uniform(image_keys(clean, 0), *clean.shape[1:])
     specks = min(0.25, 16 / clean[0].numel())
@@ -38,8 +41,11 @@ def check_health(model: outputs.Model, borrowed: Borrowed, images: Tensor, devic
     shape = " x ".join(map(str, probe.shape))
     with blamed_on(f"The model fails on a batch of {shape} (N x C x H x W); check the size and channels"):
         classifier, codes = _read_outputs(model, borrowed, probe, chunk_size)
+        before = generator_states(device)
         logits = classifier.logits(probe)
-        if not _agree(logits, classifier.logits(probe), 1e-5):
+        # A model that draws random numbers may act on them only now and then.
+        repeats = 1 if generator_states(device) == before else RANDOMNESS_REPEATS
+        if not all(_agree(logits, classifier.logits(probe), 1e-5) for _ in range(repeats)):
             codes.add(Code.RANDOM_OUTPUTS)
         elif not _agree(logits[-1:], classifier.logits(probe[-1:]), _batch_tolerance(classifier)):
             codes.add(Code.BATCH_DEPENDENT)

@@ -1,5 +1,6 @@
 """Borrow the caller's model and random generators, and hand them back as they were."""
 
+import pickle
 import random
 import threading
 from collections.abc import Callable, Iterator
@@ -18,6 +19,7 @@ class Borrowed:
 
     def __init__(self, model: object) -> None:
         self.roots: list[nn.Module] = []
+        self._switched: list[nn.Module] = []
         self._modes: dict[nn.Module, bool] = {}
         self._buffers: list[tuple[nn.Module, str, Tensor, Tensor]] = []
         owner = getattr(model, "__self__", model)
@@ -54,8 +56,12 @@ class Borrowed:
                     self._buffers.append((module, name, buffer, buffer.clone()))
         if any(self._modes[module] for module in root.modules()):
             root.eval()
+            self._switched.append(root)
 
     def give_back(self) -> None:
+        # Through train(), which a model may override, and then flag by flag for mixed modes.
+        for root in self._switched:
+            root.train(self._modes[root])
         for module, mode in self._modes.items():
             if getattr(module, "training", False) != mode:
                 module.training = mode
@@ -74,8 +80,16 @@ def _generators(device: torch.device) -> list[tuple[Callable[[], Any], Callable[
     ]
     if device.type != "cpu":
         backend = torch.get_device_module(device)
-        pairs.append((lambda: backend.get_rng_state(device), lambda state: backend.set_rng_state(state, device)))
+        pairs.append(
+            (lambda: backend.get_rng_state(device), lambda state: backend.set_rng_state(state, device))
+        )
     return pairs
+
+
+def generator_states(device: torch.device) -> bytes:
+    """Changes whenever a number is drawn from a global generator."""
+    states = [get() for get, _ in _generators(device)]
+    return pickle.dumps([state.numpy() if isinstance(state, Tensor) else state for state in states])
 
 
 @contextmanager

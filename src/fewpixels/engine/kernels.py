@@ -81,7 +81,9 @@ class Stem(nn.Module):
         self.conv = conv
         stride, (height, width) = conv.stride[0], conv.kernel_size
         weight = F.pad(conv.weight.detach(), (0, -width % stride, 0, -height % stride))
-        self.register_buffer("phases", F.pixel_unshuffle(weight, stride).transpose(0, 1).flip(2, 3).contiguous())
+        self.register_buffer(
+            "phases", F.pixel_unshuffle(weight, stride).transpose(0, 1).flip(2, 3).contiguous()
+        )
 
     @staticmethod
     def suits(conv: nn.Conv2d) -> bool:

@@ -22,7 +22,9 @@ def scores_in(output: Any, count: int) -> Tensor:
     if isinstance(output, Mapping):
         keys = [key for key in _SCORE_KEYS if key in output] or list(output)
         if not keys or (len(keys) > 1 and keys[0] not in _SCORE_KEYS):
-            raise InputError(f"The model returns a dict with the keys {keys}. Name the class scores 'logits'.")
+            raise InputError(
+                f"The model returns a dict with the keys {keys}. Name the class scores 'logits'."
+            )
         return scores_in(output[keys[0]], count)
     if isinstance(output, tuple | list) and output:
         return scores_in(next((item for item in output if item is not None), None), count)
@@ -34,7 +36,8 @@ def scores_in(output: Any, count: int) -> Tensor:
     shape = (1, *output.shape) if count == 1 and output.ndim < 2 else tuple(output.shape)
     if shape[:1] != (count,) or sum(side > 1 for side in shape[1:]) > 1:
         raise InputError(
-            f"The model must return N x classes scores, but for {count} images it returns {tuple(output.shape)}."
+            f"The model must return N x classes scores, but for {count} images "
+            f"it returns {tuple(output.shape)}."
         )
     if not output.is_floating_point() and output.numel() == count:
         raise InputError("The model returns class numbers. It must return a score for each class.")

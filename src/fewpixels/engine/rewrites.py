@@ -1,5 +1,6 @@
 """Rewrites of a traced copy of the model. Each leaves its function unchanged."""
 
+import copy
 import operator
 from typing import Any
 
@@ -82,10 +83,7 @@ def _fold_batch_norm(traced: fx.GraphModule, node: fx.Node) -> None:
     readers = [user for user in source.users if user.target is not getattr or user.args[1] != "ndim"]
     if type(conv) is not nn.Conv2d or readers != [node]:
         return
-    folded = nn.Conv2d(
-        conv.in_channels, conv.out_channels, conv.kernel_size, conv.stride, conv.padding, conv.dilation,
-        conv.groups, padding_mode=conv.padding_mode, device="meta",
-    )  # fmt: skip
+    folded = copy.deepcopy(conv)
     folded.weight, folded.bias = fuse_conv_bn_weights(conv.weight, conv.bias, *terms)
     _set_module(traced, source, folded)
     _remove(traced, node, source)

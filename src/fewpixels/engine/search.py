@@ -107,7 +107,9 @@ class Search:
         self.budget = job.budget
         self.targeted = batch.targets is not None
         self.image_shape = tuple(batch.images.shape[1:])
-        clean, lower, upper = map(job.budget.by_unit, (batch.images, *job.budget.box(batch.images, batch.region)))
+        clean, lower, upper = map(
+            job.budget.by_unit, (batch.images, *job.budget.box(batch.images, batch.region))
+        )
         self.k = min(job.budget.k or clean.shape[2], clean.shape[2])
         """The most units that a proposal may change."""
         self._has_region = batch.region is not None
@@ -166,12 +168,13 @@ class Search:
         *,
         cost: int = 1,
         most: int | None = None,
-        diagnostics: Callable[[State], Mapping[str, Tensor]] | None = None,
+        diagnostics: Callable[[State, Tensor], Mapping[str, Tensor]] | None = None,
     ) -> Iterator[int]:
         """Count steps of `cost` passes each, until every image is fooled or out of passes.
 
         Between steps, finished images leave this object's tensors and every tensor attribute of `state`.
-        `diagnostics` is given their part of the state as they leave.
+        As they leave, `diagnostics` is given their part of the state, and the units changed by their judged
+        example, or 0.
         """
         for step in count():
             last = step == most
@@ -181,7 +184,8 @@ class Search:
                 leaving = self._settle(everyone_leaves=last, broke=broke)
                 if state is not None and leaving.any():
                     if diagnostics is not None:
-                        for name, values in diagnostics(rows_of(state, leaving)).items():
+                        changed = self._job.ledger.changed[rows[leaving]].to(self.clean.device)
+                        for name, values in diagnostics(rows_of(state, leaving), changed).items():
                             self._job.ledger.note(rows[leaving], name, values)
                     keep_rows(state, ~leaving)
             if len(self._rows) == 0:
@@ -230,8 +234,12 @@ class Search:
             examples = self._admit(values, active.clean, active.lower, active.upper)
         else:
             box = (self.at(part, units) for part in (active.clean, active.lower, active.upper))
-            examples = active.clean.scatter(2, units.unsqueeze(1).expand_as(values), self._admit(values, *box))
-        value, ahead = self._read(self._job.tuned.classifier.logits(examples.view(-1, *self.image_shape)), loss)
+            examples = active.clean.scatter(
+                2, units.unsqueeze(1).expand_as(values), self._admit(values, *box)
+            )
+        value, ahead = self._read(
+            self._job.tuned.classifier.logits(examples.view(-1, *self.image_shape)), loss
+        )
         better = (ahead > active.bar) & (ahead > active.pending_lead)
         if self._steps_per_sync > 1 or better.any():
             active.pending = torch.where(better.view(-1, 1, 1), examples, active.pending)
@@ -246,7 +254,9 @@ class Search:
     def _admit(self, values: Tensor, clean: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
         """Round to the grid and mend rounding errors. Anything larger is over budget."""
         if values.shape != clean.shape:
-            raise BudgetError(f"The attack proposed a shape of {tuple(values.shape)}, not {tuple(clean.shape)}.")
+            raise BudgetError(
+                f"The attack proposed a shape of {tuple(values.shape)}, not {tuple(clean.shape)}."
+            )
         active = self._active
         values = values.detach().to(clean.dtype)
         inside = values.clamp(lower, upper)
@@ -295,7 +305,7 @@ class Search:
         if self._job.tuned.classifier.differentiable:
             ledger.flags[Code.ZERO_GRADIENTS][rows] |= zero
             ledger.flags[Code.NAN_GRADIENTS][rows] |= nan
-        leaving = zero | nan | everyone_leaves | (False if broke is None else broke)
+        leaving: Tensor = zero | nan | everyone_leaves | (False if broke is None else broke)
         if finds.any():
             leaving[finds] |= self._judge(finds.nonzero().squeeze(1))
         self._drop(leaving)

@@ -35,7 +35,11 @@ class Recipe:
     def __str__(self) -> str:
         if not self.copied:
             return "the original model"
-        steps = {"folded batch norm": self.folded, "channels-last": self.channels_last, "bfloat16": self.bfloat16}
+        steps = {
+            "folded batch norm": self.folded,
+            "channels-last": self.channels_last,
+            "bfloat16": self.bfloat16,
+        }
         return f"a tuned copy ({', '.join(['frozen weights', *(name for name, on in steps.items() if on)])})"
 
 
@@ -115,7 +119,9 @@ def _checked_error(tuned: Classifier, health: Health, recipe: Recipe) -> float:
     largest_error, least_cosine = (0.05, 0.8) if recipe.bfloat16 else exact
     if not error <= largest_error * spread:
         raise ValueError(f"logits differ by {error:.3g} where they span {spread:.3g}")
-    ours, theirs = (F.normalize(each.flatten(1).nan_to_num(0, 0, 0), eps=1e-30) for each in (gradient, health.gradient))
+    ours, theirs = (
+        F.normalize(each.flatten(1).nan_to_num(0, 0, 0), eps=1e-30) for each in (gradient, health.gradient)
+    )
     # Half the squared distance of unit vectors is 1 - cosine, and is also 0 where both gradients vanish.
     if not float((ours - theirs).square().sum(1).mean()) / 2 <= 1 - least_cosine:
         raise ValueError("gradients differ")

@@ -73,7 +73,8 @@ def attack(
         flagged: Counter[Code] = Counter()
         for first in range(0, count, size):
             rows = slice(first, first + size)
-            begun = start(engine, clean[rows], *(part_of(part, rows) for part in (labels, targets, region)), seed)
+            goal = part_of(labels, rows), part_of(targets, rows), part_of(region, rows)
+            begun = start(engine, clean[rows], *goal, seed)
             ledger = engine.search(
                 tuned, begun.batch, begun.attacked, budget, chosen,
                 fallback=SparseRS(), passes=passes, seed=seed, minimize=minimize,

@@ -1,0 +1,3 @@
+from fewpixels.cli import main
+
+main()

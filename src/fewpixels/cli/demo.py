@@ -1,0 +1,23 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+import fewpixels as fp
+from fewpixels.cli import options
+from fewpixels.cli.output import print_figures, say, say_warnings, working
+
+
+def demo(
+    out: Annotated[Path, Option(help="The run folder.")] = Path("runs/demo"), device: options.Device = "auto"
+) -> None:
+    """Attack a pretrained ResNet-18 on six sample photos, in about a minute."""
+    with working():
+        say("Attacking ResNet-18 on six photos. Its weights (47 MB) download on the first run.")
+        from fewpixels.workflows.demo import demo as run_demo
+
+        run = run_demo(out, device)
+        page = fp.write_report(run)
+    print_figures(run)
+    say_warnings(run)
+    print(f"\nReport with pictures: {page}")

@@ -1,0 +1,65 @@
+"""Results go to standard output, and everything else to standard error."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from typing import TYPE_CHECKING
+
+import typer
+
+from fewpixels.core.errors import InputError
+
+if TYPE_CHECKING:
+    from fewpixels.runs.run import Run
+
+CHECK_FAILED = 1
+BAD_INPUT = 2
+INTERRUPTED = 130
+
+
+def say(message: str) -> None:
+    print(message, file=sys.stderr)
+
+
+@contextmanager
+def working() -> Iterator[None]:
+    """Turn bad input into one line and exit status 2, and keep a model's own prints out of the results."""
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    except (InputError, OSError) as error:
+        say(f"Error: {error}")
+        raise typer.Exit(BAD_INPUT) from None
+    except KeyboardInterrupt:
+        say("Stopped. Finished work is kept; repeat the command to go on.")
+        raise typer.Exit(INTERRUPTED) from None
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+
+    table = Table(*header, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for column in table.columns:
+        column.overflow = "fold"
+    for row in rows:
+        table.add_row(*row)
+    Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 200).print(
+        table
+    )
+
+
+def print_figures(run: "Run") -> None:
+    from fewpixels.report.tables import clean_line, tables
+
+    print(clean_line(run.figures))
+    for table in tables(run.figures):
+        print(f"\n{table.title}")
+        print_table(table.header, table.rows)
+        print(table.note, flush=True)
+
+
+def say_warnings(run: "Run") -> None:
+    for warning in run.warnings:
+        say(f"Warning: {warning}")

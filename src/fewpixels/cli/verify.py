@@ -1,0 +1,45 @@
+from typing import Annotated
+
+import typer
+from typer import Option
+
+import fewpixels as fp
+from fewpixels.cli import options
+from fewpixels.cli.output import CHECK_FAILED, say, working
+from fewpixels.core.errors import InputError
+
+MISMATCHES_SHOWN = 20
+
+
+def verify(
+    run: options.RunPath,
+    model: Annotated[
+        str | None,
+        Option(help=f"In place of the one on record: {options.MODEL_HELP}", rich_help_panel="Model"),
+    ] = None,
+    weights: options.Weights = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    trust: Annotated[
+        bool, Option("--trust", help="Run the model code that the run names, even if new to you.")
+    ] = False,
+    device: options.Device = "auto",
+) -> None:
+    """Judge every stored example again. Exits 1 on a mismatch."""
+    with working():
+        opened, classifier = fp.open_run(run), None
+        if model is not None:
+            means, stds = (
+                options.parse_optional_numbers(*pair) for pair in ((mean, "--mean"), (std, "--std"))
+            )
+            classifier = fp.load_model(model, weights=weights, mean=means, std=stds)
+        elif weights or mean or std:
+            raise InputError("--weights, --mean and --std go with --model.")
+        outcome = fp.verify(opened, classifier, trust=trust, device=device)
+    for note in outcome.skipped:
+        say(f"Note: {note}")
+    for mismatch in outcome.mismatches[:MISMATCHES_SHOWN]:
+        say(f"Mismatch: {mismatch}")
+    print(f"Judged {outcome.examples} examples again: {len(outcome.mismatches)} mismatches.")
+    if not outcome.ok:
+        raise typer.Exit(CHECK_FAILED)

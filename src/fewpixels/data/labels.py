@@ -1,0 +1,109 @@
+"""From class names to the model's class numbers, without ever shifting one silently."""
+
+import re
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+from fewpixels.core.errors import InputError, blamed_on
+
+_NUMBER = re.compile(r"-?\d{1,9}(\.0*)?")
+_FRACTION = re.compile(r"[-+]?\d+([.,]\d*)?([eE][-+]?\d+)?|nan")
+_WORDNET_ID = re.compile(r"n\d{8}")
+
+
+def read_classes(classes: Sequence[str] | str | Path) -> list[str]:
+    """Names in the model's order: a list, a comma-separated string, or a file with one on each line."""
+    if isinstance(classes, Path) or (isinstance(classes, str) and "," not in classes):
+        with blamed_on(f"{classes} cannot be read as a list of classes"):
+            classes = [
+                line for line in Path(classes).read_text(encoding="utf-8-sig").splitlines() if line.strip()
+            ]
+    names = [str(name).strip() for name in (classes.split(",") if isinstance(classes, str) else classes)]
+    if len(names) < 2 or not all(names):
+        raise InputError("The classes must be two or more names, none of them empty.")
+    return names
+
+
+def number_labels(
+    labels: Sequence[str], present: Sequence[str], given: Sequence[str] | None, of_model: Sequence[str] | None
+) -> tuple[list[int], list[str] | None]:
+    """Class numbers; and the sorted names, if only their order gave the numbers.
+
+    The user's own list comes first, so that folders named 1 to 10 can be put in order. Then plain numbers,
+    then the model's class names, and last the sorted order of the names that are `present`.
+    """
+    used = sorted(set(labels))
+    numeric = all(_NUMBER.fullmatch(name) for name in used)
+    order = None
+    if given is not None and not (numeric and not any(_NUMBER.fullmatch(name) for name in given)):
+        numbers = _look_up(used, given)
+    elif numeric:
+        numbers = {name: int(float(name)) for name in used}
+        if min(numbers.values()) < 0:
+            raise InputError(f"The label {min(numbers.values())} is negative; class numbers count from 0.")
+    elif of_model is not None:
+        numbers = _look_up(used, of_model)
+    else:
+        order = sorted({*present, *used})
+        _refuse_mixed(order)
+        numbers = {name: number for number, name in enumerate(order)}
+    return [numbers[label] for label in labels], order
+
+
+def class_number(name: str, classes: Sequence[str] | None) -> int:
+    return int(float(name)) if _NUMBER.fullmatch(name) else _look_up([name], classes or ())[name]
+
+
+def _refuse_mixed(names: Sequence[str]) -> None:
+    """One mistyped label would shift every class after it."""
+    if all(_FRACTION.fullmatch(name) for name in names):
+        raise InputError(f"Labels must be whole class numbers or names, not numbers such as {names[-1]}.")
+    words = [name for name in names if not _NUMBER.fullmatch(name)]
+    if len(words) < len(names) / 2:
+        raise InputError(
+            f"Most labels are class numbers, but {words[0]!r} is not. Mend it, or list the classes."
+        )
+    spellings: dict[str, str] = {}
+    for name in names:
+        if spellings.setdefault(name.casefold(), name) != name:
+            raise InputError(
+                f"The labels {spellings[name.casefold()]!r} and {name!r} differ only in letter case. "
+                "Spell them alike, or list the classes if they are two."
+            )
+
+
+def _plain(name: str) -> str:
+    return name.casefold().replace("_", " ").strip()
+
+
+def _look_up(names: Sequence[str], classes: Sequence[str]) -> dict[str, int]:
+    """A class may go by several names, as in 'tench, Tinca tinca', and ImageNet's also by WordNet id."""
+    exact: dict[str, set[int]] = {}
+    loose: dict[str, set[int]] = {}
+    for number, entry in enumerate(classes):
+        exact.setdefault(entry, set()).add(number)
+        for alias in (entry, *entry.split(",")):
+            loose.setdefault(_plain(alias), set()).add(number)
+    if len(classes) == 1000 and all(_WORDNET_ID.fullmatch(name) for name in names):
+        loose |= {name: {number} for number, name in enumerate(_wordnet_ids())}
+    numbers = {}
+    for name in names:
+        matches = exact.get(name) or loose.get(_plain(name), set())
+        if len(matches) != 1:
+            problem = (
+                f"could be any of the classes {sorted(matches)}" if matches else "is not a class of the model"
+            )
+            raise InputError(
+                f"The label {name!r} {problem}. Use class numbers, or list the names in the model's order "
+                "with --classes."
+            )
+        (numbers[name],) = matches
+    return numbers
+
+
+@cache
+def _wordnet_ids() -> list[str]:
+    from timm.data.imagenet_info import ImageNetInfo
+
+    return list(ImageNetInfo().label_names())

@@ -1,0 +1,70 @@
+"""A CSV of files and labels."""
+
+import csv
+import io
+import os
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+from fewpixels.core.errors import InputError, blamed_on
+from fewpixels.data.dataset import Stored
+from fewpixels.data.image_files import stored_files
+
+FILE_HEADERS = ("file", "filename", "filepath", "path", "imagepath", "imagefile", "imagename", "image", "img")
+LABEL_HEADERS = ("label", "labels", "class", "classid", "classname", "category", "target")
+_BOX_HEADERS = {"x0", "y0", "x1", "y1"}
+_DELIMITERS = ",;\t|"
+_HEADER_WITHIN_ROWS = 20
+
+
+def read_table(path: Path, channels: int | None) -> Stored:
+    """Paths are relative to the table. A file that repeats, once for each of its boxes, is one image."""
+    with blamed_on(f"{path} cannot be read as a CSV in UTF-8"):
+        rows = list(_rows(path, path.read_text(encoding="utf-8-sig")))
+    labels: dict[Path, str | None] = {}
+    for line, name, label in rows:
+        file = Path(os.path.normpath(path.parent / name.replace("\\", "/")))
+        if not name or not os.path.isfile(file):  # noqa: PTH113, since Path.is_file raises on a very long name
+            raise InputError(
+                f"{path}, line {line}: there is no file {name!r}. Paths are relative to the CSV."
+            )
+        if label == "":
+            raise InputError(f"{path}, line {line}: {name} has no label.")
+        if labels.setdefault(file, label) != label:
+            raise InputError(f"{path}, line {line}: {name} is labelled both {labels[file]!r} and {label!r}.")
+    if not labels:
+        raise InputError(f"{path} lists no images.")
+    given = [label for label in labels.values() if label is not None]
+    return stored_files(list(labels), given or None, channels)
+
+
+def _rows(path: Path, text: str) -> Iterator[tuple[int, str, str | None]]:
+    """Line number, file and label of each row below the header."""
+    for delimiter in _DELIMITERS:
+        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+        for cells in islice(reader, _HEADER_WITHIN_ROWS):
+            header = ["".join(filter(str.isalnum, cell.lower())) for cell in cells]
+            file = _column(path, header, FILE_HEADERS)
+            if file is None:
+                continue
+            label = _column(path, header, LABEL_HEADERS)
+            unknown = [name for name in header if name and name not in (header[file], *_BOX_HEADERS)]
+            if label is None and unknown:
+                raise InputError(
+                    f"{path} has no 'label' column, only {', '.join(unknown)}. Name the column of labels "
+                    "'label'; or, for unlabelled images, keep the 'file' column alone."
+                )
+            for row in reader:
+                padded = [cell.strip() for cell in row] + [""] * len(header)
+                if any(padded):
+                    yield reader.line_num, padded[file], None if label is None else padded[label]
+            return
+    raise InputError(f"{path} needs a header row with the columns 'file' and 'label'.")
+
+
+def _column(path: Path, header: list[str], names: tuple[str, ...]) -> int | None:
+    name = next((name for name in names if name in header), None)
+    if name is not None and header.count(name) > 1:
+        raise InputError(f"{path} has more than one {name!r} column.")
+    return None if name is None else header.index(name)

@@ -1,0 +1,78 @@
+"""Models built by the user's own function."""
+
+import hashlib
+import importlib
+import importlib.util
+import sys
+from contextlib import suppress
+from pathlib import Path
+from types import ModuleType
+
+from platformdirs import user_state_path
+from torch import nn
+
+from fewpixels.core.errors import InputError, blamed_on
+from fewpixels.models.model import Network
+from fewpixels.models.weights import load_weights, read_weights
+
+
+def absolute_spec(spec: str) -> str:
+    place, _, function = spec.rpartition(":")
+    return f"{Path(place).expanduser().resolve()}:{function}" if place.lower().endswith(".py") else spec
+
+
+def from_function(spec: str, weights: Path | None) -> Network:
+    """`spec` is file.py:function or module:function. A class serves as well as a function."""
+    place, _, name = spec.rpartition(":")
+    with blamed_on(f"{place} cannot be imported"):
+        module = _import_file(Path(place)) if place.lower().endswith(".py") else _import_module(place)
+    if not callable(build := getattr(module, name, None)):
+        raise InputError(f"{place} has no function named {name!r}.")
+    with blamed_on(f"{spec} failed when called with no arguments"):
+        network = build if isinstance(build, nn.Module) else build()
+    if not callable(network):
+        raise InputError(f"{spec} must return a model, but it returns {type(network).__name__}.")
+    if weights is not None:
+        if not isinstance(network, nn.Module):
+            raise InputError(f"{spec} must return a torch.nn.Module to take weights.")
+        load_weights(network, read_weights(weights), weights)
+    # Without a writable home, `verify` only has to be told the model again.
+    with suppress(OSError):
+        (mark := _mark_of(spec)).parent.mkdir(parents=True, exist_ok=True)
+        mark.touch()
+    return Network(network)
+
+
+def named_before(spec: str) -> bool:
+    """Whether this user has asked for this code to run. A run folder's word is not enough."""
+    return _mark_of(spec).exists()
+
+
+def _mark_of(spec: str) -> Path:
+    return user_state_path("fewpixels") / "named-models" / _digest(spec)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()
+
+
+def _search_too(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+
+
+def _import_module(name: str) -> ModuleType:
+    _search_too(Path.cwd())
+    return importlib.import_module(name)
+
+
+def _import_file(path: Path) -> ModuleType:
+    # For the files that it imports from beside itself.
+    _search_too(path.parent)
+    name = f"fewpixels_model_{_digest(str(path))[:12]}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    if spec is None or spec.loader is None or not path.is_file():
+        raise InputError(f"{path} does not exist.")
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

@@ -1,0 +1,70 @@
+"""A network together with everything needed to feed it."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fewpixels.core.errors import InputError
+from fewpixels.core.preprocessing import Preprocessing
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """The arguments of `load_model`, with absolute paths."""
+
+    spec: str
+    weights: str | None = None
+    mean: Sequence[float] | None = None
+    std: Sequence[float] | None = None
+
+
+@dataclass(frozen=True)
+class Network:
+    """What a loader finds."""
+
+    function: Callable[[Tensor], Any]
+    preprocessing: Preprocessing = Preprocessing()  # noqa: RUF009, it is frozen
+    classes: list[str] | None = None
+    mean: Sequence[float] | None = None
+    std: Sequence[float] | None = None
+
+
+class Model(nn.Module):
+    """Takes images in [0, 1], and standardises them itself."""
+
+    mean: Tensor | None
+    std: Tensor | None
+
+    def __init__(self, network: Network, source: ModelSource) -> None:
+        super().__init__()
+        self.network = network.function
+        self.preprocessing = network.preprocessing
+        self.classes = network.classes
+        self.source = source
+        self.standardises = network.mean is not None or network.std is not None
+        for name, values in (("mean", network.mean or (0.0,)), ("std", network.std or (1.0,))):
+            self.register_buffer(name, torch.tensor(values, dtype=torch.float32).view(1, -1, 1, 1))
+        self.eval()
+
+    def forward(self, images: Tensor) -> Any:
+        if self.standardises:
+            assert self.mean is not None and self.std is not None
+            images = (images - self.mean) / self.std
+        return self.network(images)
+
+
+def per_channel(name: str, values: float | Sequence[float] | None) -> tuple[float, ...] | None:
+    if values is None:
+        return None
+    numbers = (float(values),) if isinstance(values, int | float) else tuple(map(float, values))
+    if not numbers or not all(map(math.isfinite, numbers)) or (name == "std" and min(numbers) <= 0):
+        raise InputError(f"{name} must be finite numbers{', above 0' * (name == 'std')}, not {values!r}.")
+    if name == "mean" and max(numbers) > 1:
+        raise InputError(
+            f"Images are in [0, 1], so a mean of {max(numbers):g} is too large. Divide mean and std by 255."
+        )
+    return numbers

@@ -1,0 +1,96 @@
+"""Reading a checkpoint without running its code, and fitting it to a network."""
+
+import argparse
+import pickle
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from fewpixels.core.errors import InputError, blamed_on
+
+_USUAL_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "net", "network", "weights")
+# Added by DataParallel, torch.compile and Lightning.
+_WRAPPERS = re.compile(r"^(?:(?:module|model|_orig_mod)\.)+|(?<=\.)_orig_mod\.")
+
+
+def read_weights(path: Path) -> dict[str, Tensor]:
+    """The tensors of a safetensors or torch.save file, however they are nested."""
+    with blamed_on(f"{path} cannot be read as weights; it may be cut off"):
+        with path.open("rb") as file:
+            head = file.read(64)
+        if head.startswith(b"version https://git-lfs"):
+            raise InputError(f"{path} is a Git LFS pointer, not the weights. Fetch them with `git lfs pull`.")
+        if head[8:9] == b"{" and head[6:8] == b"\0\0":
+            return load_file(path)
+        if head.lstrip().startswith(b"<"):
+            raise InputError(f"{path} is a web page, not weights. Its download probably failed.")
+        try:
+            with torch.serialization.safe_globals([argparse.Namespace]), path.open("rb") as file:
+                checkpoint = torch.load(file, map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError as error:
+            raise InputError(
+                f"{path} is damaged, or holds Python objects that would run code on loading. "
+                "Save the weights alone: torch.save(model.state_dict(), FILE)."
+            ) from error
+    return _unnest(checkpoint, path)
+
+
+def _is_state(value: Any) -> bool:
+    return (
+        isinstance(value, Mapping)
+        and bool(value)
+        and all(isinstance(item, Tensor) for item in value.values())
+    )
+
+
+def _holds_state(value: Any) -> bool:
+    return _is_state(value) or (
+        isinstance(value, Mapping) and any(_holds_state(value.get(key)) for key in _USUAL_KEYS)
+    )
+
+
+def _unnest(checkpoint: Any, path: Path) -> dict[str, Tensor]:
+    if _is_state(checkpoint):
+        return {str(key): tensor for key, tensor in checkpoint.items()}
+    keys = (
+        [key for key, value in checkpoint.items() if _holds_state(value)]
+        if isinstance(checkpoint, Mapping)
+        else []
+    )
+    chosen = [key for key in keys if key in _USUAL_KEYS] or keys
+    if len(chosen) != 1:
+        found = f"several sets of weights ({', '.join(map(str, chosen))})" if chosen else "no weights"
+        raise InputError(f"{path} holds {found}. Save the one to use: torch.save(model.state_dict(), FILE).")
+    return _unnest(checkpoint[chosen[0]], path)
+
+
+def bare(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {_WRAPPERS.sub("", key): tensor for key, tensor in state.items()}
+
+
+def load_weights(network: nn.Module, state: Mapping[str, Tensor], path: Path) -> None:
+    """Every key must match: a layer left at its random start would give a wrong figure, not an error."""
+    own = network.state_dict()
+    if not state.keys() <= own.keys():
+        names = {_WRAPPERS.sub("", key): key for key in own}
+        state = {names.get(key, key): tensor for key, tensor in bare(state).items()}
+    # Old checkpoints lack this counter, which evaluation never reads.
+    state = {key: value for key, value in own.items() if key.endswith("num_batches_tracked")} | dict(state)
+    problems = {
+        "lacks": [key for key in own if key not in state],
+        "has the extra": [key for key in state if key not in own],
+        "has another shape for": [key for key in own if key in state and state[key].shape != own[key].shape],
+    }
+    listed = [
+        f"{problem} {keys[0]!r}" + (f" and {len(keys) - 1} more" if len(keys) > 1 else "")
+        for problem, keys in problems.items()
+        if keys
+    ]
+    if listed:
+        raise InputError(f"{path} does not fit the model: it {'; it '.join(listed)}.")
+    network.load_state_dict(state)

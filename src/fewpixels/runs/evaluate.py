@@ -1,0 +1,259 @@
+"""`fp.evaluate`: several attacks and budgets on a data set, into a run folder that can resume."""
+
+import json
+import math
+import platform
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from fewpixels import __version__
+from fewpixels.attacks import Attack, name_of, resolve
+from fewpixels.core.batch import as_classes, as_region
+from fewpixels.core.budget import Budget
+from fewpixels.core.errors import InputError, whole_number
+from fewpixels.core.findings import Code, Finding
+from fewpixels.engine.engine import Engine, prepared
+from fewpixels.engine.health import PROBE_IMAGES
+from fewpixels.engine.outputs import Model
+from fewpixels.engine.sizes import group_size
+from fewpixels.engine.tuning import Recipe, Tuning, recipes_for, tune
+from fewpixels.metrics.rates import Rate, near_chance, surely_near_chance
+from fewpixels.models.model import ModelSource
+from fewpixels.runs.attack import DEFAULT_PASSES, announced, check_budget
+from fewpixels.runs.folder import SUMMARY, RunFolder, write_atomically
+from fewpixels.runs.goals import Targets, as_targets
+from fewpixels.runs.images import RunImages, sample_across_classes
+from fewpixels.runs.manifest import (
+    DataRecord,
+    Manifest,
+    ModelRecord,
+    Settings,
+    fingerprint_of,
+    hash_of,
+    settings_of,
+)
+from fewpixels.runs.progress import Bars
+from fewpixels.runs.run import Run
+from fewpixels.runs.work import Work
+
+CLEAN_CHECK_IMAGES = 100
+
+
+@torch.inference_mode(False)
+def evaluate(
+    model: Model,
+    data: Any,
+    budgets: Budget | Iterable[Budget],
+    out: str | Path,
+    *,
+    method: str | Attack | Sequence[str | Attack] = "auto",
+    passes: int = DEFAULT_PASSES,
+    seed: int = 0,
+    targets: Any = None,
+    region: Any = None,
+    limit: int | None = None,
+    tuning: Tuning = "auto",
+    device: str | torch.device | None = None,
+    shard_size: int | None = None,
+    allow_low_accuracy: bool = False,
+    progress: bool = True,
+) -> Run:
+    """Attack `data` under each budget, and store the results in the folder `out`. Repeat the call to resume.
+
+    Arguments are as for `fp.attack`, and:
+        data: A Dataset of (image, label), a pair (images, labels), or unlabelled images.
+        method: One attack or several. The worst case over them is always reported too.
+        passes: The most per image, attack and budget.
+        limit: Attack only a seeded sample, drawn across all classes.
+        shard_size: Images searched and saved together; by default set by their size and the device.
+        allow_low_accuracy: Go on even if clean accuracy is near chance.
+    """
+    attacks, ladder = _named(method), _smallest_first(budgets)
+    passes, seed = whole_number("passes", passes), whole_number("seed", seed, 0)
+    shard_size = None if shard_size is None else whole_number("shard_size", shard_size)
+    folder = RunFolder(Path(out).expanduser())
+    folder.check_usable()
+    images = RunImages(data, limit, seed)
+    region = None if region is None else as_region(region, images.available, *images.shape[1:])
+    probe = images.read(images.indices[:PROBE_IMAGES].tolist())[0]
+
+    with prepared(model, probe, seed, device) as engine, Bars(progress) as bars:
+        targets = as_targets(targets, images.available, engine.classes)
+        data_hash, labels = images.scan(bars.add("Reading images", len(images)))
+        codes = engine.health.codes | _check_labels(engine, images, labels, allow_low_accuracy)
+        settings = Settings(
+            budgets=ladder,
+            attacks={name: settings_of(attack) for name, attack in attacks.items()},
+            passes=passes,
+            seed=seed,
+            targets=_describe(targets),
+            region=None if region is None else hash_of([region[:1] if region.stride(0) == 0 else region]),
+            limit=len(images) if len(images) < images.available else None,
+            tuning=tuning,
+        )
+        size = shard_size or group_size(math.prod(images.shape), engine.device)
+        manifest = _manifest(settings, model, engine, images, data_hash, codes, size)
+        recipes = recipes_for(engine.health, tuning)
+
+        with folder.locked():
+            if folder.started:
+                manifest = _resumed(folder, manifest, shard_size)
+                recipes = [manifest.recipe] if manifest.recipe.copied else []
+            missing = [number for number in range(manifest.shards) if not folder.shard_path(number).exists()]
+            if missing:
+                tuned = tune(engine.health, recipes)
+                if not folder.started:
+                    folder.write_manifest(manifest := replace(manifest, recipe=tuned.recipe))
+                _check_repeatable(folder, manifest, tuned.recipe)
+                work = Work(manifest, engine, tuned, list(attacks.values()), images, targets, region)
+                _fill(folder, work, missing, bars)
+            run = Run(folder.path)
+            write_atomically(folder.path / SUMMARY, json.dumps(run.summary, indent=1).encode() + b"\n")
+    announced(run.figures.findings)
+    return run
+
+
+def _fill(folder: RunFolder, work: Work, missing: list[int], bars: Bars) -> None:
+    manifest = work.manifest
+    sizes = [
+        min(manifest.shard_size, manifest.data.images - number * manifest.shard_size) for number in missing
+    ]
+    done = manifest.data.images - sum(sizes)
+    show = bars.add("Attacking", manifest.data.images, done)
+
+    def advance(part: float) -> None:
+        show(done + part)
+
+    for number, size in zip(missing, sizes, strict=True):
+        folder.write_shard(manifest, number, work.shard(number, advance))
+        show(done := done + size)
+
+
+def _named(method: str | Attack | Sequence[str | Attack]) -> dict[str, Attack]:
+    """The same method under other settings gets a number after its name."""
+    named: dict[str, Attack] = {}
+    several = isinstance(method, Sequence) and not isinstance(method, str)
+    for attack in map(resolve, cast(Sequence[str | Attack], method if several else [method])):
+        twins = [other for other in named.values() if name_of(other) == name_of(attack)]
+        if attack not in twins:
+            named[name_of(attack) + (f"-{len(twins) + 1}" if twins else "")] = attack
+    if not named:
+        raise InputError("Name at least one attack.")
+    return named
+
+
+def _smallest_first(budgets: Budget | Iterable[Budget]) -> list[Budget]:
+    given = list(budgets) if isinstance(budgets, Iterable) else [budgets]
+    if not given:
+        raise InputError("Give at least one budget.")
+    for budget in given:
+        check_budget(budget)
+    return sorted(set(given), key=lambda budget: (budget.eps, budget.unit == "pixel", budget.k or math.inf))
+
+
+def _describe(targets: Targets) -> str | None:
+    if not isinstance(targets, Tensor):
+        return targets
+    return str(int(targets[0])) if (targets == targets[0]).all() else hash_of([targets])
+
+
+def _check_labels(
+    engine: Engine, images: RunImages, labels: Tensor | None, allow_low_accuracy: bool
+) -> set[Code]:
+    """Stop before the long work if the labels do not match the model."""
+    if labels is None:
+        return {Code.UNLABELLED}
+    files = images.files
+    if files is not None and files.numbered_by_sorting and len(files.classes or ()) != engine.classes:
+        raise InputError(
+            f"The data names {len(files.classes or ())} classes and the model has {engine.classes}, so "
+            "sorting the names cannot number them. List all the model's classes in order, with --classes."
+        )
+    as_classes(labels, "The labels", len(labels), engine.classes)
+    sample = sample_across_classes(labels, min(CLEAN_CHECK_IMAGES, len(labels)), 0)
+    right = 0
+    for part in images.indices[sample].split(engine.health.classifier.chunks.size):
+        clean, truth = (tensor.to(engine.device) for tensor in images.read(part.tolist()))
+        right += int(engine.judge.classify_clean(clean, truth)[1].sum())
+    accuracy = Rate(right, len(sample))
+    if surely_near_chance(accuracy, engine.classes) and not allow_low_accuracy:
+        raise InputError(
+            f"Clean accuracy is near chance: {right} of {len(sample)} right, with {engine.classes} classes. "
+            f"{Finding(Code.NEAR_CHANCE).remedy} To go on anyway, pass --allow-low-accuracy."
+        )
+    return {Code.NEAR_CHANCE} if near_chance(accuracy, engine.classes) else set()
+
+
+def _manifest(
+    settings: Settings,
+    model: Model,
+    engine: Engine,
+    images: RunImages,
+    data_hash: str,
+    codes: set[Code],
+    size: int,
+) -> Manifest:
+    source = getattr(model, "source", None)
+    source = source if isinstance(source, ModelSource) else None
+    files = images.files
+    names = (files and files.classes) or (source and getattr(model, "classes", None))
+    return Manifest(
+        settings=settings,
+        model=ModelRecord(
+            name=Path(source.spec).name if source else getattr(model, "__name__", type(model).__name__),
+            source=source,
+            sha256=hash_of(engine.weights),
+            fingerprint=None if engine.judge.random else fingerprint_of(engine.health.logits),
+            classes=engine.classes,
+        ),
+        data=DataRecord(
+            source=None if files is None else files.origin,
+            sha256=data_hash,
+            images=len(images),
+            shape=list(images.shape),
+            labelled=Code.UNLABELLED not in codes,
+            class_names=names or None,
+        ),
+        shard_size=size,
+        recipe=Recipe(),
+        health=sorted(codes),
+        device=engine.device.type,
+        versions={
+            "fewpixels": __version__,
+            "python": platform.python_version(),
+            **{name: version(name) for name in ("torch", "numpy", "pillow")},
+        },
+    )
+
+
+def _resumed(folder: RunFolder, wanted: Manifest, shard_size: int | None) -> Manifest:
+    stored = folder.read_manifest()
+    differences = stored.differences(wanted) + ["shard size"] * (shard_size not in (None, stored.shard_size))
+    if differences:
+        raise InputError(
+            f"{folder.path} holds a different run, with other {', '.join(differences)}. Nothing was changed. "
+            "Repeat the first command to resume it, or choose another folder."
+        )
+    # A damaged shard should stop the run now, not after the rest has been computed.
+    for _ in Run(folder.path).shards():
+        pass
+    return stored
+
+
+def _check_repeatable(folder: RunFolder, manifest: Manifest, recipe: Recipe) -> None:
+    """Shards from two different searches must not be added up as one."""
+    if manifest.versions["fewpixels"] != __version__:
+        raise InputError(
+            f"{folder.path} was begun by fewpixels {manifest.versions['fewpixels']}. Finish it with that "
+            "version, or choose another folder."
+        )
+    if recipe != manifest.recipe:
+        raise InputError(
+            f"{folder.path} searched on {manifest.recipe}, which fails its check here. Choose another folder."
+        )

@@ -1,0 +1,45 @@
+"""`fp.export`: a run's examples as image files."""
+
+import csv
+import io
+import re
+from pathlib import Path, PureWindowsPath
+
+import torch
+
+from fewpixels.core.errors import InputError
+from fewpixels.core.images import like, on_grid
+from fewpixels.data.image_files import write_image
+from fewpixels.runs.folder import write_atomically
+from fewpixels.runs.run import Run
+
+COLUMNS = ("file", "source", "index", "label", "predicted", "target", "changed", "unit", "attack")
+
+
+def export(run: Run | str | Path, out: str | Path) -> int:
+    """Write each fooled image's sparsest example without loss, and index.csv. Returns how many."""
+    run, out = run if isinstance(run, Run) else Run(run), Path(out).expanduser()
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"{out} is not an empty folder, and nothing is overwritten. Choose another.")
+    # This reads every shard, so a damaged one stops the export before it has written anything.
+    _ = run.figures
+    out.mkdir(parents=True, exist_ok=True)
+    text = io.StringIO()
+    table = csv.writer(text)
+    table.writerow(COLUMNS)
+    count = 0
+    for example in run.examples():
+        image = example.adversarial
+        pixels = like(image, torch.uint8) if on_grid(example.clean[None]) else image
+        stem = re.sub(r"[^A-Za-z0-9_-]+", "_", PureWindowsPath(example.source).stem)[:60]
+        path = write_image(pixels.numpy(), out / f"{example.index:06d}_{stem}".rstrip("_"))
+        numbers = example.index, example.label, example.predicted, example.target, example.changed
+        table.writerow([path.name, _as_text(example.source), *numbers, run.unit, _as_text(example.attack)])
+        count += 1
+    write_atomically(out / "index.csv", text.getvalue().encode(errors="backslashreplace"))
+    return count
+
+
+def _as_text(cell: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula."""
+    return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell

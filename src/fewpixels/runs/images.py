@@ -1,0 +1,100 @@
+"""The images that a run attacks, out of whatever data the caller holds."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fewpixels.core.errors import InputError, blamed_on, whole_number
+from fewpixels.core.images import as_images, as_tensor
+from fewpixels.data.dataset import NO_LABEL, ImageData
+from fewpixels.engine import randomness
+
+MAX_IMAGES = 10_000_000
+
+
+class RunImages:
+    """A data set of (image, label), a pair (images, labels), or images alone; perhaps a sample of it."""
+
+    def __init__(self, data: Any, limit: int | None, seed: int) -> None:
+        if isinstance(data, str) or not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
+            raise InputError(
+                "data must be a Dataset of (image, label), a pair (images, labels), or a tensor of images, "
+                f"not {type(data).__name__}. fp.load_data opens a path; of a DataLoader, pass its .dataset."
+            )
+        self._labels: Any = None
+        if isinstance(data, tuple | list) and len(data) == 2 and getattr(data[0], "ndim", 0) == 4:
+            data, self._labels = data
+            if self._labels is not None and len(self._labels) != len(data):
+                raise InputError(f"There are {len(data)} images, but {len(self._labels)} labels.")
+        self._data = data
+        self.files = data if isinstance(data, ImageData) else None
+        self.available = len(data)
+        if not 0 < self.available <= MAX_IMAGES:
+            raise InputError(f"There are {self.available:,} images; a run takes 1 to {MAX_IMAGES:,}.")
+        self.indices = torch.arange(self.available)
+        """Their places in the data."""
+        if limit is not None and whole_number("limit", limit) < self.available:
+            self.indices = sample_across_classes(self._all_labels(), limit, seed)
+        self.shape = tuple(self._item(int(self.indices[0]))[0].shape)
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def source(self, index: int) -> str:
+        return f"#{index}" if self.files is None else self.files.source(index)
+
+    def read(self, indices: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """Images, and labels that are -1 where there is none."""
+        items = [self._item(index) for index in indices]
+        for index, (image, _) in zip(indices, items, strict=True):
+            if tuple(image.shape) != self.shape:
+                raise InputError(
+                    f"{self.source(index)} is {' x '.join(map(str, image.shape))} (C x H x W), but the first "
+                    f"image is {' x '.join(map(str, self.shape))}. Bring them to one --size and --channels."
+                )
+        return torch.stack([image for image, _ in items]), torch.tensor([label for _, label in items])
+
+    def scan(self, on_progress: Callable[[int], None] = lambda done: None) -> tuple[str, Tensor | None]:
+        """Read everything once, so that a bad file stops the run at once. Returns a hash and the labels."""
+        digest, labels = hashlib.sha256(repr(self.shape).encode()), []
+        for done, index in enumerate(self.indices.tolist(), 1):
+            image, label = self.read([index])
+            digest.update(image.numpy().tobytes() + label.numpy().tobytes())
+            labels.append(int(label))
+            on_progress(done)
+        if set(labels) == {NO_LABEL}:
+            return digest.hexdigest(), None
+        return digest.hexdigest(), torch.tensor(labels)
+
+    def _item(self, index: int) -> tuple[Tensor, int]:
+        item = self._data[index]
+        image, label = (*item, None)[:2] if isinstance(item, tuple | list) else (item, None)
+        label = label if self._labels is None else self._labels[index]
+        if not isinstance(image, Tensor | np.ndarray):
+            raise InputError(f"An image must be a C x H x W tensor, not {type(image).__name__}.")
+        with blamed_on(f"The label of image {index} must be a class number"):
+            number = float(NO_LABEL if label is None else label)
+            if not number.is_integer():
+                raise ValueError(number)
+        return as_images(as_tensor(image, "An image")[None].cpu())[0], int(number)
+
+    def _all_labels(self) -> Tensor:
+        if self.files is None:
+            return torch.tensor([self._item(index)[1] for index in range(self.available)])
+        return (
+            torch.zeros(self.available, dtype=torch.long) if self.files.labels is None else self.files.labels
+        )
+
+
+def sample_across_classes(labels: Tensor, count: int, seed: int) -> Tensor:
+    """Sorted indices. Every image has the same chance, and each class gets its share to within one."""
+    key = randomness.branch(torch.zeros(1, dtype=torch.long), seed)
+    draws = randomness.uniform(key, len(labels) + 1)[0]
+    shuffled = draws[1:].argsort(stable=True)
+    by_class = shuffled[labels[shuffled].argsort(stable=True)]
+    offset = int(float(draws[0]) * len(labels))
+    return by_class[(offset + torch.arange(count) * len(labels)) // count].sort().values

@@ -1,0 +1,153 @@
+"""The manifest: everything that a run's results depend on. docs/run-folder.md describes the format."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, fields, is_dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fewpixels.core.budget import Budget
+from fewpixels.core.errors import InputError
+from fewpixels.core.findings import Code
+from fewpixels.core.preprocessing import Preprocessing
+from fewpixels.data.dataset import DataSource
+from fewpixels.engine.tuning import Recipe
+from fewpixels.models.model import ModelSource
+
+FORMAT = 1
+_FINGERPRINT_CLASSES = 16
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What the user chose. A run resumes only under the same."""
+
+    budgets: list[Budget]
+    attacks: dict[str, Any]
+    """The settings of each, under its name in the results."""
+    passes: int
+    seed: int
+    targets: str | None
+    """A class number, "random", or the hash of one target per image."""
+    region: str | None
+    """Its hash."""
+    limit: int | None
+    tuning: str
+
+
+@dataclass(frozen=True)
+class ModelRecord:
+    name: str
+    source: ModelSource | None
+    """None for a model that was not made by `load_model`."""
+    sha256: str
+    fingerprint: list[float] | None
+    """Some logits on the first images. They catch a change of code or standardisation, as no hash can."""
+    classes: int
+
+
+@dataclass(frozen=True)
+class DataRecord:
+    source: DataSource | None
+    sha256: str
+    """Of the preprocessed images and their labels, so the files may move."""
+    images: int
+    shape: list[int]
+    labelled: bool
+    class_names: list[str] | None
+
+
+@dataclass(frozen=True)
+class Manifest:
+    settings: Settings
+    model: ModelRecord
+    data: DataRecord
+    shard_size: int
+    recipe: Recipe
+    health: list[Code]
+    device: str
+    versions: dict[str, str]
+
+    @property
+    def shards(self) -> int:
+        return -(-self.data.images // self.shard_size)
+
+    @property
+    def identity(self) -> str:
+        """Ties a shard to its run."""
+        parts = asdict(self.settings), self.model.sha256, self.data.sha256, self.shard_size
+        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+    def to_json(self) -> str:
+        return json.dumps({"format": FORMAT, **asdict(self)}, indent=1) + "\n"
+
+    @staticmethod
+    def from_json(text: str) -> "Manifest":
+        stored = json.loads(text)
+        if stored["format"] != FORMAT:
+            raise InputError(f"The run has format {stored['format']!r}. Upgrade fewpixels to open it.")
+        settings, model, data = stored["settings"], stored["model"], stored["data"]
+        source = data["source"] and DataSource(
+            **data["source"] | {"preprocessing": Preprocessing(**data["source"]["preprocessing"])}
+        )
+        return Manifest(
+            settings=Settings(**settings | {"budgets": [Budget(**budget) for budget in settings["budgets"]]}),
+            model=ModelRecord(**model | {"source": model["source"] and ModelSource(**model["source"])}),
+            data=DataRecord(**data | {"source": source}),
+            shard_size=max(1, int(stored["shard_size"])),
+            recipe=Recipe(**stored["recipe"]),
+            health=[Code(code) for code in stored["health"]],
+            device=stored["device"],
+            versions=stored["versions"],
+        )
+
+    def differences(self, other: "Manifest") -> list[str]:
+        """What makes `other` a different run."""
+        names = [field.name for field in fields(Settings)]
+        found = [name for name in names if getattr(self.settings, name) != getattr(other.settings, name)]
+        if self.model.sha256 != other.model.sha256:
+            found.append("weights")
+        if self.data.sha256 != other.data.sha256:
+            found.append("data")
+        if not found and not same_fingerprint(self.model.fingerprint, other.model.fingerprint):
+            found.append("model outputs")
+        return found
+
+
+def hash_of(tensors: Iterable[Tensor]) -> str:
+    digest = hashlib.sha256()
+    for tensor in tensors:
+        plain = (tensor.dequantize() if tensor.is_quantized else tensor.to_dense()).detach().cpu()
+        digest.update(f"{plain.dtype}{tuple(plain.shape)}".encode())
+        digest.update(plain.flatten().contiguous().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def fingerprint_of(logits: Tensor) -> list[float]:
+    return logits[:, :_FINGERPRINT_CLASSES].nan_to_num().clamp(-1e9, 1e9).flatten().tolist()
+
+
+def same_fingerprint(first: list[float] | None, second: list[float] | None) -> bool:
+    """Up to the rounding of another device. A model with random outputs has none."""
+    if first is None or second is None or len(first) != len(second):
+        return first == second
+    scale = max((abs(logit) for logit in first if abs(logit) < 1e9), default=0.0)
+    return all(abs(one - two) <= 5e-3 * scale for one, two in zip(first, second, strict=True))
+
+
+def settings_of(attack: object) -> Any:
+    """An attack's settings as JSON values."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return hash_of([value])
+        if is_dataclass(value):
+            return {field.name: getattr(value, field.name) for field in fields(value)}
+        return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
+
+    values = attack if is_dataclass(attack) else getattr(attack, "__dict__", {})
+    return json.loads(json.dumps(values, default=plain))

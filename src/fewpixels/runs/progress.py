@@ -1,0 +1,54 @@
+"""Progress on standard error."""
+
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+SECONDS_BETWEEN_LINES = 30
+
+
+class Bars:
+    """Live bars on a terminal or in a notebook, and an occasional line in a log."""
+
+    def __init__(self, enabled: bool) -> None:
+        self._console = Console(stderr=True, quiet=not enabled)
+        self._live = enabled and (self._console.is_terminal or self._console.is_jupyter)
+        columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.fields[left]}")
+        self._bars = Progress(
+            "{task.description}", *columns, console=self._console, refresh_per_second=2, redirect_stdout=False
+        )
+
+    def __enter__(self) -> Self:
+        if self._live:
+            self._bars.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._live:
+            self._bars.stop()
+
+    def add(self, description: str, total: int, already: int = 0) -> Callable[[float], None]:
+        """A new bar, and the function that moves it."""
+        task = self._bars.add_task(description, total=total, completed=already, left="")
+        began = printed = time.monotonic()
+
+        def show(done: float) -> None:
+            nonlocal printed
+            now = time.monotonic()
+            # From the mean speed so far. Recent speed swings, since each budget starts with its easy images.
+            seconds = (now - began) * (total - done) / (done - already) if done > already else None
+            left = (
+                "" if seconds is None or done >= total else f"about {timedelta(seconds=round(seconds))} left"
+            )
+            self._bars.update(task, completed=done, left=left)
+            if not self._live and left and now - printed >= SECONDS_BETWEEN_LINES:
+                printed = now
+                self._console.print(
+                    f"{description}: {done / total:.0%} of {total} images, {left}", highlight=False
+                )
+
+        return show

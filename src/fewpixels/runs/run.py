@@ -1,0 +1,101 @@
+"""Reading a run folder."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fewpixels.runs.folder import RunFolder
+from fewpixels.runs.shard import Shard
+from fewpixels.runs.summary import Summary, summarise
+
+
+@dataclass(frozen=True, eq=False)
+class Example:
+    """A judged adversarial example."""
+
+    index: int
+    """The image's place in the data."""
+    source: str
+    attack: str
+    label: int
+    target: int | None
+    predicted: int
+    changed: int
+    """In the run's unit."""
+    clean: Tensor
+    adversarial: Tensor
+
+
+class Run:
+    """A run folder, finished or not. It needs neither the model nor the data."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        self.folder = RunFolder(self.path)
+        self.manifest = self.folder.read_manifest()
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"
+
+    @cached_property
+    def figures(self) -> Summary:
+        return summarise(self.manifest, self.shards())
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        """The same as summary.json."""
+        return self.figures.to_dict()
+
+    @property
+    def warnings(self) -> list[str]:
+        return self.figures.warnings
+
+    @property
+    def unit(self) -> str:
+        """What `changed` counts: pixels, unless every budget counts values."""
+        return (
+            "value" if all(budget.unit == "value" for budget in self.manifest.settings.budgets) else "pixel"
+        )
+
+    def class_name(self, number: int) -> str:
+        names = self.manifest.data.class_names or []
+        return names[number].partition(",")[0] if 0 <= number < len(names) else f"class {number}"
+
+    def finished_shards(self) -> list[int]:
+        return [number for number in range(self.manifest.shards) if self.folder.shard_path(number).exists()]
+
+    def shards(self) -> Iterator[Shard]:
+        return (self.folder.read_shard(self.manifest, number) for number in self.finished_shards())
+
+    def examples(self) -> Iterator[Example]:
+        """The sparsest example of each fooled image, in the order of the data."""
+        attacks = list(self.manifest.settings.attacks)
+        for shard in self.shards():
+            changed = shard.example_values if self.unit == "value" else shard.example_pixels
+            by_size = changed.argsort(stable=True)
+            order = by_size[shard.example_row[by_size].argsort(stable=True)]
+            counts = shard.example_row[order].unique_consecutive(return_counts=True)[1]
+            sparsest = order[counts.cumsum(0) - counts]
+            clean, adversarial, _ = shard.rebuild(sparsest)
+            for place, example in enumerate(sparsest.tolist()):
+                row = int(shard.example_row[example])
+                yield Example(
+                    index=int(shard.indices[row]),
+                    source=shard.notes["sources"][row],
+                    attack=attacks[int(shard.example_attack[example])],
+                    label=int(shard.labels[row]),
+                    target=int(shard.targets[row]) if shard.targets[row] >= 0 else None,
+                    predicted=int(shard.example_predicted[example]),
+                    changed=int(changed[example]),
+                    clean=torch.clone(clean[place]),
+                    adversarial=torch.clone(adversarial[place]),
+                )
+
+
+def open_run(path: str | Path) -> Run:
+    return Run(path)

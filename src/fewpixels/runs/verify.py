@@ -1,0 +1,156 @@
+"""`fp.verify`: judge every stored example again."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+from fewpixels.core.batch import Batch
+from fewpixels.core.budget import Budget
+from fewpixels.core.errors import InputError
+from fewpixels.data.loading import load_data
+from fewpixels.engine.engine import Engine, prepared
+from fewpixels.engine.outputs import Model
+from fewpixels.models.code import named_before
+from fewpixels.models.loading import load_model, runs_code
+from fewpixels.runs.folder import SUMMARY
+from fewpixels.runs.images import RunImages
+from fewpixels.runs.manifest import hash_of
+from fewpixels.runs.run import Run
+from fewpixels.runs.shard import DamagedShardError, Shard
+
+
+@dataclass
+class Verification:
+    examples: int = 0
+    mismatches: list[str] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+    """Checks that could not be made."""
+
+    @property
+    def ok(self) -> bool:
+        return not self.mismatches
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+@torch.inference_mode(False)
+def verify(
+    run: Run | str | Path,
+    model: Model | None = None,
+    *,
+    trust: bool = False,
+    device: str | torch.device | None = None,
+) -> Verification:
+    """Recount and classify each example, and check the weights, the data and the stored summary.
+
+    Without `model`, the one that the run names is loaded. If that means running code that this user has
+    never loaded, it needs `trust=True`.
+    """
+    run = Run(run.path if isinstance(run, Run) else run)
+    model = _load_recorded(run, trust) if model is None else model
+    outcome, shards_whole = Verification(), True
+    probe = torch.linspace(0, 1, torch.Size(run.manifest.data.shape).numel()).view(
+        1, *run.manifest.data.shape
+    )
+    with prepared(model, torch.cat([probe, 1 - probe]), run.manifest.settings.seed, device) as engine:
+        if hash_of(engine.weights) != run.manifest.model.sha256:
+            outcome.mismatches.append("The model's weights are not the ones that the run was made with.")
+        for number in run.finished_shards():
+            try:
+                shard = run.folder.read_shard(run.manifest, number)
+            except DamagedShardError as error:
+                outcome.mismatches.append(str(error))
+                shards_whole = False
+            else:
+                outcome.examples += len(shard.example_row)
+                outcome.mismatches += _mismatches(engine, shard, run.manifest.settings.budgets)
+    if shards_whole:
+        _check_summary(run, outcome)
+    _check_data(run, outcome)
+    return outcome
+
+
+def _load_recorded(run: Run, trust: bool) -> Model:
+    source = run.manifest.model.source
+    if source is None:
+        raise InputError(
+            f"{run.path} was made from a model held in Python. "
+            "Name it with --model, or use fp.verify(run, model)."
+        )
+    if runs_code(source.spec) and not (trust or named_before(source.spec)):
+        raise InputError(
+            f"{run.path} asks to run the code {source.spec}, which you have not loaded before. "
+            "Pass --trust if you trust it, or name your own copy with --model."
+        )
+    return load_model(source.spec, weights=source.weights, mean=source.mean, std=source.std)
+
+
+def _mismatches(engine: Engine, shard: Shard, budgets: list[Budget]) -> Iterator[str]:
+    if not len(shard.example_row):
+        return
+    for examples in torch.arange(len(shard.example_row)).split(engine.health.classifier.chunks.size):
+        clean, changed, region = shard.rebuild(examples)
+        rows = shard.example_row[examples]
+        batch = Batch(clean, shard.labels[rows], shard.targets[rows] if shard.targets[0] >= 0 else None)
+        before, after = (engine.judge.predict(images.to(engine.device)).cpu() for images in (clean, changed))
+        fits = torch.stack([budget.allows(clean, changed, region) for budget in budgets], 1)
+        problems = {
+            "the clean image is not classified as its label": before != batch.labels,
+            "the example does not fool the model": ~batch.is_goal(after),
+            "the example gets another class than the stored one": batch.is_goal(after)
+            & (after != shard.example_predicted[examples])
+            & (not engine.judge.random),
+            "the example is over a budget that it is counted for": (shard.example_fits[examples] & ~fits).any(
+                1
+            ),
+            "the stored count of changes is wrong": (
+                Budget().count(clean, changed) != shard.example_pixels[examples]
+            )
+            | (Budget(unit="value").count(clean, changed) != shard.example_values[examples]),
+        }
+        for problem, where in problems.items():
+            yield from (f"{shard.notes['sources'][row]}: {problem}." for row in rows[where].tolist())
+
+
+def _check_summary(run: Run, outcome: Verification) -> None:
+    path = run.path / SUMMARY
+    if not path.exists():
+        outcome.skipped.append(
+            f"The run is unfinished: {run.figures.clean.total} of {run.figures.planned} images."
+        )
+        return
+    try:
+        same = _figures(json.loads(path.read_bytes())) == _figures(run.summary)
+    except (ValueError, KeyError, TypeError):
+        same = False
+    if not same:
+        outcome.mismatches.append(f"{path} does not match the shards; one may be missing.")
+
+
+def _figures(summary: dict[str, list[dict[str, object]]]) -> list[object]:
+    """The part of a summary that is the same in every release."""
+    keys = ("attack", "k", "eps", "unit", "fooled", "success_rate", "robust_accuracy")
+    return [
+        summary["images"],
+        summary["clean_correct"],
+        [[row[key] for key in keys] for row in summary["results"]],
+    ]
+
+
+def _check_data(run: Run, outcome: Verification) -> None:
+    source, settings = run.manifest.data.source, run.manifest.settings
+    if source is None or source.path is None or not Path(source.path).exists():
+        outcome.skipped.append(
+            "The data is not at hand, so only the run's own copies of the images were used."
+        )
+        return
+    try:
+        data = load_data(source.path, preprocessing=source.preprocessing, classes=source.classes)
+        if RunImages(data, settings.limit, settings.seed).scan()[0] != run.manifest.data.sha256:
+            outcome.mismatches.append(f"The images or labels in {source.path} have changed since the run.")
+    except InputError as error:
+        outcome.mismatches.append(f"The data no longer loads: {error}")

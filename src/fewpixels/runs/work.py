@@ -1,0 +1,137 @@
+"""Computing one shard: every attack at every budget, on a few images."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from fewpixels.attacks import Attack, SparseRS
+from fewpixels.core.batch import Batch
+from fewpixels.core.budget import Budget
+from fewpixels.core.findings import Code
+from fewpixels.engine.engine import Engine
+from fewpixels.engine.isolation import seeded
+from fewpixels.engine.ledger import Ledger
+from fewpixels.engine.tuning import Tuned
+from fewpixels.runs.goals import Targets, part_of, start
+from fewpixels.runs.images import RunImages
+from fewpixels.runs.manifest import Manifest
+from fewpixels.runs.shard import Shard, packed
+
+
+@dataclass(frozen=True)
+class Work:
+    manifest: Manifest
+    engine: Engine
+    tuned: Tuned
+    attacks: list[Attack]
+    images: RunImages
+    targets: Targets
+    region: Tensor | None
+    """Like `targets`, one for each image of the whole data."""
+
+    def shard(self, number: int, on_progress: Callable[[float], None]) -> Shard:
+        """`on_progress` is given how many of the shard's images are done, as a fraction."""
+        with seeded(self.manifest.settings.seed + number, self.engine.device):
+            return self._compute(number, on_progress)
+
+    def _compute(self, number: int, on_progress: Callable[[float], None]) -> Shard:
+        began, settings, size = time.perf_counter(), self.manifest.settings, self.manifest.shard_size
+        indices = self.images.indices[number * size : (number + 1) * size]
+        clean, labels = self.images.read(indices.tolist())
+        targets, region = part_of(self.targets, indices), part_of(self.region, indices)
+        begun = start(
+            self.engine,
+            clean,
+            labels if self.manifest.data.labelled else None,
+            targets,
+            region,
+            settings.seed,
+        )
+
+        shape = len(clean), len(self.attacks), len(settings.budgets)
+        passes, relaxed = torch.zeros(shape, dtype=torch.long), torch.full(shape, -1)
+        flags: defaultdict[Code, Tensor] = defaultdict(lambda: torch.zeros(len(clean), dtype=torch.bool))
+        flags[Code.NAN_OUTPUTS] = begun.predicted < 0
+        examples = _Examples(Batch(clean, labels, region=region), settings.budgets)
+
+        def advance(before: int, done: float) -> None:
+            on_progress((before + done) / (len(self.attacks) * len(settings.budgets)))
+
+        for which, attack in enumerate(self.attacks):
+            # Budgets come smallest first, and an example counts for every budget that allows it.
+            fooled = torch.zeros(len(clean), len(settings.budgets), dtype=torch.bool)
+            for place, budget in enumerate(settings.budgets):
+                show = partial(advance, (which * len(settings.budgets) + place) * len(clean))
+                ledger = self.engine.search(
+                    self.tuned, begun.batch, begun.attacked & ~fooled[:, place], budget, attack,
+                    fallback=SparseRS(), passes=settings.passes, seed=settings.seed, on_progress=show,
+                )  # fmt: skip
+                fooled[ledger.found] |= examples.add(which, ledger)
+                passes[:, which, place] = ledger.passes
+                if (raw := ledger.diagnostics.get("saif.relaxed_success")) is not None:
+                    relaxed[raw, which, place] = ledger.diagnostics["saif.relaxed_changed"][raw]
+                for code, flagged in ledger.flags.items():
+                    flags[code] |= flagged
+
+        kept = examples.rows()
+        return Shard(
+            indices=indices,
+            labels=begun.batch.labels.cpu(),
+            targets=torch.full_like(labels, -1) if begun.batch.targets is None else begun.batch.targets.cpu(),
+            clean_predicted=begun.predicted,
+            clean_correct=begun.correct,
+            attacked=begun.attacked,
+            passes=passes,
+            relaxed_changed=relaxed,
+            **examples.columns(),
+            clean_images=packed(clean[kept]),
+            regions=torch.zeros(0, dtype=torch.bool) if region is None else region[kept],
+            notes={
+                "sources": [self.images.source(index) for index in indices.tolist()],
+                "findings": {code: int(flagged.sum()) for code, flagged in flags.items() if flagged.any()},
+                "seconds": round(time.perf_counter() - began, 3),
+                "device": self.engine.device.type,
+                "threads": torch.get_num_threads(),
+            },
+        )
+
+
+class _Examples:
+    """Collects judged examples as sparse edits."""
+
+    def __init__(self, batch: Batch, budgets: list[Budget]) -> None:
+        self._batch, self._budgets = batch, budgets
+        self._parts: defaultdict[str, list[Tensor]] = defaultdict(list)
+
+    def add(self, attack: int, ledger: Ledger) -> Tensor:
+        """Returns which budgets allow each of the ledger's examples."""
+        rows = ledger.found.nonzero().squeeze(1)
+        batch, changed = self._batch.select(rows), ledger.examples.cpu()[rows]
+        fits = torch.stack(
+            [budget.allows(batch.images, changed, batch.region) for budget in self._budgets], 1
+        )
+        differs = (batch.images != changed).flatten(1)
+        for name, values in {
+            "example_row": rows,
+            "example_attack": torch.full_like(rows, attack),
+            "example_predicted": ledger.predicted[rows],
+            "example_pixels": Budget(unit="pixel").count(batch.images, changed),
+            "example_values": differs.sum(1),
+            "example_fits": fits,
+            "edit_places": differs.nonzero()[:, 1].int(),
+            "edit_values": changed.flatten(1)[differs],
+        }.items():
+            self._parts[name].append(values)
+        return fits
+
+    def rows(self) -> Tensor:
+        rows: Tensor = torch.cat(self._parts["example_row"]).unique()
+        return rows
+
+    def columns(self) -> dict[str, Tensor]:
+        return {name: torch.cat(parts) for name, parts in self._parts.items()}

@@ -1,0 +1,32 @@
+"""The main job in miniature, on a small pretrained model and photos that scikit-image ships."""
+
+from pathlib import Path
+
+import numpy as np
+from skimage import data as samples
+
+from fewpixels.core.budget import Budget
+from fewpixels.data.dataset import DataSource, ImageData, Stored
+from fewpixels.models.loading import load_model
+from fewpixels.runs.evaluate import evaluate
+from fewpixels.runs.run import Run
+
+MODEL = "timm:resnet18.tv_in1k"
+KS = (1, 4, 16, 64)
+PASSES = 150
+
+
+def demo(out: Path, device: str | None = None) -> Run:
+    model = load_model(MODEL)
+    photos = {
+        "cat": samples.chelsea(),
+        "coffee": samples.coffee(),
+        "rocket": samples.rocket(),
+        "motorcycle": samples.stereo_motorcycle()[0],
+        "astronaut": samples.astronaut(),
+        "cameraman": samples.camera(),
+    }
+    pixels = [np.atleast_3d(photo).transpose(2, 0, 1) for photo in photos.values()]
+    stored = Stored(len(photos), pixels.__getitem__, list(photos).__getitem__, labels=None)
+    data = ImageData(stored, None, model.classes, DataSource(None, model.preprocessing, None), guessed=False)
+    return evaluate(model, data, [Budget(k) for k in KS], out, passes=PASSES, device=device)

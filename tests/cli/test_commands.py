@@ -1,0 +1,180 @@
+import csv
+import json
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from typer.testing import CliRunner
+
+import fewpixels as fp
+from fewpixels.cli import app, options
+from tests import toys
+
+NET = """
+from torch import nn
+print("a model that talks")
+def net():
+    return nn.Sequential(nn.Flatten(), nn.Linear(192, 3))
+"""
+EVALUATE = "evaluate net.py:net data --weights w.pt --out run --device cpu"
+
+
+@pytest.fixture(autouse=True)
+def _project(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "net.py").write_text(NET)
+    torch.save(toys.linear().state_dict(), "w.pt")
+    clean = toys.images(18)
+    for number, (image, label) in enumerate(zip(clean, toys.predictions(toys.linear(), clean), strict=True)):
+        (folder := tmp_path / "data" / ("ant", "bee", "cow")[label]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray((image * 255).round().byte().permute(1, 2, 0).numpy()).save(folder / f"{number}.png")
+
+
+def cli(command, status=0):
+    outcome = CliRunner().invoke(app, command.split(), catch_exceptions=False)
+    assert outcome.exit_code == status, outcome.output
+    return outcome
+
+
+def test_evaluate_verify_export_and_report(tmp_path):
+    summary = json.loads(
+        cli(f"{EVALUATE} --k 1,3 --attack saif --attack sparse-rs --passes 30 --json").stdout
+    )
+    assert summary == json.loads((tmp_path / "run/summary.json").read_text())
+    assert (summary["images"], summary["clean_correct"], summary["warnings"]) == (18, 18, [])
+    assert [row["attack"] for row in summary["results"][::2]] == ["saif", "sparse-rs", "worst-case"]
+
+    table = cli(f"{EVALUATE} --k 1,3 --attack saif --attack sparse-rs --passes 30").stdout
+    fooled = summary["results"][-1]["fooled"]
+    assert "Clean accuracy: 100.0% (18 of 18; 82.4-100.0)" in table and f"({fooled} of 18;" in table
+    assert "3 pixels" in table and "not within k" in table
+
+    assert "0 mismatches" in cli("verify run").stdout
+    cli("export run --out out")
+    with (tmp_path / "out/index.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    assert len(rows) == fooled > 0
+    for row in rows:
+        example, source = (
+            np.array(Image.open(path)) for path in (tmp_path / "out" / row["file"], row["source"])
+        )
+        assert (example != source).any(2).sum() == int(row["changed"])
+        assert toys.predictions(toys.linear(), torch.tensor(example).permute(2, 0, 1)[None] / 255) == int(
+            row["predicted"]
+        )
+    cli("report run")
+    assert "<b>ant</b>" in (tmp_path / "run/report.html").read_text()
+
+
+def test_options_reach_the_run(tmp_path):
+    np.save("mask.npy", np.tri(8))
+    cli(
+        f"{EVALUATE} --k 40 --eps 100/255 --unit value --target bee --region mask.npy --limit 9 --passes 9 --seed 4"
+    )
+    run = fp.open_run("run")
+    assert run.manifest.settings.budgets == [fp.Budget(40, 100 / 255, "value")] and run.summary["images"] == 9
+    assert {example.predicted for example in run.examples()} == {1}
+    assert not any((example.adversarial - example.clean).triu(1).any() for example in run.examples())
+
+
+@pytest.mark.parametrize(("attack", "ks"), [("auto", [1, 2, 4, 8, 16, 32, 64]), ("frank-wolfe", [None])])
+def test_the_default_k(attack, ks):
+    results = json.loads(cli(f"{EVALUATE} --attack {attack} --passes 6 --json").stdout)["results"]
+    assert [row["k"] for row in results if row["attack"] == "worst-case"] == ks
+
+
+def test_fail_under_gates_on_a_figure_that_means_something():
+    cli(f"{EVALUATE} --k 1 --eps 1/255 --passes 9 --fail-under 80")
+    assert "under 80%" in cli(f"{EVALUATE} --out b --k 1,30 --passes 9 --fail-under 80", 1).stderr
+    assert "not really attacked" in cli(f"{EVALUATE} --out c --k 1 --eps 0.001 --fail-under 80", 1).stderr
+
+
+@pytest.mark.parametrize(
+    ("command", "hint"),
+    [
+        (f"{EVALUATE} --eps 10", "10/255"),
+        (f"{EVALUATE} --eps 0,5", "with a point"),
+        (f"{EVALUATE} --k 1,x", "--k"),
+        (f"{EVALUATE} --attack pgd", "sparse-rs"),
+        (f"{EVALUATE} --size 9", "size and channels"),
+        (f"{EVALUATE} --fit crop", "needs a size"),
+        (f"{EVALUATE} --target dog", "not a class"),
+        (f"{EVALUATE} --target 1 --fail-under 5", "targeted"),
+        (f"{EVALUATE} --classes bee,cow,ant", "near chance"),
+        (f"{EVALUATE} --out net.py/run", "net.py"),
+        ("evaluate w.pt data --out run", "timm:NAME"),
+        ("verify data", "not a run"),
+        ("report nowhere", "not a run"),
+    ],
+)
+def test_bad_input_exits_2_with_one_line(command, hint):
+    outcome = cli(command, 2)
+    assert hint in outcome.stderr.splitlines()[-1] and not outcome.stdout
+
+
+def test_verify_exits_1_if_the_weights_or_the_data_changed(tmp_path):
+    cli(f"{EVALUATE} --k 2 --passes 9")
+    Image.new("RGB", (8, 8)).save(next(tmp_path.glob("data/ant/*")))
+    assert "have changed" in cli("verify run", 1).stderr
+    (tmp_path / "data").rename("moved")
+    assert "not at hand" in cli("verify run").stderr
+    torch.save(toys.linear(seed=1).state_dict(), "w.pt")
+    assert "weights" in cli("verify run", 1).stderr
+
+
+def test_a_run_from_someone_else_runs_no_code_unasked(tmp_path, monkeypatch):
+    cli(f"{EVALUATE} --k 2 --passes 9")
+    monkeypatch.setattr("fewpixels.models.code.user_state_path", lambda name: tmp_path / "another-user")
+    refusal = cli("verify run", 2).stderr
+    assert "--trust" in refusal and "talks" not in refusal
+    assert "talks" in cli("verify run --trust").stderr
+    cli("verify run --model tests.toys:linear")
+
+
+def test_a_killed_run_resumes_to_the_same_result(tmp_path):
+    settings = "--k 1,2 --passes 300 --shard-size 2 --json"
+    process = subprocess.Popen([sys.executable, "-m", "fewpixels", *f"{EVALUATE} {settings}".split()])
+    while not (tmp_path / "run/shards/000001.safetensors").exists():
+        assert process.poll() is None
+        time.sleep(0.005)
+    process.kill()
+    process.wait()
+    assert not fp.open_run("run").summary["complete"]
+    assert cli(f"{EVALUATE} {settings}").stdout == cli(f"{EVALUATE} {settings} --out undisturbed").stdout
+    for resumed, whole in zip(
+        fp.open_run("run").examples(), fp.open_run("undisturbed").examples(), strict=True
+    ):
+        assert torch.equal(resumed.adversarial, whole.adversarial)
+
+
+def test_attacks_lists_every_name():
+    assert {line.split()[0] for line in cli("attacks").stdout.splitlines()} >= set(fp.attacks.names())
+
+
+def test_help_needs_no_torch():
+    code = "import sys; sys.modules['torch'] = None; from fewpixels.cli import main; main()"
+    shown = subprocess.run(
+        [sys.executable, "-c", code, "evaluate", "--help"], capture_output=True, text=True, check=True
+    )
+    assert "MODEL" in shown.stdout
+
+
+@given(st.lists(st.tuples(st.integers(0, 999), st.integers(1, 999)), min_size=1, max_size=4))
+def test_fractions_parse(fractions):
+    text = ", ".join(f"{above}/{below}" for above, below in fractions)
+    assert options.parse_numbers(text, "--eps") == [above / below for above, below in fractions]
+
+
+@given(st.text("0123456789/.,-ex² nalif", max_size=8))
+def test_any_option_text_parses_or_is_refused(text):
+    for parse in (options.parse_ks, options.parse_size, lambda text: options.parse_numbers(text, "--eps")):
+        try:
+            assert all(value is None or np.isfinite(value) for value in parse(text))
+        except fp.InputError as error:
+            assert repr(text) in str(error)

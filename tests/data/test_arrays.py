@@ -1,0 +1,105 @@
+import contextlib
+import os
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import fewpixels as fp
+
+PIXELS = np.random.default_rng(0).integers(0, 256, (3, 3, 32, 32), dtype=np.uint8)
+LABELS = np.array([2, 0, 1])
+
+
+def assert_holds(path, pixels=PIXELS):
+    images, labels = zip(*fp.load_data(path), strict=True)
+    assert torch.allclose(torch.stack(images), torch.tensor(pixels) / 255, atol=1e-7) and list(labels) == [
+        2,
+        0,
+        1,
+    ]
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+@pytest.mark.parametrize(
+    "arrays",
+    [
+        {"images": PIXELS, "labels": LABELS},
+        {"X": PIXELS.transpose(0, 2, 3, 1), "Y": LABELS[:, None]},
+        {"arr_0": np.asfortranarray(PIXELS / 255), "arr_1": np.eye(3)[LABELS]},
+        {"x": (PIXELS / 255).astype(">f4"), "y": np.array(["c", "a", "b"])},
+        {"x_train": PIXELS[:1], "y_train": LABELS[:1], "x_test": PIXELS, "y_test": LABELS.astype(float)},
+    ],
+)
+def test_an_npz_in_its_usual_forms(tmp_path, save, arrays):
+    save(tmp_path / "d.npz", **arrays)
+    assert_holds(tmp_path / "d.npz")
+
+
+def test_an_npz_of_grey_images(tmp_path):
+    np.savez(tmp_path / "d.npz", images=PIXELS[:, 0], labels=LABELS)
+    assert_holds(tmp_path / "d.npz", PIXELS[:, :1])
+
+
+@pytest.mark.parametrize(
+    ("arrays", "hint"),
+    [
+        ({"pictures": PIXELS}, "Name them"),
+        ({"images": PIXELS, "truth": LABELS}, "Name them"),
+        ({"images": PIXELS, "labels": LABELS[:2]}, "3 images"),
+        ({"images": PIXELS, "labels": LABELS / 4}, "whole"),
+        ({"images": PIXELS.reshape(3, -1)}, "N x H x W"),
+        ({"images": PIXELS.astype(np.float32)}, r"d.npz#0.*divide by 255"),
+        ({"images": PIXELS.astype(object)}, "numbers"),
+        ({"images": PIXELS, "labels": LABELS.astype(object)}, "pickle"),
+    ],
+)
+def test_a_bad_npz_names_the_cause(tmp_path, arrays, hint):
+    np.savez(tmp_path / "d.npz", **arrays)
+    with pytest.raises(fp.InputError, match=hint):
+        list(fp.load_data(tmp_path / "d.npz"))
+
+
+def binary_batch():
+    return b"".join(bytes([label]) + image.tobytes() for label, image in zip(LABELS, PIXELS, strict=True))
+
+
+def test_cifar_binary_as_a_file_or_a_folder(tmp_path):
+    (tmp_path / "test_batch.bin").write_bytes(binary_batch())
+    (tmp_path / "data_batch_1.bin").write_bytes(binary_batch()[:-1])
+    assert_holds(tmp_path / "test_batch.bin")
+    assert_holds(tmp_path)
+    assert fp.load_data(tmp_path).classes[2] == "bird"
+    with pytest.raises(fp.InputError, match="cut off"):
+        fp.load_data(tmp_path / "data_batch_1.bin")
+
+
+@pytest.mark.parametrize("protocol", [2, 5])
+def test_cifar_pickled(tmp_path, protocol):
+    batch = {b"data": PIXELS.reshape(3, -1), b"labels": LABELS.tolist()}
+    (tmp_path / "test_batch").write_bytes(pickle.dumps(batch, protocol))
+    assert_holds(tmp_path)
+
+
+def test_a_pickle_cannot_run_code(tmp_path):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    (tmp_path / "test_batch").write_bytes(pickle.dumps(MakesAFolder()))
+    with pytest.raises(fp.InputError, match="would run"):
+        fp.load_data(tmp_path)
+    assert not (tmp_path / "ran").exists()
+
+
+@given(st.floats(0, 0.999), st.integers(1, 255), st.booleans())
+def test_a_damaged_npz_is_refused_or_unharmed(tmp_path_factory, where, flip, cut):
+    np.savez(path := tmp_path_factory.mktemp("npz") / "d.npz", images=PIXELS[:, :, :5, :5], labels=LABELS)
+    raw = bytearray(path.read_bytes())
+    raw[int(where * len(raw))] ^= flip
+    path.write_bytes(raw[: int(where * len(raw))] if cut else raw)
+    with contextlib.suppress(fp.InputError):
+        assert_holds(path, PIXELS[:, :, :5, :5])

@@ -1,0 +1,53 @@
+"""These run only where the hardware is."""
+
+import pytest
+import torch
+
+import fewpixels as fp
+from tests import toys
+
+on_accelerators = pytest.mark.parametrize(
+    "device",
+    [
+        pytest.param(
+            "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+        ),
+        pytest.param(
+            "mps", marks=pytest.mark.skipif(not torch.backends.mps.is_available(), reason="no MPS device")
+        ),
+    ],
+)
+
+
+@on_accelerators
+def test_an_accelerator_finds_the_closed_form_optimum(device):
+    model, clean, budget = toys.linear(classes=2), toys.images(64), fp.Budget(2)
+    labels = toys.predictions(model, clean)
+    result = fp.attack(model, clean, labels, budget, passes=100, device=device)
+    assert torch.equal(result.success, toys.breakable(model, clean, labels, budget))
+    assert model[1].weight.device.type == "cpu"
+
+
+@on_accelerators
+@pytest.mark.parametrize("tuning", ["auto", "bfloat16"])
+def test_a_run_on_an_accelerator_repeats_and_verifies(device, tuning, tmp_path):
+    model, clean = toys.convnet().to(device), toys.images(40)
+    runs = [
+        fp.evaluate(
+            model,
+            clean,
+            [fp.Budget(1), fp.Budget(3)],
+            tmp_path / name,
+            method=fp.attacks.names(),
+            passes=60,
+            tuning=tuning,
+        )
+        for name in "ab"
+    ]
+    assert runs[0].summary == runs[1].summary and runs[0].summary["results"][-1]["fooled"] > 0
+    assert fp.verify(runs[0], model).ok
+
+
+def test_a_missing_device_is_named():
+    with pytest.raises(fp.InputError, match="cuda:99"):
+        fp.attack(toys.linear(), toys.images(), None, fp.Budget(1), device="cuda:99")

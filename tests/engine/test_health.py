@@ -1,0 +1,178 @@
+"""Models on which an attack could fail quietly."""
+
+import random
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import fewpixels as fp
+from tests import toys
+
+BUDGET = fp.Budget(1, unit="value")
+
+
+def run(model, labels, method="saif", passes=60, **more):
+    return fp.attack(model, toys.images(32), labels, BUDGET, method, passes=passes, **more)
+
+
+@pytest.fixture
+def plain():
+    model = toys.linear()
+    labels = toys.predictions(model, toys.images(32))
+    result = run(model, labels)
+    assert 8 < result.success.sum() < 32 and not result.warnings
+    return SimpleNamespace(model=model, labels=labels, success=result.success)
+
+
+@pytest.mark.parametrize(
+    ("after", "found"),
+    [
+        (lambda z: z.softmax(1), {"probabilities"}),
+        (lambda z: nn.functional.softmax(1000 * z, dim=-1), {"probabilities"}),
+        (lambda z: z.log_softmax(1).exp(), {"probabilities"}),
+        (lambda z: z.log_softmax(1), set()),
+        (lambda z: 1e6 * z, set()),
+        (lambda z: 1e-6 * z, set()),
+        (lambda z: (z, z * 0), set()),
+        (lambda z: (z, z[:, :2]), {"several-outputs"}),
+        (lambda z: {"features": z[:, :2], "logits": z}, set()),
+        (lambda z: SimpleNamespace(logits=z), set()),
+        (lambda z: z[:, :, None, None], set()),
+        (lambda z: z.squeeze(), set()),
+        (lambda z: torch.cat([z, torch.full_like(z, -torch.inf)], 1), set()),
+    ],
+)
+def test_other_kinds_of_output_give_about_the_same_success(plain, after, found):
+    result = run(toys.Then(plain.model, after), plain.labels)
+    assert abs(int(result.success.sum() - plain.success.sum())) <= 2
+    assert toys.codes(result) == found
+
+
+@pytest.mark.parametrize("targets", [None, "random"])
+@pytest.mark.parametrize(
+    "after",
+    [
+        lambda z: z,
+        lambda z: z[:, 0],
+        torch.sigmoid,
+        lambda z: torch.sigmoid(500 * z).squeeze(1),
+        lambda z: 1 / (1 + (-z / 4).exp()),
+    ],
+)
+def test_a_single_output_is_a_binary_classifier(after, targets):
+    model, clean = toys.linear(classes=1), toys.images(32)
+    twin = toys.linear(classes=2)
+    with torch.no_grad():
+        twin[1].weight.copy_(torch.cat([0 * model[1].weight, model[1].weight]))
+        twin[1].bias.copy_(torch.cat([0 * model[1].bias, model[1].bias]))
+    labels = toys.predictions(twin, clean)
+    result = run(toys.Then(model, after), labels, targets=targets)
+    assert result.clean_correct.all()
+    assert torch.equal(result.success, toys.breakable(twin, clean, labels, BUDGET))
+
+
+def test_a_single_logit_that_happens_to_lie_in_the_unit_range_is_still_a_logit():
+    model = toys.Then(toys.linear(classes=1), lambda z: 0.3 + z / 200)
+    result = run(model, [1] * 32)
+    assert result.clean_correct.all() and not result.warnings
+
+
+@pytest.mark.parametrize("wrap", [lambda net: net, lambda net: lambda x: net(x), lambda net: net.forward])
+def test_training_mode_is_mended_and_put_back(wrap):
+    model = toys.convnet()
+    labels = toys.predictions(model, toys.images(32))
+    model.train()
+    model[3].eval()
+    state = {name: value.clone() for name, value in model.state_dict().items()}
+    result = run(wrap(model), labels)
+    assert toys.codes(result) == {"training-mode"} and result.clean_correct.all() and result.success.any()
+    assert model.training and model[1].training and not model[3].training
+    assert all(torch.equal(value, state[name]) for name, value in model.state_dict().items())
+    assert torch.equal(toys.predictions(model.eval(), result.adversarial), result.predicted)
+
+
+@pytest.mark.parametrize("method", ["auto", "saif", "frank-wolfe"])
+@pytest.mark.parametrize(
+    ("before", "code"),
+    [
+        (lambda x: (x * 255).round() / 255, "zero-gradients"),
+        (lambda x: x.detach(), "missing-gradients"),
+        (lambda x: torch.from_numpy(x.numpy()), "missing-gradients"),
+        (lambda x: x + (x * 0).sqrt(), "nan-gradients"),
+    ],
+)
+def test_broken_gradients_are_reported_and_random_search_takes_over(plain, before, code, method, caplog):
+    result = run(toys.Then(plain.model, before=before), plain.labels, method, passes=600)
+    assert code in toys.codes(result) and "gradient-free" in caplog.text
+    assert result.success.sum() >= plain.success.sum() - 3
+
+
+def test_gradients_that_vanish_on_some_images_only_are_found(plain):
+    def gate(x):
+        return torch.where(x[:, :1, :1, :1] > 0.8, x.detach(), x)
+
+    gated = toys.images(32)[:, 0, 0, 0] > 0.8
+    assert gated.any() and not gated[:2].any()
+    result = run(toys.Then(plain.model, before=gate), plain.labels, passes=600)
+    assert "zero-gradients" in toys.codes(result) and result.success[gated].any()
+
+
+def test_nan_output_is_never_a_success():
+    def fragile(x):
+        scores = torch.stack([x.flatten(1).mean(1) + 5, x.flatten(1).mean(1) * 2], 1)
+        return torch.where((x == 1).flatten(1).any(1, keepdim=True), torch.nan, scores)
+
+    clean = torch.full((3, 1, 4, 4), 0.4)
+    clean[2, 0, 0, 0] = 1
+    result = fp.attack(fragile, clean, [0, 0, 0], fp.Budget(3), passes=60)
+    assert not result.success.any() and "nan-outputs" in toys.codes(result)
+    assert result.clean_correct.tolist() == [True, True, False] and result.predicted[2] == -1
+
+
+@pytest.mark.parametrize(
+    "noise",
+    [
+        lambda z: torch.randn_like(z),
+        lambda z: torch.tensor(np.random.normal(size=z.shape), dtype=z.dtype),
+        lambda z: torch.tensor([0.0, 9]) * (random.random() < 0.1),
+    ],
+)
+def test_one_lucky_pass_is_not_a_success(noise):
+    def steady(x):
+        scores = torch.tensor([1.5, 0.0]) + 0.001 * x.flatten(1)[:, :2]
+        return scores + noise(scores)
+
+    result = run(steady, [0] * 32, "auto")
+    assert "random-outputs" in toys.codes(result) and result.clean_correct.all() and not result.success.any()
+
+
+def test_a_noisy_model_can_still_be_fooled(plain):
+    result = run(toys.Then(plain.model, lambda z: z + 0.05 * torch.randn_like(z)), plain.labels)
+    assert result.success.sum() >= plain.success.sum() - 3 and not (result.success & ~plain.success).any()
+
+
+def test_scores_that_depend_on_the_batch_are_taken_one_image_at_a_time(plain):
+    model = toys.Then(plain.model, before=lambda x: x - x.mean(0).mean() + 0.5)
+    result = run(model, None, passes=12)
+    assert "batch-dependent" in toys.codes(result) and result.success.any()
+    assert torch.equal(
+        torch.cat([toys.predictions(model, image[None]) for image in result.adversarial]), result.predicted
+    )
+
+
+@pytest.mark.parametrize(
+    ("model", "hint"),
+    [
+        (nn.Conv2d(1, 2, 3), "size and channels"),
+        (nn.Conv2d(3, 2, 3), "N x classes"),
+        (lambda x: x.flatten(1).argmax(1), "class numbers"),
+        (lambda x: {"a": x, "b": x}, "'logits'"),
+        ("timm:resnet18", "load_model"),
+    ],
+)
+def test_an_unusable_model_gets_a_clear_error(model, hint):
+    with pytest.raises(fp.InputError, match=hint):
+        run(model, None)
