@@ -1,0 +1,45 @@
+"""What `torch.compile` adds to the tuned copy, and what it costs with an empty cache."""
+
+import os
+import tempfile
+import time
+from dataclasses import replace
+
+import common
+import torch
+
+from fewpixels.engine.engine import prepared
+from fewpixels.engine.health import probe_loss
+from fewpixels.engine.tuning import recipes_for, tune
+
+
+def seconds(classifier, images, labels) -> float:
+    """For one step of SAIF, which is three passes."""
+    began = time.perf_counter()
+    classifier.gradient(images, labels, probe_loss)
+    classifier.logits(images).cpu()
+    return time.perf_counter() - began
+
+
+def main() -> None:
+    arguments = common.parser(__doc__).parse_args()
+    print(common.machine(arguments.device))
+    common.print_row("Model", "Tuned, ms a pass", "Compiled too", "Seconds to compile", "Again for a smaller batch")
+    for name in ("resnet20", "chipnet", "shufflenet", "resnet50"):
+        model, data = common.load(name, arguments.root)
+        with prepared(model, data[0][0][None], 0, arguments.device) as engine:
+            eager = tune(engine.health, recipes_for(engine.health, "auto")).classifier
+            images, labels = (part.to(engine.device) for part in common.first_correct(model, data, eager.chunks.size))
+            torch.compiler.reset()
+            compiled = replace(eager, model=torch.compile(eager.model))
+            first = seconds(compiled, images, labels)
+            times = [[seconds(each, images, labels) for each in (eager, compiled)] for _ in range(7)]
+            per_pass = torch.tensor(times).median(0).values * 1000 / 3 / len(images)
+            again = seconds(compiled, images[1:], labels[1:])
+            common.print_row(name, *(f"{each:.3g}" for each in per_pass), f"{first:.0f}", f"{again:.0f}")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
+        main()
