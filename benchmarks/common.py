@@ -33,7 +33,9 @@ def load(name: str, root: Path):
     """A reference model and its data."""
     code, weights, data = root / "models/reference.py", root / "models", root / "data"
     if name == "resnet20":
-        model = fp.load_model(f"{code}:cifar_resnet", weights=weights / "resnet20-12fca82f.th", mean=CIFAR_MEAN, std=CIFAR_STD)
+        model = fp.load_model(
+            f"{code}:cifar_resnet", weights=weights / "resnet20-12fca82f.th", mean=CIFAR_MEAN, std=CIFAR_STD
+        )
         return model, fp.load_data(data / "cifar10/test_batch.bin")
     if name == "chipnet":
         model = fp.load_model(f"{code}:chipnet", weights=weights / "chipnet-bright.safetensors")

@@ -24,12 +24,16 @@ def seconds(classifier, images, labels) -> float:
 def main() -> None:
     arguments = common.parser(__doc__).parse_args()
     print(common.machine(arguments.device))
-    common.print_row("Model", "Tuned, ms a pass", "Compiled too", "Seconds to compile", "Again for a smaller batch")
+    common.print_row(
+        "Model", "Tuned, ms a pass", "Compiled too", "Seconds to compile", "Again for a smaller batch"
+    )
     for name in ("resnet20", "chipnet", "shufflenet", "resnet50"):
         model, data = common.load(name, arguments.root)
         with prepared(model, data[0][0][None], 0, arguments.device) as engine:
             eager = tune(engine.health, recipes_for(engine.health, "auto")).classifier
-            images, labels = (part.to(engine.device) for part in common.first_correct(model, data, eager.chunks.size))
+            images, labels = (
+                part.to(engine.device) for part in common.first_correct(model, data, eager.chunks.size)
+            )
             torch.compiler.reset()
             compiled = replace(eager, model=torch.compile(eager.model))
             first = seconds(compiled, images, labels)

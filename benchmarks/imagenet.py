@@ -51,7 +51,9 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as scratch:
             run, out, began = Path(scratch, "run"), Path(scratch, "out"), time.perf_counter()
             print(f"\n{name} --unit value {options}", flush=True)
-            fewpixels("evaluate", f"timm:{name}", data, "--out", run, "--unit", "value", *options.split(), *device)
+            fewpixels(
+                "evaluate", f"timm:{name}", data, "--out", run, "--unit", "value", *options.split(), *device
+            )
             print(f"{time.perf_counter() - began:.0f} seconds", flush=True)
             fewpixels("verify", run, *device)
             fewpixels("export", run, "--out", out)

@@ -29,13 +29,20 @@ def main() -> None:
         "--mean", ",".join(map(str, common.CIFAR_MEAN)), "--std", ",".join(map(str, common.CIFAR_STD)),
     ]  # fmt: skip
     jobs = {
-        "ResNet-50, 32 ImageNet images": ["timm:resnet50.tv_in1k", root / "data/imagenet/native.csv", "--limit", 32],
+        "ResNet-50, 32 ImageNet images": [
+            "timm:resnet50.tv_in1k",
+            root / "data/imagenet/native.csv",
+            "--limit",
+            32,
+        ],
         "ResNet-20, 1,000 CIFAR-10 images": [*cifar, "--limit", 1000],
         "ResNet-20, 10,000 CIFAR-10 images": cifar,
     }
     common.print_row("Job", "Peak MiB", "Seconds")
     for title, job in jobs.items():
-        common.print_row(title, *(f"{figure:.0f}" for figure in peak_mib(*job, "--k", "2,8", "--passes", 18, *device)))
+        common.print_row(
+            title, *(f"{figure:.0f}" for figure in peak_mib(*job, "--k", "2,8", "--passes", 18, *device))
+        )
 
 
 if __name__ == "__main__":

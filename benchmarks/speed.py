@@ -84,7 +84,14 @@ def main() -> None:
     device = arguments.device
     print(common.machine(device))
     common.print_row(
-        "Model", "Method", "Passes spent", "ms a pass", "Bare loop", "Speed-up (range)", "Against the same mix", "Outside the model"
+        "Model",
+        "Method",
+        "Passes spent",
+        "ms a pass",
+        "Bare loop",
+        "Speed-up (range)",
+        "Against the same mix",
+        "Outside the model",
     )
     for name in arguments.models:
         count, stride, budget, sizes = JOBS[name]
@@ -104,7 +111,13 @@ def main() -> None:
                 # A forward pass is cheaper than a backward one, and the attack makes more of them.
                 same_mix = meter["gradient"] * both + (passes - 2 * meter["gradient"]) * forward
                 rounds.append(
-                    (passes * both / 2 / seconds, seconds / passes, both / 2, same_mix / seconds, 1 - meter["seconds"] / seconds)
+                    (
+                        passes * both / 2 / seconds,
+                        seconds / passes,
+                        both / 2,
+                        same_mix / seconds,
+                        1 - meter["seconds"] / seconds,
+                    )
                 )
             gain, ours, theirs, matched, outside = sorted(rounds)[len(rounds) // 2]
             common.print_row(

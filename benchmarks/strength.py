@@ -26,7 +26,9 @@ def main() -> None:
         for k in ks:
             for title, (method, passes) in METHODS.items():
                 budget = fp.Budget(k, unit="value")
-                result = fp.attack(model, images, labels, budget, method, passes=passes, device=arguments.device)
+                result = fp.attack(
+                    model, images, labels, budget, method, passes=passes, device=arguments.device
+                )
                 with torch.no_grad():
                     fooled = model(result.adversarial).argmax(1) != labels
                 assert torch.equal(fooled, result.success) and result.passes.max() <= passes

@@ -60,6 +60,10 @@ def test_a_repeated_file_is_one_image(load):
     )
 
 
+def test_numbers_from_savetxt_and_accents_from_macos(load):
+    assert load("file,label\nin/a.png,2.000e+00\nin/b e\u0301.png,0.000e+00") == EXPECTED
+
+
 def test_no_label_column_means_unlabelled(load):
     assert load("file\nin/a.png") == [(10, -1)]
 
@@ -80,6 +84,7 @@ def test_names_follow_the_given_classes(load):
         ("file,label\nin/a.png,2\nin/a.png,1", "both '2' and '1'"),
         ("file,label\nin/a.png,-1", "negative"),
         ("file,label\nin/a.png,cat\nin/b é.png,Cat", "letter case"),
+        ("file,label\nin/a.png,cat\nin/b é.png,cat.", "punctuation"),
     ],
 )
 def test_an_ambiguous_table_names_the_cause(load, text, hint):

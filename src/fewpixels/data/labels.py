@@ -1,14 +1,15 @@
 """From class names to the model's class numbers, without ever shifting one silently."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
 from fewpixels.core.errors import InputError, blamed_on
 
-_NUMBER = re.compile(r"-?\d{1,9}(\.0*)?")
-_FRACTION = re.compile(r"[-+]?\d+([.,]\d*)?([eE][-+]?\d+)?|nan")
+# As spreadsheets and numpy.savetxt write them too: 2, 2.0, 2.000e+00.
+_NUMERAL = re.compile(r"[-+]?[0-9]{1,9}(\.[0-9]*)?([eE][-+]0?[0-9])?")
 _WORDNET_ID = re.compile(r"n\d{8}")
 
 
@@ -34,9 +35,9 @@ def number_labels(
     then the model's class names, and last the sorted order of the names that are `present`.
     """
     used = sorted(set(labels))
-    numeric = all(_NUMBER.fullmatch(name) for name in used)
+    numeric = all(_is_number(name) for name in used)
     order = None
-    if given is not None and not (numeric and not any(_NUMBER.fullmatch(name) for name in given)):
+    if given is not None and not (numeric and not any(_is_number(name) for name in given)):
         numbers = _look_up(used, given)
     elif numeric:
         numbers = {name: int(float(name)) for name in used}
@@ -52,29 +53,33 @@ def number_labels(
 
 
 def class_number(name: str, classes: Sequence[str] | None) -> int:
-    return int(float(name)) if _NUMBER.fullmatch(name) else _look_up([name], classes or ())[name]
+    return int(float(name)) if _is_number(name) else _look_up([name], classes or ())[name]
 
 
 def _refuse_mixed(names: Sequence[str]) -> None:
     """One mistyped label would shift every class after it."""
-    if all(_FRACTION.fullmatch(name) for name in names):
+    if all(_NUMERAL.fullmatch(name) or name == "nan" for name in names):
         raise InputError(f"Labels must be whole class numbers or names, not numbers such as {names[-1]}.")
-    words = [name for name in names if not _NUMBER.fullmatch(name)]
+    words = [name for name in names if not _is_number(name)]
     if len(words) < len(names) / 2:
         raise InputError(
             f"Most labels are class numbers, but {words[0]!r} is not. Mend it, or list the classes."
         )
     spellings: dict[str, str] = {}
     for name in names:
-        if spellings.setdefault(name.casefold(), name) != name:
+        if spellings.setdefault(_plain(name), name) != name:
             raise InputError(
-                f"The labels {spellings[name.casefold()]!r} and {name!r} differ only in letter case. "
-                "Spell them alike, or list the classes if they are two."
+                f"The labels {spellings[_plain(name)]!r} and {name!r} differ only in letter case, spacing "
+                "or punctuation. Spell them alike, or list the classes if they are two."
             )
 
 
 def _plain(name: str) -> str:
-    return name.casefold().replace("_", " ").strip()
+    return re.sub(r"[\s_]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip(" .,;")
+
+
+def _is_number(name: str) -> bool:
+    return bool(_NUMERAL.fullmatch(name)) and float(name).is_integer()
 
 
 def _look_up(names: Sequence[str], classes: Sequence[str]) -> dict[str, int]:

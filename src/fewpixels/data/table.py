@@ -3,6 +3,7 @@
 import csv
 import io
 import os
+import unicodedata
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -24,8 +25,8 @@ def read_table(path: Path, channels: int | None) -> Stored:
         rows = list(_rows(path, path.read_text(encoding="utf-8-sig")))
     labels: dict[Path, str | None] = {}
     for line, name, label in rows:
-        file = Path(os.path.normpath(path.parent / name.replace("\\", "/")))
-        if not name or not os.path.isfile(file):  # noqa: PTH113, since Path.is_file raises on a very long name
+        file = _locate(path.parent, name)
+        if file is None:
             raise InputError(
                 f"{path}, line {line}: there is no file {name!r}. Paths are relative to the CSV."
             )
@@ -37,6 +38,15 @@ def read_table(path: Path, channels: int | None) -> Stored:
         raise InputError(f"{path} lists no images.")
     given = [label for label in labels.values() if label is not None]
     return stored_files(list(labels), given or None, channels)
+
+
+def _locate(folder: Path, name: str) -> Path | None:
+    """A table may come from Windows, with backslashes, or from macOS, with accents stored apart."""
+    typed = name.replace("\\", "/")
+    spellings = (typed, unicodedata.normalize("NFC", typed), unicodedata.normalize("NFD", typed))
+    found = next(filter(os.path.isfile, (folder / spelling for spelling in spellings)), None)
+    # The folder alone is resolved: two links to one file may be two images of the set.
+    return found and found.parent.resolve() / found.name
 
 
 def _rows(path: Path, text: str) -> Iterator[tuple[int, str, str | None]]:
