@@ -10,7 +10,7 @@ from tests import toys
 
 
 def algorithm_2(model, image, label, k, trials, loss_of):
-    """The paper's algorithm for one image, with its gradients left to autograd. Returns the last mask tried."""
+    """The paper's algorithm for one image, with gradients left to autograd. Returns the last mask."""
 
     def loss(s, p):
         return loss_of(model(image + s * p), label)

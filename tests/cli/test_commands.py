@@ -107,6 +107,8 @@ def test_fail_under_gates_on_a_figure_that_means_something():
         (f"{EVALUATE} --target dog", "not a class"),
         (f"{EVALUATE} --target 1 --fail-under 5", "targeted"),
         (f"{EVALUATE} --classes bee,cow,ant", "near chance"),
+        (f"{EVALUATE} --classes ant,bee,cow,dog", "the model has 3"),
+        (f"{EVALUATE} --device meta", "meta"),
         (f"{EVALUATE} --out net.py/run", "net.py"),
         ("evaluate w.pt data --out run", "timm:NAME"),
         ("verify data", "not a run"),
@@ -151,6 +153,18 @@ def test_a_killed_run_resumes_to_the_same_result(tmp_path):
         fp.open_run("run").examples(), fp.open_run("undisturbed").examples(), strict=True
     ):
         assert torch.equal(resumed.adversarial, whole.adversarial)
+
+
+def test_a_run_beside_the_class_folders_resumes():
+    assert len({cli(f"{EVALUATE} --out data/run --k 1 --passes 3").stdout for _ in range(2)}) == 1
+
+
+def test_a_model_that_fails_during_the_search_exits_2(tmp_path):
+    (tmp_path / "picky.py").write_text(
+        "def net():\n    return lambda x: x.mean((2, 3)) * (1 // (len(x) < 9))"
+    )
+    outcome = cli("evaluate picky.py:net data --out run --device cpu", 2)
+    assert "The model failed (ZeroDivisionError" in outcome.stderr
 
 
 def test_attacks_lists_every_name():

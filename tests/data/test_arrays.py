@@ -73,6 +73,7 @@ def test_cifar_binary_as_a_file_or_a_folder(tmp_path):
     assert_holds(tmp_path / "test_batch.bin")
     assert_holds(tmp_path)
     assert fp.load_data(tmp_path).classes[2] == "bird"
+    assert fp.load_data(tmp_path, classes=fp.load_data(tmp_path).classes[::-1]).labels.tolist() == [7, 9, 8]
     with pytest.raises(fp.InputError, match="cut off"):
         fp.load_data(tmp_path / "data_batch_1.bin")
 

@@ -1,3 +1,5 @@
+import struct
+import zlib
 from types import SimpleNamespace
 
 import numpy as np
@@ -98,11 +100,27 @@ def test_bit_depth_palette_alpha_and_rotation(tmp_path):
         assert label == -1 and image.shape == (3, 4, 6) and np.allclose(image, plane, atol=1e-7)
 
 
+def test_a_sixteen_bit_colour_png_keeps_its_low_bits(tmp_path):
+    def chunk(kind, data):
+        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+    wide = np.arange(1000, 1072).reshape(4, 6, 3).astype(">u2")
+    rows = zlib.compress(b"".join(b"\0" + row.tobytes() for row in wide))
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", 6, 4, 16, 2, 0, 0, 0))
+    (tmp_path / "x.png").write_bytes(
+        b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", rows) + chunk(b"IEND", b"")
+    )
+    assert np.allclose(fp.load_data(tmp_path)[0][0].permute(1, 2, 0) * 65535, wide, atol=0.01)
+
+
 def test_a_region_file_is_black_and_white(tmp_path):
     Image.fromarray((PIXELS > 100).astype(np.uint8) * 255).save(tmp_path / "mask.png")
     np.save(tmp_path / "mask.npy", PIXELS > 100)
     Image.fromarray(PIXELS).save(tmp_path / "grey.png")
     for name in ("mask.png", "mask.npy"):
         assert np.array_equal(read_region(tmp_path / name), PIXELS > 100)
+    Image.new("RGBA", (6, 4), (255, 255, 255, 0)).save(tmp_path / "alpha.png")
+    with pytest.raises(fp.InputError, match="transparent"):
+        read_region(tmp_path / "alpha.png")
     with pytest.raises(fp.InputError, match="shades of grey"):
         read_region(tmp_path / "grey.png")

@@ -1,9 +1,10 @@
-"""These run only where the hardware is."""
+"""The tests on accelerators run only where the hardware is."""
 
 import pytest
 import torch
 
 import fewpixels as fp
+from fewpixels.engine.isolation import true_float32
 from tests import toys
 
 on_accelerators = pytest.mark.parametrize(
@@ -46,6 +47,12 @@ def test_a_run_on_an_accelerator_repeats_and_verifies(device, tuning, tmp_path):
     ]
     assert runs[0].summary == runs[1].summary and runs[0].summary["results"][-1]["fooled"] > 0
     assert fp.verify(runs[0], model).ok
+
+
+def test_the_judge_switches_off_cudas_short_mantissas_and_back():
+    with true_float32(torch.device("cuda")):
+        assert torch.backends.cudnn.conv.fp32_precision == "ieee"
+    assert torch.backends.cudnn.allow_tf32
 
 
 def test_a_missing_device_is_named():

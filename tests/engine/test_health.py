@@ -36,7 +36,10 @@ def plain():
         (lambda z: z.log_softmax(1), set()),
         (lambda z: 1e6 * z, set()),
         (lambda z: 1e-6 * z, set()),
-        (lambda z: (z, z * 0), set()),
+        (lambda z: (z, "features"), set()),
+        (lambda z: z + 1e4, set()),
+        (lambda z: z.softmax(1).log(), {"probabilities"}),
+        (lambda z: torch.cat([z, torch.full_like(z, -1e9)], 1), set()),
         (lambda z: (z, z[:, :2]), {"several-outputs"}),
         (lambda z: {"features": z[:, :2], "logits": z}, set()),
         (lambda z: SimpleNamespace(logits=z), set()),
@@ -58,6 +61,7 @@ def test_other_kinds_of_output_give_about_the_same_success(plain, after, found):
         lambda z: z,
         lambda z: z[:, 0],
         torch.sigmoid,
+        nn.functional.logsigmoid,
         lambda z: torch.sigmoid(500 * z).squeeze(1),
         lambda z: 1 / (1 + (-z / 4).exp()),
     ],
@@ -149,13 +153,41 @@ def test_one_lucky_pass_is_not_a_success(noise):
     assert "random-outputs" in toys.codes(result) and result.clean_correct.all() and not result.success.any()
 
 
+def test_luck_that_the_health_check_missed_is_withdrawn():
+    calls = []
+
+    def wrong_twice(x):
+        # The search's first proposal, and the judge's look at it.
+        calls.append(bool((x[:, 0, 0, 0] == 1).all()))
+        return torch.tensor([1.0, 5.0 * (calls[-1] and sum(calls) <= 2)]) + x.flatten(1)[
+            :, :1
+        ] * torch.tensor([0, 0.1])
+
+    result = fp.attack(wrong_twice, torch.zeros(1, 1, 4, 4), [0], fp.Budget(1), "saif")
+    assert not result.success and not result.adversarial.any() and toys.codes(result) == {"unstable"}
+
+
+def test_a_masked_class_does_not_hide_noise(plain):
+    def noisy(z):
+        return torch.cat([z + 0.01 * torch.randn_like(z), torch.full_like(z, -1e4)], 1)
+
+    assert "random-outputs" in toys.codes(run(toys.Then(plain.model, noisy), plain.labels, passes=3))
+
+
+def test_a_module_from_torch_export_works(plain):
+    batch = {"input": {0: torch.export.Dim("batch")}}
+    exported = torch.export.export(plain.model, (toys.images(),), dynamic_shapes=batch).module()
+    assert torch.equal(run(exported, plain.labels).success, plain.success)
+
+
 def test_a_noisy_model_can_still_be_fooled(plain):
     result = run(toys.Then(plain.model, lambda z: z + 0.05 * torch.randn_like(z)), plain.labels)
     assert result.success.sum() >= plain.success.sum() - 3 and not (result.success & ~plain.success).any()
 
 
-def test_scores_that_depend_on_the_batch_are_taken_one_image_at_a_time(plain):
-    model = toys.Then(plain.model, before=lambda x: x - x.mean(0).mean() + 0.5)
+@pytest.mark.parametrize("before", [lambda x: x - x.mean() + 0.5, lambda x: x / x.max()])
+def test_scores_that_depend_on_the_batch_are_taken_one_image_at_a_time(plain, before):
+    model = toys.Then(plain.model, before=before)
     result = run(model, None, passes=12)
     assert "batch-dependent" in toys.codes(result) and result.success.any()
     assert torch.equal(

@@ -88,7 +88,7 @@ def test_reported_passes_are_the_ones_that_the_model_saw():
     set_up, seen[:] = sum(seen), []
     result = fp.attack(counted, clean, labels, fp.Budget(1), passes=50)
     assert result.passes.min() < 10 and result.passes.max() == 50
-    assert sum(seen) == set_up + result.passes.sum() + result.success.sum()
+    assert sum(seen) == set_up + result.passes.sum() + 2 * result.success.sum()
 
 
 def test_too_few_passes_for_one_step_are_reported():

@@ -34,7 +34,10 @@ def prefixed(prefix):
             {"model": prefixed("_orig_mod.module."), "epoch": 3, "args": argparse.Namespace()}, path
         ),
         lambda path: torch.save({"state_dict": prefixed("model."), "ema": {"x": torch.zeros(1)}}, path),
-        lambda path: torch.save({"best": {"net": prefixed("")}}, path),
+        lambda path: torch.save(
+            {"best": {"mine": prefixed("")}, "accuracy": np.float64(0.9), "loss": torch.ones(1)}, path
+        ),
+        lambda path: torch.save(prefixed("") | {"epoch": 3}, path),
         lambda path: save_file(
             {key: value for key, value in prefixed("").items() if "tracked" not in key}, path
         ),
@@ -107,6 +110,7 @@ def test_a_file_may_import_its_neighbours_and_standardisation_goes_inside(tmp_pa
         ("torchvision:fcn_resnet50", {}, "no classifier"),
         ("nowhere.py:net", {}, "does not exist"),
         ("no_such_module:net", {}, "cannot be imported"),
+        ("sys:exit", {}, "SystemExit"),
         ("tests.toys:net", {}, "no function"),
         ("tests.toys:predictions", {}, "no arguments"),
         ("tests.toys:images", {}, "must return a model"),

@@ -20,6 +20,7 @@ def attack(images, labels=None, model=None, **more):
         (lambda x: x * 1.0001, "Clamp"),
         (lambda x: x / x.floor(), "NaN"),
         (lambda x: x[0], "N x C x H x W"),
+        (lambda x: x.permute(0, 2, 3, 1), "permute"),
         (lambda x: x[:0], "not empty"),
         (lambda x: x.half(), "float16"),
         (lambda x: "photos/", "tensor or an array"),
@@ -47,6 +48,20 @@ def test_other_types_of_image_give_the_same_result_in_their_own_type(convert):
     given = torch.as_tensor(given)
     assert result.adversarial.dtype == given.dtype and result.success.any()
     assert torch.equal(result.adversarial != given, expected.adversarial != toys.images())
+
+
+def test_sixteen_bit_images_come_back_as_the_floats_that_were_judged():
+    given = (toys.images() * 60000).to(torch.uint16)
+    result = fp.attack(toys.linear(), given, None, fp.Budget(20, 0.05), passes=9)
+    assert result.success.any() and (result.adversarial - given.float() / 65535).abs().max() <= 0.05
+
+
+def test_the_callers_autocast_does_not_reach_the_judge():
+    model, seen = toys.linear(), set()
+    model.register_forward_hook(lambda module, inputs, output: seen.add(output.dtype))
+    with torch.autocast("cpu", torch.bfloat16):
+        attack(toys.images(), model=model)
+    assert seen == {torch.float32}
 
 
 def test_models_of_other_precision_are_fed_their_own():

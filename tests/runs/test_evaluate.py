@@ -165,6 +165,15 @@ def test_another_run_in_the_same_folder_is_refused(tmp_path, change, named):
     assert contents(tmp_path) == before
 
 
+def test_another_noise_level_is_another_run(tmp_path):
+    def noisy(level):
+        return toys.Then(toys.linear(), lambda z: z + level * torch.randn_like(z))
+
+    evaluate(tmp_path, noisy(0.01), passes=3)
+    with pytest.raises(fp.InputError, match="model outputs"):
+        evaluate(tmp_path, noisy(0.5), passes=3)
+
+
 def test_an_unfinished_run_is_not_continued_by_another_version(tmp_path, monkeypatch):
     evaluate(tmp_path, shard_size=10)
     (tmp_path / "shards/000001.safetensors").unlink()

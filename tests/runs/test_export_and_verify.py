@@ -30,7 +30,8 @@ def test_exported_files_hold_the_examples_exactly(tmp_path, channels, grid):
     shape = (channels, 5, 7)
     model, clean = toys.linear(shape), toys.images(8, shape) * (1 if grid else 0.987)
     run = fp.evaluate(model, clean, fp.Budget(3), tmp_path / "run", passes=20)
-    assert fp.export(run, out := tmp_path / "out") == run.summary["results"][0]["fooled"] > 0
+    out = tmp_path / "out"
+    assert fp.export(run, out) == run.summary["results"][0]["fooled"] > 0
     for row in index(out):
         assert row["file"].endswith(".png" if grid and channels <= 4 else ".tiff")
         image = as_images(read_image(out / row["file"], channels)[None])

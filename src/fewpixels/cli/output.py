@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from fewpixels.core.errors import InputError
+from fewpixels.core.errors import RAISED_BY_MODEL, InputError, one_line
 
 if TYPE_CHECKING:
     from fewpixels.runs.run import Run
@@ -29,6 +29,11 @@ def working() -> Iterator[None]:
             yield
     except (InputError, OSError) as error:
         say(f"Error: {error}")
+        raise typer.Exit(BAD_INPUT) from None
+    except Exception as error:
+        if RAISED_BY_MODEL not in getattr(error, "__notes__", ()):
+            raise
+        say(f"Error: The model failed ({one_line(error)}). Finished work is kept.")
         raise typer.Exit(BAD_INPUT) from None
     except KeyboardInterrupt:
         say("Stopped. Finished work is kept; repeat the command to go on.")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fewpixels.core.errors import InputError, whole_number
-from fewpixels.core.images import GRID_TOLERANCE, LEVELS, on_grid, to_levels
+from fewpixels.core.images import GRID_TOLERANCE, LEVELS, from_levels, on_grid, to_levels
 
 Unit = Literal["pixel", "value"]
 
@@ -73,7 +73,7 @@ class Budget:
 
         def end(sign: int) -> Tensor:
             moved = (levels + sign * self.levels).clamp(0, LEVELS)
-            stepped = torch.where(moved == levels, clean, moved / LEVELS)
+            stepped = torch.where(moved == levels, clean, from_levels(moved))
             limit = torch.where(grid, stepped, (clean + sign * reach).clamp(0, 1))
             return limit if region is None else torch.where(region, limit, clean)
 

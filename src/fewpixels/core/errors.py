@@ -4,6 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from numbers import Integral
 
+RAISED_BY_MODEL = "It was raised while the model ran."
+"""A note on an exception that keeps its own type."""
+
 
 class InputError(ValueError):
     """A model, file or setting cannot be used. The message names the cause."""
@@ -20,9 +23,13 @@ def blamed_on(context: str) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except Exception as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise InputError(f"{context} ({type(error).__name__}: {reason})") from error
+    except (Exception, SystemExit) as error:
+        raise InputError(f"{context} ({one_line(error)})") from error
+
+
+def one_line(error: BaseException) -> str:
+    first, _, _ = str(error).strip().partition("\n")
+    return f"{type(error).__name__}: {first}"
 
 
 def whole_number(name: str, value: object, least: int = 1) -> int:

@@ -20,6 +20,7 @@ class Code(StrEnum):
     NAN_OUTPUTS = "nan-outputs"
     FLAT_SCORES = "flat-scores"
     JUDGE_DISAGREES = "judge-disagrees"
+    UNSTABLE = "unstable"
     NO_ROOM = "no-room"
     NOT_SEARCHED = "not-searched"
     DENSE_METHOD_CUT = "dense-method-cut"
@@ -46,7 +47,7 @@ _TEXTS: dict[Code, tuple[str, str | None]] = {
         "Switch the randomness off, or average several passes inside the model.",
     ),
     Code.SEVERAL_OUTPUTS: (
-        "The model returns several tensors of different widths. The first was taken as the class scores.",
+        "The model returns several tensors. The first was taken as the class scores.",
         "If that is wrong, wrap the model so that it returns the scores alone.",
     ),
     Code.MISSING_GRADIENTS: (
@@ -73,6 +74,11 @@ _TEXTS: dict[Code, tuple[str, str | None]] = {
     Code.JUDGE_DISAGREES: (
         "The judge rejected examples that clearly succeeded in the search, so robustness may be overstated.",
         "Search on the model itself (tuning 'off'), and check that it keeps no state between calls.",
+    ),
+    Code.UNSTABLE: (
+        "An example fooled the model once but not a second time, so it was not counted, and robustness may "
+        "be overstated.",
+        "Check that the model is not random, keeps no state, and treats each image of a batch alone.",
     ),
     Code.NO_ROOM: (
         "The budget allows no change at all, so unbroken says nothing about the model.",
@@ -120,8 +126,8 @@ class Finding:
 
     @property
     def voids_figures(self) -> bool:
-        """Whether images count as unbroken that were never really attacked."""
-        return self.code in (Code.NO_ROOM, Code.NOT_SEARCHED)
+        """Whether images count as unbroken although the attack on them is known to have failed."""
+        return self.code in (Code.NO_ROOM, Code.NOT_SEARCHED, Code.JUDGE_DISAGREES)
 
     def __str__(self) -> str:
         return f"{self.message} {self.remedy or ''}".strip()

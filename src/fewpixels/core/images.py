@@ -29,9 +29,15 @@ def as_images(values: Any) -> Tensor:
         raise InputError(
             f"Images must be N x C x H x W and not empty, but their shape is {tuple(images.shape)}."
         )
+    if images.shape[3] in (1, 3) and min(images.shape[1:3]) >= 8:
+        raise InputError(
+            f"Images must be N x C x H x W, but {tuple(images.shape)} looks like N x H x W x C. "
+            "Use images.permute(0, 3, 1, 2)."
+        )
     check_size(images[0].numel())
     if images.dtype in (torch.uint8, torch.uint16):
-        return images.float().contiguous() / torch.iinfo(images.dtype).max
+        levels = images.float().contiguous()
+        return levels / levels.new_full((), torch.iinfo(images.dtype).max)
     if images.dtype not in (torch.float32, torch.float64):
         raise InputError(
             f"Images must be uint8, uint16, or float32 or float64 in [0, 1], not {images.dtype}."
@@ -61,11 +67,13 @@ def _check_range(low: float, high: float) -> None:
     raise InputError(f"Images must lie in [0, 1], but these span [{low:.7g}, {high:.7g}]. {fix}")
 
 
-def like(images: Tensor, dtype: torch.dtype) -> Tensor:
-    """Undo `as_images`."""
-    if dtype.is_floating_point:
-        return images.to(dtype)
-    return (images * torch.iinfo(dtype).max).round().to(dtype)
+def to_uint8(images: Tensor) -> Tensor:
+    return to_levels(images).to(torch.uint8)
+
+
+def from_levels(levels: Tensor) -> Tensor:
+    """Divides by a tensor: CUDA would multiply by 1/255, and miss a reloaded PNG's value by a bit."""
+    return levels / levels.new_full((), LEVELS)
 
 
 def to_levels(images: Tensor) -> Tensor:

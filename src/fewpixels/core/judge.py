@@ -13,8 +13,12 @@ from fewpixels.core.errors import BudgetError
 # A model with random outputs is asked VOTES times. A fair coin reaches VOTES_TO_FOOL once in a thousand.
 VOTES = 32
 VOTES_TO_FOOL = 25
-# Scores move in their last digits with the batch size, so a smaller relative lead may not repeat.
+# Scores move in their last digits with the batch size, so a lead under this share of the top scores may not
+# repeat. The cap keeps a large offset in the scores from hiding real successes.
 ROUNDING = 4e-6
+ROUNDING_CAP = 1e-4
+# Stands in for an infinite score, which would turn a loss into NaN.
+HUGE = 1e30
 
 
 @dataclass(frozen=True)
@@ -45,7 +49,7 @@ class Judge:
         predicted = _top_class(scores)
         gap = lead(scores, batch.goal_classes, batch.targets is not None)
         # An exact tie comes from quantised scores, where it does repeat.
-        fragile = (gap > 0) & (gap < ROUNDING * scores.nan_to_num(0, 0, 0).abs().amax(1))
+        fragile = (gap > 0) & (gap < (ROUNDING * magnitude(scores)).clamp(max=ROUNDING_CAP))
         return batch.is_goal(predicted) & ~fragile, predicted
 
     def _votes(self, images: Tensor) -> Tensor:
@@ -74,6 +78,12 @@ def lead(scores: Tensor, classes: Tensor, targeted: bool) -> Tensor:
     """How far past the decision boundary each image is; negative while the goal is not met."""
     own, others = own_and_others(scores, classes)
     return own - others.amax(1) if targeted else others.amax(1) - own
+
+
+def magnitude(scores: Tensor) -> Tensor:
+    """Per image: the size of the two top scores. The others may be masked out with a huge negative number."""
+    top = scores.nan_to_num(0, 0, 0).topk(2).values.abs()
+    return top.masked_fill(top >= HUGE, 0).amax(1)
 
 
 def _top_class(scores: Tensor) -> Tensor:

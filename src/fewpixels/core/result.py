@@ -14,7 +14,7 @@ class Result:
 
     budget: Budget
     adversarial: Tensor
-    """Like the images that were passed in; the clean image where nothing was found."""
+    """Like the images passed in (float32 for uint16); the clean image where nothing was found."""
     success: Tensor
     """False where the clean image was already wrong, or already of its target class."""
     clean_correct: Tensor

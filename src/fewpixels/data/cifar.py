@@ -29,7 +29,7 @@ def test_batch_in(folder: Path) -> Path | None:
 def read_batch(path: Path) -> Stored:
     with blamed_on(f"{path} cannot be read as a CIFAR-10 batch"):
         stored = _read_binary(path) if path.suffix.lower() == ".bin" else _read_pickled(path)
-    if not stored.labels or not set(stored.labels) <= set(range(len(CLASSES))):
+    if not stored.labels or not set(stored.labels) <= set("0123456789"):
         raise InputError(f"{path} is not a CIFAR-10 batch: its labels are not 0 to 9.")
     return stored
 
@@ -45,9 +45,9 @@ def _read_binary(path: Path) -> Stored:
         return np.fromfile(path, _RECORD, min(most, count - first), offset=first * _RECORD.itemsize)
 
     starts = range(0, count, _RECORDS_AT_ONCE)
-    labels = [label for first in starts for label in records(first, _RECORDS_AT_ONCE)["label"].tolist()]
+    labels = [str(label) for first in starts for label in records(first, _RECORDS_AT_ONCE)["label"].tolist()]
     return Stored(
-        count, lambda row: records(row, 1)["image"][0], lambda row: f"{path}#{row}", labels, CLASSES
+        count, lambda row: records(row, 1)["image"][0], lambda row: f"{path}#{row}", labels, legend=CLASSES
     )
 
 
@@ -55,9 +55,9 @@ def _read_pickled(path: Path) -> Stored:
     with path.open("rb") as file:
         batch = _ArraysOnly(file, encoding="latin1").load()
     batch = {key.decode() if isinstance(key, bytes) else key: value for key, value in batch.items()}
-    labels = [int(label) for label in batch["labels"]]
+    labels = [str(label) for label in batch["labels"]]
     images = batch["data"].reshape(len(labels), *_SHAPE)
-    return Stored(len(images), lambda row: images[row], lambda row: f"{path}#{row}", labels, CLASSES)
+    return Stored(len(images), lambda row: images[row], lambda row: f"{path}#{row}", labels, legend=CLASSES)
 
 
 class _ArraysOnly(pickle.Unpickler):

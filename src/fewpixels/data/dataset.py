@@ -24,8 +24,11 @@ class Stored:
     read: Callable[[int], NDArray[Any]]
     """C x H x W, in the stored bit depth."""
     source: Callable[[int], str]
-    labels: Sequence[str] | Sequence[int] | None
-    classes: Sequence[str] | None = None
+    labels: Sequence[str] | None
+    classes: Sequence[str] = ()
+    """Further labels that exist, though no image has them."""
+    legend: Sequence[str] | None = None
+    """What the format itself says that its class numbers mean."""
 
 
 @dataclass(frozen=True)
@@ -41,19 +44,14 @@ class ImageData(Dataset[tuple[Tensor, int]]):
     """Items are (float C x H x W image in [0, 1], class number). The label is -1 if there is none."""
 
     def __init__(
-        self,
-        stored: Stored,
-        labels: Tensor | None,
-        classes: list[str] | None,
-        origin: DataSource,
-        guessed: bool,
+        self, stored: Stored, labels: Tensor | None, origin: DataSource, lists_all_classes: bool = False
     ) -> None:
         self._stored = stored
         self.labels = labels
-        self.classes = classes
+        self.classes = origin.classes
         self.origin = origin
-        self.numbered_by_sorting = guessed
-        """The class numbers are the places of the sorted names, which holds only if no class is absent."""
+        self.lists_all_classes = lists_all_classes
+        """Class numbers are places in `classes`, so they are right only if that lacks none of the model's."""
 
     def __len__(self) -> int:
         return self._stored.count

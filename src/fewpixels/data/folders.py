@@ -1,6 +1,7 @@
 """A folder of class folders, or a plain folder of unlabelled images."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from fewpixels.core.errors import InputError
@@ -16,6 +17,12 @@ def read_folder(root: Path, channels: int | None) -> Stored:
     ]
     loose = [entry for entry in entries if entry.suffix.lower() in SUFFIXES and not entry.is_dir()]
     by_class = {entry.name: _images_under(entry) for entry in entries if entry.is_dir()}
+    # A run folder that was put beside the classes is not one of them.
+    by_class = {
+        name: files
+        for name, files in by_class.items()
+        if files or not (root / name / "manifest.json").exists()
+    }
     filled = [name for name, files in by_class.items() if files]
     if not filled:
         if not loose:
@@ -32,7 +39,7 @@ def read_folder(root: Path, channels: int | None) -> Stored:
     labels = [name for name in filled for _ in by_class[name]]
     stored = stored_files(files, labels, channels)
     # An empty folder still takes its place in the sorted order of the classes.
-    return Stored(stored.count, stored.read, stored.source, labels, list(by_class))
+    return replace(stored, classes=list(by_class))
 
 
 def _is_litter(name: str) -> bool:

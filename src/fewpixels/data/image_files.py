@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import png
 import tifffile
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
@@ -45,18 +46,28 @@ def read_image(path: Path, channels: int | None = None) -> NDArray[Any]:
     """C x H x W in the file's own bit depth, upright. Alpha is dropped unless `channels` counts it."""
     with blamed_on(f"{path} cannot be read as an image"), path.open("rb") as file, warnings.catch_warnings():
         warnings.simplefilter("error", Image.DecompressionBombWarning)
-        pixels = _read_wide_tiff(path) if file.read(4) in _TIFF_MAGIC else None
+        head = file.read(26)
+        pixels = _read_wide_tiff(path) if head[:4] in _TIFF_MAGIC else None
         if pixels is not None:
             return pixels
         Image.init()
         image = ImageOps.exif_transpose(
             Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN])
         )
+        if head.startswith(b"\x89PNG") and head[24] == 16 and not image.mode.startswith("I"):
+            return _read_wide_png(path, channels)
         if image.mode.startswith("I"):
             return np.asarray(image).astype(np.uint16, casting="unsafe")[None]
         if (image.mode, channels) not in (("LA", 2), ("RGBA", 4)):
             image = image.convert("L" if image.mode in _GREY_MODES else "RGB")
         return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+
+
+def _read_wide_png(path: Path, channels: int | None) -> NDArray[Any]:
+    """Pillow cuts 16-bit colour to 8 bits."""
+    width, height, rows, _ = png.Reader(bytes=path.read_bytes()).read()
+    pixels = np.array(list(rows), np.uint16).reshape(height, width, -1).transpose(2, 0, 1)
+    return pixels[:-1] if len(pixels) in (2, 4) and len(pixels) != channels else pixels
 
 
 def _read_wide_tiff(path: Path) -> NDArray[Any] | None:

@@ -47,16 +47,19 @@ def load_data(
     stored = _read(path, steps.channels)
     given = None if classes is None else read_classes(classes)
     of_model = getattr(model, "classes", None)
-    numbers, order = None, None
-    if stored.labels is not None:
-        named_by_format = stored.classes is not None and isinstance(stored.labels[0], int)
-        if named_by_format and given is None:
-            given = list(stored.classes or ())
-        labels = [str(label) for label in stored.labels]
-        listed, order = number_labels(labels, stored.classes or (), given, of_model)
+    labels, names, order = stored.labels, given, None
+    if stored.legend is not None and labels is not None:
+        names = given or list(stored.legend)
+        if set(names) == set(stored.legend):
+            labels = [stored.legend[int(label)] for label in labels]
+    numbers = None
+    if labels is not None:
+        listed, order = number_labels(labels, stored.classes, names, of_model)
         numbers = torch.tensor(listed)
-    names = given or order or (None if of_model is None else list(of_model))
-    return ImageData(stored, numbers, names, DataSource(str(path), steps, names), guessed=order is not None)
+    names = names or order or (None if of_model is None else list(of_model))
+    return ImageData(
+        stored, numbers, DataSource(str(path), steps, names), lists_all_classes=bool(given or order)
+    )
 
 
 def _read(path: Path, channels: int | None) -> Stored:

@@ -6,6 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fewpixels.core.errors import RAISED_BY_MODEL
+from fewpixels.core.judge import HUGE
+from fewpixels.engine.isolation import true_float32
 from fewpixels.engine.outputs import Model, plain_logits, scores_in, two_sided
 
 Objective = Callable[[Tensor, Tensor], Tensor]
@@ -27,11 +30,11 @@ class Chunks:
             try:
                 parts.append(function(*(tensor[start : start + size] for tensor in tensors)))
                 start += size
-            except RuntimeError as error:
+            except Exception as error:
                 # MPS reports it as a plain RuntimeError.
-                if size == 1 or not (
-                    isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)
-                ):
+                full = isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)
+                if size == 1 or not full:
+                    error.add_note(RAISED_BY_MODEL)
                     raise
                 self.size = size // 2
         return (
@@ -48,7 +51,7 @@ class Classifier:
     chunks: Chunks
     read_logits: Callable[[Model, Tensor], Tensor] = plain_logits
     boundary: float = 0.0
-    """Where a single output changes class: 0 for a logit, 0.5 for a probability."""
+    """Where a single output changes class: 0 for a logit, 0.5 for a probability, or its logarithm."""
     differentiable: bool = True
     layout: torch.memory_format = torch.contiguous_format
 
@@ -64,7 +67,8 @@ class Classifier:
             scores = scores_in(self.model(self.feed(chunk)), len(chunk))
             return (two_sided(scores, self.boundary).to(chunk.device),)
 
-        return self.chunks.map(run, images)[0]
+        with true_float32(images.device):
+            return self.chunks.map(run, images)[0]
 
     @torch.no_grad()
     def logits(self, images: Tensor) -> Tensor:
@@ -87,5 +91,4 @@ class Classifier:
 
     def _logits(self, images: Tensor) -> Tensor:
         logits = two_sided(self.read_logits(self.model, self.feed(images))).to(images.device)
-        # A class masked out with minus infinity would turn a loss into NaN.
-        return logits.clamp(-1e30, 1e30)
+        return logits.clamp(-HUGE, HUGE)

@@ -15,7 +15,7 @@ from fewpixels.core.errors import InputError, blamed_on
 from fewpixels.core.findings import Code
 from fewpixels.core.judge import Judge
 from fewpixels.engine import randomness
-from fewpixels.engine.health import Health, check_health
+from fewpixels.engine.health import Health, agree, check_health
 from fewpixels.engine.isolation import Borrowed, seeded
 from fewpixels.engine.ledger import Ledger
 from fewpixels.engine.outputs import Model
@@ -25,6 +25,7 @@ from fewpixels.engine.tuning import Tuned
 
 # With fewer passes than this, unchanged scores may be chance.
 FLAT_AFTER_PASSES = 20
+FINGERPRINT_LOGITS = 16
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,19 @@ class Engine:
     @property
     def classes(self) -> int:
         return self.health.logits.shape[1]
+
+    def fingerprint(self) -> list[list[float]] | None:
+        """Some logits on the probe. None if a seed does not make them repeat."""
+
+        def take() -> Tensor:
+            with seeded(0, self.device):
+                return self.health.classifier.logits(self.health.probe)
+
+        logits = take() if self.judge.random else self.health.logits
+        if self.judge.random and not agree(logits, take(), 1e-5):
+            return None
+        logits = logits.nan_to_num()
+        return torch.cat([logits.topk(2).values, logits[:, :FINGERPRINT_LOGITS]], 1).tolist()
 
     def search(
         self,
@@ -92,6 +106,12 @@ class Engine:
             units = budget.by_unit(batch.images).shape[2]
             bisect(ledger.found.clone(), 0, min(budget.k or units, units))
             ledger.diagnostics = diagnostics
+        if ledger.found.any() and not self.judge.random:
+            # A second look, in another batch, for randomness and state that the health check did not meet.
+            rows = ledger.found.nonzero().squeeze(1)
+            again = self.judge.predict(ledger.examples[rows.to(self.device)])
+            failed = rows[~batch.select(rows).is_goal(again).cpu()]
+            ledger.withdraw(failed, batch.select(failed).images)
         unbroken = wanted & ~ledger.found
         ledger.flags[Code.NOT_SEARCHED] = unbroken & ~ledger.proposed
         ledger.flags[Code.FLAT_SCORES] = (
@@ -112,10 +132,14 @@ def prepared(
     home = _device_of(model)
     where = (home or images.device) if device is None else usable_device(device)
     if isinstance(model, nn.Module) and home not in (None, where):
-        model = copy.deepcopy(model).to(where)
+        with blamed_on(
+            f"The model cannot be copied to {where}; move it yourself, or choose the device {home}"
+        ):
+            model = copy.deepcopy(model).to(where)
     if where.type == "mps" and images.dtype == torch.float64:
         raise InputError("MPS has no float64. Convert the images with .float().")
-    with torch.inference_mode(False), torch.no_grad(), seeded(seed, where):
+    own_precision = torch.autocast(where.type, enabled=False)
+    with torch.inference_mode(False), torch.no_grad(), own_precision, seeded(seed, where):
         borrowed = Borrowed(model)
         try:
             health = check_health(model, borrowed, images, where, chunk_size(images[0].numel(), where))
@@ -130,7 +154,9 @@ def usable_device(name: str | torch.device) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
     with blamed_on(f"The device '{name}' cannot be used"):
-        return torch.zeros(1, device=name).device
+        trial = torch.zeros(1, device=name)
+        trial.item()
+        return trial.device
 
 
 def _device_of(model: Model) -> torch.device | None:

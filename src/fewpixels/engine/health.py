@@ -1,5 +1,6 @@
 """Checks that find a model on which an attack would fail quietly, and mend what they can."""
 
+import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from fewpixels.core.errors import blamed_on
 from fewpixels.core.findings import Code
+from fewpixels.core.judge import magnitude
 from fewpixels.engine import outputs
 from fewpixels.engine.classifier import Chunks, Classifier
 from fewpixels.engine.isolation import Borrowed, generator_states
@@ -25,7 +27,7 @@ class Health:
     classifier: Classifier
     codes: set[Code]
     probe: Tensor
-    """A few clean images, and the same with black and white specks, as a search would make them."""
+    """Clean images; one with specks, as a search makes them; and a dim one, unlike the rest of its batch."""
     logits: Tensor
     gradient: Tensor
     """Of `probe_loss` on the probe, for each image's top class."""
@@ -35,19 +37,22 @@ def check_health(
     model: outputs.Model, borrowed: Borrowed, images: Tensor, device: torch.device, chunk_size: int
 ) -> Health:
     clean = images[:PROBE_IMAGES].to(device)
-    draws = uniform(image_keys(clean, 0), *clean.shape[1:])
+    draws = uniform(image_keys(clean[:1], 0), *clean.shape[1:])
     specks = min(0.25, 16 / clean[0].numel())
-    probe = torch.cat([clean, clean.masked_fill(draws < specks, 0).masked_fill(draws > 1 - specks, 1)])
+    speckled = clean[:1].masked_fill(draws < specks, 0).masked_fill(draws > 1 - specks, 1)
+    probe = torch.cat([clean, speckled, 0.25 + clean[-1:] / 4])
     shape = " x ".join(map(str, probe.shape))
-    with blamed_on(f"The model fails on a batch of {shape} (N x C x H x W); check the size and channels"):
+    with blamed_on(
+        f"The model fails on a batch of {shape} (N x C x H x W) on {device}; check the size and channels"
+    ):
         classifier, codes = _read_outputs(model, borrowed, probe, chunk_size)
         before = generator_states(device)
         logits = classifier.logits(probe)
         # A model that draws random numbers may act on them only now and then.
         repeats = 1 if generator_states(device) == before else RANDOMNESS_REPEATS
-        if not all(_agree(logits, classifier.logits(probe), 1e-5) for _ in range(repeats)):
+        if not all(agree(logits, classifier.logits(probe), 1e-5) for _ in range(repeats)):
             codes.add(Code.RANDOM_OUTPUTS)
-        elif not _agree(logits[-1:], classifier.logits(probe[-1:]), _batch_tolerance(classifier)):
+        elif not agree(logits[-1:], classifier.logits(probe[-1:]), _batch_tolerance(classifier)):
             codes.add(Code.BATCH_DEPENDENT)
             classifier.chunks.size = 1
     if borrowed.was_training:
@@ -67,10 +72,10 @@ def _batch_tolerance(classifier: Classifier) -> float:
     return max(5e-3, 4 * torch.finfo(classifier.dtype).eps)
 
 
-def _agree(first: Tensor, second: Tensor, tolerance: float) -> bool:
-    first, second = (logits.nan_to_num().clamp(-1e20, 1e20) for logits in (first, second))
-    scale = first.abs().masked_fill(first.abs() == 1e20, 0).max()
-    return bool((first - second).abs().max() <= tolerance * scale)
+def agree(first: Tensor, second: Tensor, tolerance: float) -> bool:
+    """Whether two sets of logits are the same, up to a share of their size."""
+    scale = float(magnitude(first).max())
+    return torch.allclose(first, second, rtol=tolerance, atol=tolerance * scale, equal_nan=True)
 
 
 @torch.no_grad()
@@ -96,13 +101,16 @@ def _read_outputs(
 
     codes = {Code.SEVERAL_OUTPUTS} if outputs.is_ambiguous(output) else set()
     scores = outputs.scores_in(output, len(probe))
+    boundary = 0.5
     if squash.made(scores):
         reader = outputs.logits_before_squash
+    elif squash.made(scores.exp()):
+        reader, boundary = outputs.logits_before_squash, math.log(0.5)
     elif _are_probabilities(classifier, probe, scores):
         reader = outputs.logits_from_probabilities
     else:
         return classifier, codes
-    return replace(classifier, read_logits=reader, boundary=0.5), codes | {Code.PROBABILITIES}
+    return replace(classifier, read_logits=reader, boundary=boundary), codes | {Code.PROBABILITIES}
 
 
 def _are_probabilities(classifier: Classifier, probe: Tensor, scores: Tensor) -> bool:

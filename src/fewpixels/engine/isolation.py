@@ -4,7 +4,7 @@ import pickle
 import random
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -55,8 +55,10 @@ class Borrowed:
                 for name, buffer in module.named_buffers(recurse=False):
                     self._buffers.append((module, name, buffer, buffer.clone()))
         if any(self._modes[module] for module in root.modules()):
-            root.eval()
-            self._switched.append(root)
+            # A module from torch.export has its mode built in, and refuses.
+            with suppress(NotImplementedError):
+                root.eval()
+                self._switched.append(root)
 
     def give_back(self) -> None:
         # Through train(), which a model may override, and then flag by flag for mixed modes.
@@ -84,6 +86,20 @@ def _generators(device: torch.device) -> list[tuple[Callable[[], Any], Callable[
             (lambda: backend.get_rng_state(device), lambda state: backend.set_rng_state(state, device))
         )
     return pairs
+
+
+@contextmanager
+def true_float32(device: torch.device) -> Iterator[None]:
+    """By default CUDA convolves with 10-bit mantissas, and a verdict reached so may not hold elsewhere."""
+    convolutions: Any = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    before = convolutions.fp32_precision
+    try:
+        if device.type == "cuda":
+            convolutions.fp32_precision = "ieee"
+        yield
+    finally:
+        if device.type == "cuda":
+            convolutions.fp32_precision = before
 
 
 def generator_states(device: torch.device) -> bytes:

@@ -38,6 +38,13 @@ class Ledger:
         self.changed[rows] = changed.cpu()
         self.predicted[rows] = predicted.cpu()
 
+    def withdraw(self, rows: Tensor, clean: Tensor) -> None:
+        """Take back examples that did not hold a second time."""
+        self.examples[rows.to(clean.device)] = clean
+        self.found[rows] = False
+        self.changed[rows] = 0
+        self.flags[Code.UNSTABLE][rows] = True
+
     def note(self, rows: Tensor, name: str, values: Tensor) -> None:
         if name not in self.diagnostics:
             self.diagnostics[name] = torch.zeros(self.count, *values.shape[1:], dtype=values.dtype)

@@ -49,7 +49,7 @@ def is_ambiguous(output: Any) -> bool:
     """Whether a tuple holds several tensors that could each be the class scores."""
     if hasattr(output, "logits") or not isinstance(output, tuple | list):
         return False
-    return len({item.shape[1] for item in output if isinstance(item, Tensor) and item.ndim == 2}) > 1
+    return sum(isinstance(item, Tensor) and item.ndim == 2 for item in output) > 1
 
 
 def two_sided(scores: Tensor, boundary: float = 0.0) -> Tensor:
@@ -65,15 +65,19 @@ class LastSquash(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         output = func(*args, **kwargs)
-        if getattr(func, "__name__", "") in ("softmax", "sigmoid", "special_softmax", "special_expit"):
-            self.seen = (args[0] if args else kwargs["input"]), output
+        name = getattr(func, "__name__", "").partition(".")[0]
+        if name in ("softmax", "sigmoid", "log_sigmoid", "special_softmax", "special_expit"):
+            self.seen = (
+                (args[0] if args else kwargs["input"]),
+                output.exp() if name == "log_sigmoid" else output,
+            )
         return output
 
     def made(self, scores: Tensor) -> bool:
-        """Whether the model returned that output unchanged."""
+        """Whether these are the probabilities that it made."""
         if self.seen is None or self.seen[1].numel() != scores.numel():
             return False
-        return torch.allclose(self.seen[1].reshape_as(scores).to(scores), scores, 0, 0, equal_nan=True)
+        return torch.allclose(self.seen[1].reshape_as(scores).to(scores), scores, 1e-5, 1e-7, equal_nan=True)
 
 
 def plain_logits(model: Model, images: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from fewpixels.core.batch import Batch
 from fewpixels.core.budget import Budget
 from fewpixels.core.errors import BudgetError
 from fewpixels.core.findings import Code
-from fewpixels.core.images import LEVELS, on_grid, to_levels
+from fewpixels.core.images import LEVELS, from_levels, on_grid, to_levels
 from fewpixels.core.judge import Judge, lead
 from fewpixels.engine import randomness
 from fewpixels.engine.ledger import Ledger
@@ -263,7 +263,7 @@ class Search:
         slack = torch.where(active.grid, 0.99 / LEVELS, 1e-6)
         active.over_budget |= ~((values - inside).abs() <= slack).flatten(1).all(1)
         levels = to_levels(inside)
-        rounded = torch.where(levels == to_levels(clean), clean, levels / LEVELS)
+        rounded = torch.where(levels == to_levels(clean), clean, from_levels(levels))
         admitted = torch.where(active.grid, rounded, inside)
         if values.shape[2] > self.k:
             active.over_budget |= (admitted != clean).any(1).sum(1) > self.k
@@ -324,7 +324,8 @@ class Search:
         if not job.judge.random:
             # Only a clearer find is worth another of the judge's passes.
             active.bar[finds] = active.pending_lead[finds]
-            clear = active.pending_lead[finds].cpu() > 0.1 + 10 * job.tuned.error
+            rounding = 64 * torch.finfo(job.tuned.classifier.dtype).eps
+            clear = active.pending_lead[finds].cpu() > 0.1 + rounding + 10 * job.tuned.error
             job.ledger.flags[Code.JUDGE_DISAGREES][rows] |= clear & ~passed
         active.pending_lead = torch.full_like(active.pending_lead, -torch.inf)
         active.pending = active.clean

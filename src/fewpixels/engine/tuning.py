@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from fewpixels.core.errors import InputError
 from fewpixels.core.findings import Code
+from fewpixels.core.judge import magnitude
 from fewpixels.engine.classifier import Classifier
 from fewpixels.engine.health import Health, probe_loss
 from fewpixels.engine.rewrites import rewritten
@@ -113,7 +114,9 @@ def _checked_error(tuned: Classifier, health: Health, recipe: Recipe) -> float:
     """Raises unless logits and gradients match the original's on the probe."""
     logits, gradient = tuned.gradient(health.probe, health.logits.argmax(1), probe_loss)
     error = float((logits - health.logits).abs().max())
-    spread = float((health.logits.amax(1) - health.logits.amin(1)).max())
+    spread = float(
+        torch.minimum(health.logits.amax(1) - health.logits.amin(1), 2 * magnitude(health.logits)).max()
+    )
     # CUDA's float32 convolutions keep 10 bits by default, so the original is no more exact than that.
     exact = (1e-2, 0.98) if health.probe.is_cuda else (1e-3, 0.99)
     largest_error, least_cosine = (0.05, 0.8) if recipe.bfloat16 else exact

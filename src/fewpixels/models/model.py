@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,7 +49,9 @@ class Model(nn.Module):
         self.standardises = network.mean is not None or network.std is not None
         for name, values in (("mean", network.mean or (0.0,)), ("std", network.std or (1.0,))):
             self.register_buffer(name, torch.tensor(values, dtype=torch.float32).view(1, -1, 1, 1))
-        self.eval()
+        # A module from torch.export has its mode built in, and refuses.
+        with suppress(NotImplementedError):
+            self.eval()
 
     def forward(self, images: Tensor) -> Any:
         if self.standardises:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
@@ -16,6 +17,15 @@ from fewpixels.core.errors import InputError, blamed_on
 _USUAL_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "net", "network", "weights")
 # Added by DataParallel, torch.compile and Lightning.
 _WRAPPERS = re.compile(r"^(?:(?:module|model|_orig_mod)\.)+|(?<=\.)_orig_mod\.")
+_NUMPY_SCALAR = np.float64(0).__reduce__()[0]
+# Training scripts often save their options and a best score beside the weights.
+_HARMLESS: list[Any] = [
+    argparse.Namespace,
+    np.dtype,
+    _NUMPY_SCALAR,
+    (_NUMPY_SCALAR, "numpy.core.multiarray.scalar"),
+    *(type(np.dtype(kind)) for kind in (np.float32, np.float64, np.int32, np.int64)),
+]
 
 
 def read_weights(path: Path) -> dict[str, Tensor]:
@@ -30,7 +40,7 @@ def read_weights(path: Path) -> dict[str, Tensor]:
         if head.lstrip().startswith(b"<"):
             raise InputError(f"{path} is a web page, not weights. Its download probably failed.")
         try:
-            with torch.serialization.safe_globals([argparse.Namespace]), path.open("rb") as file:
+            with torch.serialization.safe_globals(_HARMLESS), path.open("rb") as file:
                 checkpoint = torch.load(file, map_location="cpu", weights_only=True)
         except pickle.UnpicklingError as error:
             raise InputError(
@@ -40,33 +50,32 @@ def read_weights(path: Path) -> dict[str, Tensor]:
     return _unnest(checkpoint, path)
 
 
-def _is_state(value: Any) -> bool:
+def _tensors_under(value: Any) -> int:
     return (
-        isinstance(value, Mapping)
-        and bool(value)
-        and all(isinstance(item, Tensor) for item in value.values())
-    )
-
-
-def _holds_state(value: Any) -> bool:
-    return _is_state(value) or (
-        isinstance(value, Mapping) and any(_holds_state(value.get(key)) for key in _USUAL_KEYS)
+        sum(map(_tensors_under, value.values())) if isinstance(value, Mapping) else isinstance(value, Tensor)
     )
 
 
 def _unnest(checkpoint: Any, path: Path) -> dict[str, Tensor]:
-    if _is_state(checkpoint):
-        return {str(key): tensor for key, tensor in checkpoint.items()}
-    keys = (
-        [key for key, value in checkpoint.items() if _holds_state(value)]
-        if isinstance(checkpoint, Mapping)
-        else []
+    entries = (
+        {str(key): value for key, value in checkpoint.items()} if isinstance(checkpoint, Mapping) else {}
     )
-    chosen = [key for key in keys if key in _USUAL_KEYS] or keys
+    state = {
+        key: value
+        for key, value in entries.items()
+        if isinstance(value, Tensor) or key.endswith("_extra_state")
+    }
+    nested = [
+        key for key in entries if key not in state and "optim" not in key and _tensors_under(entries[key])
+    ]
+    usual = [key for key in nested if key in _USUAL_KEYS]
+    chosen = usual or [key for key in nested if _tensors_under(entries[key]) > len(state)]
+    if state and not chosen:
+        return state
     if len(chosen) != 1:
-        found = f"several sets of weights ({', '.join(map(str, chosen))})" if chosen else "no weights"
+        found = f"several sets of weights ({', '.join(chosen)})" if chosen else "no weights"
         raise InputError(f"{path} holds {found}. Save the one to use: torch.save(model.state_dict(), FILE).")
-    return _unnest(checkpoint[chosen[0]], path)
+    return _unnest(entries[chosen[0]], path)
 
 
 def bare(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -84,7 +93,9 @@ def load_weights(network: nn.Module, state: Mapping[str, Tensor], path: Path) ->
     problems = {
         "lacks": [key for key in own if key not in state],
         "has the extra": [key for key in state if key not in own],
-        "has another shape for": [key for key in own if key in state and state[key].shape != own[key].shape],
+        "has another shape for": [
+            key for key in own if key in state and np.shape(state[key]) != np.shape(own[key])
+        ],
     }
     listed = [
         f"{problem} {keys[0]!r}" + (f" and {len(keys) - 1} more" if len(keys) > 1 else "")

@@ -6,13 +6,12 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator, PercentFormatter
 from PIL import Image
 from torch import Tensor
 
-from fewpixels.core.images import like
+from fewpixels.core.images import to_uint8
 from fewpixels.runs.summary import WORST_CASE, Row
 
 LARGEST_PICTURE = 320
@@ -69,7 +68,7 @@ def success_chart(curves: Mapping[str, Sequence[Row]]) -> str | None:
 def picture(image: Tensor) -> str:
     """C x H x W in [0, 1]. Other than three channels are shown as their mean."""
     shown = image.permute(1, 2, 0) if len(image) == 3 else image.mean(0)
-    pixels = Image.fromarray(like(shown, torch.uint8).numpy())
+    pixels = Image.fromarray(to_uint8(shown).numpy())
     pixels.thumbnail((LARGEST_PICTURE, LARGEST_PICTURE))
     buffer = io.BytesIO()
     pixels.save(buffer, format="png")

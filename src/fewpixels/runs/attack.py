@@ -12,7 +12,7 @@ from fewpixels.core.batch import as_classes, as_region
 from fewpixels.core.budget import Budget
 from fewpixels.core.errors import InputError, whole_number
 from fewpixels.core.findings import Code, Finding, listed
-from fewpixels.core.images import as_images, as_tensor, like
+from fewpixels.core.images import as_images, as_tensor, to_uint8
 from fewpixels.core.result import Result
 from fewpixels.engine.engine import prepared
 from fewpixels.engine.outputs import Model
@@ -82,7 +82,7 @@ def attack(
             ledger.flags[Code.NAN_OUTPUTS] |= begun.predicted < 0
             flagged.update({code: int(flags.sum()) for code, flags in ledger.flags.items()})
             found = {
-                "adversarial": like(ledger.examples.cpu(), given.dtype),
+                "adversarial": to_uint8(ledger.examples) if given.dtype == torch.uint8 else ledger.examples,
                 "success": ledger.found,
                 "clean_correct": begun.correct,
                 "attacked": begun.attacked,
@@ -96,7 +96,7 @@ def attack(
                 for name, values in part.items():
                     if name not in whole:
                         whole[name] = given.new_zeros(count, *values.shape[1:], dtype=values.dtype)
-                    whole[name][rows] = values
+                    whole[name][rows] = values.to(given.device)
 
     codes = set(engine.health.codes)
     if labels is None:

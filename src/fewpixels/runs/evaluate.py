@@ -34,7 +34,6 @@ from fewpixels.runs.manifest import (
     Manifest,
     ModelRecord,
     Settings,
-    fingerprint_of,
     hash_of,
     settings_of,
 )
@@ -167,14 +166,14 @@ def _check_labels(
     engine: Engine, images: RunImages, labels: Tensor | None, allow_low_accuracy: bool
 ) -> set[Code]:
     """Stop before the long work if the labels do not match the model."""
+    files = images.files
+    if files is not None and files.lists_all_classes and len(files.classes or ()) != engine.classes:
+        raise InputError(
+            f"The data names {len(files.classes or ())} classes and the model has {engine.classes}, so the "
+            "names cannot be numbered. List all the model's classes in order, with --classes."
+        )
     if labels is None:
         return {Code.UNLABELLED}
-    files = images.files
-    if files is not None and files.numbered_by_sorting and len(files.classes or ()) != engine.classes:
-        raise InputError(
-            f"The data names {len(files.classes or ())} classes and the model has {engine.classes}, so "
-            "sorting the names cannot number them. List all the model's classes in order, with --classes."
-        )
     as_classes(labels, "The labels", len(labels), engine.classes)
     sample = sample_across_classes(labels, min(CLEAN_CHECK_IMAGES, len(labels)), 0)
     right = 0
@@ -209,7 +208,7 @@ def _manifest(
             name=Path(source.spec).name if source else getattr(model, "__name__", type(model).__name__),
             source=source,
             sha256=hash_of(engine.weights),
-            fingerprint=None if engine.judge.random else fingerprint_of(engine.health.logits),
+            fingerprint=engine.fingerprint(),
             classes=engine.classes,
         ),
         data=DataRecord(

@@ -5,10 +5,8 @@ import io
 import re
 from pathlib import Path, PureWindowsPath
 
-import torch
-
 from fewpixels.core.errors import InputError
-from fewpixels.core.images import like, on_grid
+from fewpixels.core.images import on_grid, to_uint8
 from fewpixels.data.image_files import write_image
 from fewpixels.runs.folder import write_atomically
 from fewpixels.runs.run import Run
@@ -30,7 +28,7 @@ def export(run: Run | str | Path, out: str | Path) -> int:
     count = 0
     for example in run.examples():
         image = example.adversarial
-        pixels = like(image, torch.uint8) if on_grid(example.clean[None]) else image
+        pixels = to_uint8(image) if on_grid(example.clean[None]) else image
         stem = re.sub(r"[^A-Za-z0-9_-]+", "_", PureWindowsPath(example.source).stem)[:60]
         path = write_image(pixels.numpy(), out / f"{example.index:06d}_{stem}".rstrip("_"))
         numbers = example.index, example.label, example.predicted, example.target, example.changed

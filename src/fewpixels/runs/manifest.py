@@ -15,11 +15,11 @@ from fewpixels.core.errors import InputError
 from fewpixels.core.findings import Code
 from fewpixels.core.preprocessing import Preprocessing
 from fewpixels.data.dataset import DataSource
+from fewpixels.engine.health import agree
 from fewpixels.engine.tuning import Recipe
 from fewpixels.models.model import ModelSource
 
 FORMAT = 1
-_FINGERPRINT_CLASSES = 16
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class ModelRecord:
     source: ModelSource | None
     """None for a model that was not made by `load_model`."""
     sha256: str
-    fingerprint: list[float] | None
+    fingerprint: list[list[float]] | None
     """Some logits on the first images. They catch a change of code or standardisation, as no hash can."""
     classes: int
 
@@ -113,7 +113,7 @@ class Manifest:
             found.append("weights")
         if self.data.sha256 != other.data.sha256:
             found.append("data")
-        if not found and not same_fingerprint(self.model.fingerprint, other.model.fingerprint):
+        if not found and not _same_fingerprint(self.model.fingerprint, other.model.fingerprint):
             found.append("model outputs")
         return found
 
@@ -127,16 +127,12 @@ def hash_of(tensors: Iterable[Tensor]) -> str:
     return digest.hexdigest()
 
 
-def fingerprint_of(logits: Tensor) -> list[float]:
-    return logits[:, :_FINGERPRINT_CLASSES].nan_to_num().clamp(-1e9, 1e9).flatten().tolist()
-
-
-def same_fingerprint(first: list[float] | None, second: list[float] | None) -> bool:
-    """Up to the rounding of another device. A model with random outputs has none."""
-    if first is None or second is None or len(first) != len(second):
-        return first == second
-    scale = max((abs(logit) for logit in first if abs(logit) < 1e9), default=0.0)
-    return all(abs(one - two) <= 5e-3 * scale for one, two in zip(first, second, strict=True))
+def _same_fingerprint(first: list[list[float]] | None, second: list[list[float]] | None) -> bool:
+    """Up to the rounding of another device."""
+    if first is None or second is None:
+        return first is second
+    one, two = torch.tensor(first), torch.tensor(second)
+    return one.shape == two.shape and agree(one, two, 5e-3)
 
 
 def settings_of(attack: object) -> Any:

@@ -11,7 +11,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from fewpixels.core.errors import InputError, blamed_on
-from fewpixels.core.images import LEVELS, like
+from fewpixels.core.images import LEVELS, to_uint8
 from fewpixels.runs.manifest import hash_of
 
 
@@ -102,5 +102,5 @@ def _checksum(tensors: dict[str, Tensor], notes: str, identity: str) -> str:
 
 def packed(images: Tensor) -> Tensor:
     """As uint8, where that loses nothing."""
-    small = like(images, torch.uint8)
+    small = to_uint8(images)
     return small if images.dtype == torch.float32 and torch.equal(small / LEVELS, images) else images

@@ -28,5 +28,5 @@ def demo(out: Path, device: str | None = None) -> Run:
     }
     pixels = [np.atleast_3d(photo).transpose(2, 0, 1) for photo in photos.values()]
     stored = Stored(len(photos), pixels.__getitem__, list(photos).__getitem__, labels=None)
-    data = ImageData(stored, None, model.classes, DataSource(None, model.preprocessing, None), guessed=False)
+    data = ImageData(stored, None, DataSource(None, model.preprocessing, model.classes))
     return evaluate(model, data, [Budget(k) for k in KS], out, passes=PASSES, device=device)
