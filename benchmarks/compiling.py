@@ -24,9 +24,7 @@ def seconds(classifier, images, labels) -> float:
 def main() -> None:
     arguments = common.parser(__doc__).parse_args()
     print(common.machine(arguments.device))
-    common.print_row(
-        "Model", "Tuned, ms a pass", "Compiled too", "Seconds to compile", "Again for a smaller batch"
-    )
+    common.print_row("Model", "Seconds to compile", "Speed-up, full batch", "Quarter batch")
     for name in ("resnet20", "chipnet", "shufflenet", "resnet50"):
         model, data = common.load(name, arguments.root)
         with prepared(model, data[0][0][None], 0, arguments.device) as engine:
@@ -36,11 +34,15 @@ def main() -> None:
             )
             torch.compiler.reset()
             compiled = replace(eager, model=torch.compile(eager.model))
-            first = seconds(compiled, images, labels)
-            times = [[seconds(each, images, labels) for each in (eager, compiled)] for _ in range(7)]
-            per_pass = torch.tensor(times).median(0).values * 1000 / 3 / len(images)
-            again = seconds(compiled, images[1:], labels[1:])
-            common.print_row(name, *(f"{each:.3g}" for each in per_pass), f"{first:.0f}", f"{again:.0f}")
+            # The second size makes torch compile for any size, which is what a shrinking batch runs on.
+            cost = seconds(compiled, images, labels) + seconds(compiled, images[1:], labels[1:])
+            cells = []
+            for size in (len(images) - 1, len(images) // 4):
+                batch = images[:size], labels[:size]
+                times = [[seconds(each, *batch) for each in (eager, compiled)] for _ in range(11)]
+                plain, fused = torch.tensor(times).median(0).values.tolist()
+                cells.append(f"{plain / fused:.2f}")
+            common.print_row(name, f"{cost:.0f}", *cells)
 
 
 if __name__ == "__main__":

@@ -74,9 +74,8 @@ def test_evaluate_verify_export_and_report(tmp_path):
 
 def test_options_reach_the_run(tmp_path):
     np.save("mask.npy", np.tri(8))
-    cli(
-        f"{EVALUATE} --k 40 --eps 100/255 --unit value --target bee --region mask.npy --limit 9 --passes 9 --seed 4"
-    )
+    threat = "--k 40 --eps 100/255 --unit value --target bee --region mask.npy"
+    cli(f"{EVALUATE} {threat} --limit 9 --passes 9 --seed 4")
     run = fp.open_run("run")
     assert run.manifest.settings.budgets == [fp.Budget(40, 100 / 255, "value")] and run.summary["images"] == 9
     assert {example.predicted for example in run.examples()} == {1}
@@ -165,6 +164,16 @@ def test_a_model_that_fails_during_the_search_exits_2(tmp_path):
     )
     outcome = cli("evaluate picky.py:net data --out run --device cpu", 2)
     assert "The model failed (ZeroDivisionError" in outcome.stderr
+
+
+def test_the_demo_prints_a_table_and_writes_pictures(tmp_path, monkeypatch):
+    """On a small stand-in, so that the tests download nothing."""
+    model = fp.load_model("tests.toys:linear")
+    model.preprocessing = fp.Preprocessing((8, 8), channels=3)
+    monkeypatch.setattr("fewpixels.workflows.demo.load_model", lambda name: model)
+    assert "100.0% (6 of 6" in cli("demo --device cpu").stdout
+    assert (tmp_path / "runs/demo/report.html").read_text().count('alt="Adversarial image"') == 6
+    cli("verify runs/demo")
 
 
 def test_attacks_lists_every_name():

@@ -136,6 +136,25 @@ def test_bfloat16_needs_the_hardware_and_a_large_dense_model(build, hardware, ex
         assert tuning.recipes_for(engine.health, "auto")[0].bfloat16 == expected
 
 
+def test_compiling_happens_only_on_request_and_may_fail(monkeypatch):
+    graphs, compile_model = [], torch.compile
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    def attack(way):
+        return fp.attack(toys.convnet(), toys.images(), None, fp.Budget(1), passes=30, tuning=way)
+
+    monkeypatch.setattr(torch, "compile", lambda model, **more: compile_model(model, backend=backend, **more))
+    plain = attack("auto")
+    assert not graphs
+    compiled = attack("compiled")
+    assert graphs and "compiled" in compiled.tuning and torch.equal(compiled.adversarial, plain.adversarial)
+    monkeypatch.setattr(torch, "compile", lambda model, **more: 1 / 0)
+    assert attack("compiled").tuning == plain.tuning
+
+
 def test_a_bfloat16_search_is_judged_at_full_precision():
     model, clean = toys.convnet(), toys.images(32)
     low, full = (

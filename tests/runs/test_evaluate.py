@@ -236,7 +236,7 @@ def test_format_1_still_opens(tmp_path):
     shutil.copytree(Path(__file__).parent / "format-1", folder := tmp_path / "run")
     run, stored = fp.open_run(folder), json.loads((folder / "summary.json").read_text())
     assert [row["fooled"] for row in run.summary["results"]] == [row["fooled"] for row in stored["results"]]
-    assert fp.export(run, tmp_path / "out") == stored["results"][-1]["fooled"] > 0
+    assert fp.export(run, tmp_path / "out") == 3
     assert fp.verify(run, two_switches).ok and fp.write_report(run).exists()
 
 

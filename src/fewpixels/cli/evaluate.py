@@ -40,7 +40,7 @@ def evaluate(
     passes: Annotated[int, _option("Search", "The most passes for each image, attack and k.")] = 2000,
     seed: Annotated[int, _option("Search", "For the search, --limit and random targets.")] = 0,
     tuning: Annotated[
-        str, _option("Search", "The search's copy of the model: auto, float32, bfloat16 or off.")
+        str, _option("Search", "The search's copy: auto, float32, bfloat16, compiled or off.")
     ] = "auto",
     shard_size: Annotated[int | None, _option("Search", "Images searched and saved together.")] = None,
     weights: options.Weights = None,

@@ -16,7 +16,7 @@ from fewpixels.engine.classifier import Classifier
 from fewpixels.engine.health import Health, probe_loss
 from fewpixels.engine.rewrites import rewritten
 
-Tuning = Literal["auto", "float32", "bfloat16", "off"]
+Tuning = Literal["auto", "float32", "bfloat16", "compiled", "off"]
 
 # Below this, a network's time goes to memory traffic and dispatch, which bfloat16 does not help.
 BFLOAT16_LEAST_WEIGHTS = 2_000_000
@@ -32,6 +32,7 @@ class Recipe:
     folded: bool = False
     channels_last: bool = False
     bfloat16: bool = False
+    compiled: bool = False
 
     def __str__(self) -> str:
         if not self.copied:
@@ -40,6 +41,7 @@ class Recipe:
             "folded batch norm": self.folded,
             "channels-last": self.channels_last,
             "bfloat16": self.bfloat16,
+            "compiled": self.compiled,
         }
         return f"a tuned copy ({', '.join(['frozen weights', *(name for name, on in steps.items() if on)])})"
 
@@ -72,12 +74,14 @@ def recipes_for(health: Health, tuning: Tuning) -> list[Recipe]:
         and sum(weight.numel() for weight in model.parameters()) >= BFLOAT16_LEAST_WEIGHTS
         and not any(conv.groups == conv.in_channels > 1 for conv in convolutions)
     )
-    low = tuning == "bfloat16" or (tuning == "auto" and gains)
-    return [
+    low = tuning == "bfloat16" or (tuning != "float32" and gains)
+    recipes = [
         Recipe(True, folded, channels_last, bfloat16)
         for bfloat16 in ((True, False) if low else (False,))
         for folded in (True, False)
     ]
+    # Only on request: it takes up to a minute, and no rule that we know tells which models gain.
+    return [replace(recipe, compiled=True) for recipe in recipes if tuning == "compiled"] + recipes
 
 
 def has_bfloat16(device: torch.device) -> bool:
@@ -107,6 +111,8 @@ def _build(health: Health, recipe: Recipe) -> Classifier:
         model = model.to(memory_format=layout)
     if recipe.bfloat16:
         model = _InBfloat16(model, health.logits.shape[1])
+    if recipe.compiled:
+        model = torch.compile(model, dynamic=True)
     return replace(health.classifier, model=model, layout=layout)
 
 

@@ -53,7 +53,7 @@ def attack(
         targets: The class to reach: one for all, one per image, or "random".
         region: Where changes may fall: bool, H x W or N x 1 x H x W.
         minimize: Spend the passes left after a success on finding a sparser example.
-        tuning: "auto", "float32" or "bfloat16" for the copy that the search runs on, or "off".
+        tuning: "auto", "float32", "bfloat16" or "compiled" for the copy that the search runs on, or "off".
         device: Where to work; by default, where the model is. The caller's model is never moved.
     """
     check_budget(budget)
