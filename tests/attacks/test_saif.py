@@ -81,6 +81,18 @@ def test_the_raw_iterate_may_pass_k_but_is_no_success():
     assert result.diagnostics["saif.relaxed_success"] and result.diagnostics["saif.relaxed_changed"] > 1
 
 
+def test_a_fixed_mask_reaches_an_example_that_lies_at_no_corner():
+    def wants_mid_grey(images):
+        distance = (images.flatten(1)[:, :16] - 0.5).square().sum(1)
+        return torch.stack([distance, torch.full_like(distance, 0.5)], 1)
+
+    def attack(method):
+        return fp.attack(wants_mid_grey, torch.zeros(1, 1, 8, 8), [0], fp.Budget(16), method, passes=300)
+
+    assert not attack(fp.attacks.SAIF(restart_after=None)).success
+    assert attack("saif").changed == 16
+
+
 def test_the_mask_marks_the_vulnerable_pixel():
     def watches_one(images):
         return torch.stack([torch.full((len(images),), 0.9), images[:, :, 2, 5].mean(1)], 1)

@@ -16,6 +16,10 @@ from fewpixels.engine.selection import top
 
 # A restart draws its k units from this many times k of the most promising.
 SHORTLIST = 4
+# Rounding a mask of many units undoes most of the work, so from this k on a run ends by fixing its mask and
+# moving p alone. That starts when it stalls, or when the raw iterate succeeds after so many steps.
+FIX_FROM_K = 16
+FIX_AFTER_STEPS = 10
 
 
 @dataclass
@@ -32,6 +36,10 @@ class _Iterate:
     """Steps taken since the last start."""
     r: Tensor
     """Halvings of the step since the last start."""
+    fixed: Tensor
+    """Whether the mask is fixed on `units`, so that only p moves."""
+    units: Tensor
+    """Those of the last proposal."""
     middle: Tensor
     radius: Tensor
     """p lies within `radius` of `middle`."""
@@ -81,9 +89,16 @@ class SAIF:
             it.s.lerp_(it.trial_s, keep)
             it.p.lerp_(it.trial_p, keep)
             it.gradient.lerp_(gradient, keep)
+            it.loss = torch.minimum(loss, it.loss)
             it.t, it.r = it.t + better, it.r + ~better
-            restart = (it.r > (torch.inf if self.restart_after is None else self.restart_after)) | (step == 0)
-            it.loss = torch.minimum(loss, it.loss).masked_fill(restart, torch.inf)
+            stalled = it.r > (torch.inf if self.restart_after is None else self.restart_after)
+            restart = stalled | (step == 0)
+            if self.restart_after is not None and search.k >= FIX_FROM_K:
+                fix = ~it.fixed & (stalled | (fooled & (it.t >= FIX_AFTER_STEPS))) & (step > 0)
+                restart = restart & ~fix
+                it.fixed = (it.fixed | fix) & ~restart
+                _fix_mask(it, fix)
+            it.loss = it.loss.masked_fill(restart, torch.inf)
             it.t, it.r = it.t * ~restart, it.r * ~restart
 
             _move(search, it, restart, shuffle=step > 0)
@@ -102,12 +117,23 @@ def _start(search: Search) -> _Iterate:
         trial_p=torch.zeros_like(clean),
         t=zeros,
         r=zeros,
+        fixed=zeros.bool(),
+        units=zeros.unsqueeze(1).repeat(1, search.k),
         middle=(search.upper + search.lower) / 2 - clean,
         radius=(search.upper - search.lower) / 2,
         trial_changed=zeros,
         relaxed_success=zeros.bool(),
         relaxed_changed=zeros,
     )
+
+
+def _fix_mask(it: _Iterate, fix: Tensor) -> None:
+    """Set s to 1 on the last proposal's units and to 0 elsewhere. On them, s * p stays as it was."""
+    it.loss, it.r = it.loss.masked_fill(fix, torch.inf), it.r * ~fix
+    fix, units = fix.view(-1, 1, 1), it.units.unsqueeze(1)
+    s, p = it.s.gather(2, units), Search.at(it.p, it.units)
+    it.p.scatter_(2, units.expand_as(p), torch.where(fix, s * p, p))
+    it.s.mul_(~fix).scatter_(2, units, s.masked_fill(fix, 1))
 
 
 def _move(search: Search, it: _Iterate, restart: Tensor, *, shuffle: bool) -> None:
@@ -118,7 +144,9 @@ def _move(search: Search, it: _Iterate, restart: Tensor, *, shuffle: bool) -> No
     if shuffle:
         gain = torch.where(restart.unsqueeze(1), gain * search.random(gain.shape[1]).square(), gain)
     gain, places = gain.topk(search.k)
-    units, z = units.gather(1, places).unsqueeze(1), (gain > 0).unsqueeze(1)
+    fixed = it.fixed.unsqueeze(1)
+    units = torch.where(fixed, it.units, units.gather(1, places)).unsqueeze(1)
+    z = (fixed | (gain > 0)).unsqueeze(1)
 
     eta = (0.5**it.r * (it.t + 1.0).rsqrt()).view(-1, 1, 1).to(v.dtype)
     torch.lerp(it.p, v, eta, out=it.trial_p)
@@ -127,13 +155,20 @@ def _move(search: Search, it: _Iterate, restart: Tensor, *, shuffle: bool) -> No
 
 
 def _propose_rounded(search: Search, it: _Iterate) -> None:
-    """The mask is bounded only in L1, so keep its k strongest units, each pushed to its corner."""
+    """The mask is bounded only in L1, so keep its k strongest units, each pushed to its corner.
+
+    With a fixed mask the iterate is within k, and is proposed as it is.
+    """
     strength = _per_unit(it.trial_p.abs()).mul_(it.trial_s.squeeze(1))
     strongest, units = top(strength, search.k)
     it.trial_changed = strength.sign_().sum(1).long()
-    direction = search.at(it.trial_p, units) * (strongest > 0).unsqueeze(1)
-    lower, clean, upper = (search.at(part, units) for part in (search.lower, search.clean, search.upper))
-    search.propose(torch.where(direction > 0, upper, torch.where(direction < 0, lower, clean)), units)
+    it.units = torch.where(it.fixed.unsqueeze(1), it.units, units)
+    lower, clean, upper, p = (
+        search.at(part, it.units) for part in (search.lower, search.clean, search.upper, it.trial_p)
+    )
+    direction = p * (strongest > 0).unsqueeze(1)
+    corners = torch.where(direction > 0, upper, torch.where(direction < 0, lower, clean))
+    search.propose(torch.where(it.fixed.view(-1, 1, 1), clean + p, corners), it.units)
 
 
 def _per_unit(values: Tensor) -> Tensor:

@@ -6,7 +6,8 @@ import torch
 def chunk_size(values: int, device: torch.device) -> int:
     """Images per call of the model, for images of so many values."""
     if device.type == "cpu":
-        return _fitting(5 * 2**18, values, most=128)
+        # Larger calls are hardly faster, and their ever-changing sizes fragment the heap over a long run.
+        return _fitting(5 * 2**18, values, most=64)
     return _fitting(2**25 if device.type == "cuda" else 2**22, values, most=2048)
 
 
