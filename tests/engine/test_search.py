@@ -156,7 +156,7 @@ def test_no_step_reads_a_value_from_the_device(method, targeted, monkeypatch):
         torch.ones(4, 1, 8, 8).bool().to("meta"),
     )
     tuned = Tuned(Classifier(toys.convnet().to("meta"), torch.float32, Chunks(3)), Recipe())
-    job = search.Job(batch, fp.Budget(3), tuned, None, Ledger(batch), lambda: None)
+    job = search.Job(batch, fp.Budget(20), tuned, None, Ledger(batch), lambda: None)
     with pytest.raises(StopAsyncIteration):
         search.run_stage(
             fp.attacks.resolve(method), job, torch.arange(4), torch.full((4,), 99), torch.arange(4)
