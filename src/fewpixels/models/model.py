@@ -37,8 +37,8 @@ class Network:
 class Model(nn.Module):
     """Takes images in [0, 1], and standardises them itself."""
 
-    mean: Tensor | None
-    std: Tensor | None
+    mean: Tensor
+    std: Tensor
 
     def __init__(self, network: Network, source: ModelSource) -> None:
         super().__init__()
@@ -55,7 +55,6 @@ class Model(nn.Module):
 
     def forward(self, images: Tensor) -> Any:
         if self.standardises:
-            assert self.mean is not None and self.std is not None
             images = (images - self.mean) / self.std
         return self.network(images)
 
