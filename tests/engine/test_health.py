@@ -165,6 +165,7 @@ def test_luck_that_the_health_check_missed_is_withdrawn():
 
     result = fp.attack(wrong_twice, torch.zeros(1, 1, 4, 4), [0], fp.Budget(1), "saif")
     assert not result.success and not result.adversarial.any() and toys.codes(result) == {"unstable"}
+    assert result.findings[0].voids_figures
 
 
 def test_a_masked_class_does_not_hide_noise(plain):

@@ -127,7 +127,7 @@ class Finding:
     @property
     def voids_figures(self) -> bool:
         """Whether images count as unbroken although the attack on them is known to have failed."""
-        return self.code in (Code.NO_ROOM, Code.NOT_SEARCHED, Code.JUDGE_DISAGREES)
+        return self.code in (Code.NO_ROOM, Code.NOT_SEARCHED, Code.JUDGE_DISAGREES, Code.UNSTABLE)
 
     def __str__(self) -> str:
         return f"{self.message} {self.remedy or ''}".strip()
