@@ -47,6 +47,14 @@ def load(name: str, root: Path):
     return model, fp.load_data(data / "imagenet/square.csv", model, fit="crop")
 
 
+def load_split(name: str, root: Path, split: str):
+    """A reference model's whole training or test set."""
+    if name == "resnet20":
+        return fp.load_data(root / "data/cifar10", split=split)
+    rendering, fit = ("bright", "crop") if name == "chipnet" else ("peak", "resize")
+    return fp.load_data(root / f"data/mstar-{rendering}/{split}", size=128, fit=fit)
+
+
 @torch.no_grad()
 def first_correct(model, data, count: int, stride: int = 1) -> tuple[torch.Tensor, torch.Tensor]:
     """The first `count` images that the model gets right, taking every `stride`-th."""

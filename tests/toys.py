@@ -6,8 +6,12 @@ import pytest
 import torch
 from torch import nn
 
+import fewpixels as fp
+
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the real data is not beside this checkout")
+# Generators have tests of their own, since they need training first.
+SEARCHES = [name for name, method in fp.attacks.METHODS.items() if not method.needs_generator]
 
 
 def images(count=16, shape=(3, 8, 8), seed=0):

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from fewpixels import attacks
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from fewpixels.runs.export import export
     from fewpixels.runs.run import Run, open_run
     from fewpixels.runs.verify import verify
+    from fewpixels.training.classifiers import train_classifier
+    from fewpixels.training.generators import train_generator
 
 __all__ = [
     "Budget",
@@ -36,6 +38,8 @@ __all__ = [
     "load_data",
     "load_model",
     "open_run",
+    "train_classifier",
+    "train_generator",
     "verify",
     "write_report",
 ]
@@ -55,6 +59,8 @@ _HOMES = {
     "load_data": "data.loading",
     "load_model": "models.loading",
     "open_run": "runs.run",
+    "train_classifier": "training.classifiers",
+    "train_generator": "training.generators",
     "verify": "runs.verify",
     "write_report": "report.page",
 }

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import fewpixels as fp
 from tests import toys
 
-every_attack = pytest.mark.parametrize("method", fp.attacks.names())
+every_attack = pytest.mark.parametrize("method", toys.SEARCHES)
 
 
 @every_attack

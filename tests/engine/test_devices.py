@@ -39,7 +39,7 @@ def test_a_run_on_an_accelerator_repeats_and_verifies(device, tuning, tmp_path):
             clean,
             [fp.Budget(1), fp.Budget(3)],
             tmp_path / name,
-            method=fp.attacks.names(),
+            method=toys.SEARCHES,
             passes=60,
             tuning=tuning,
         )

@@ -127,7 +127,7 @@ def test_a_find_that_the_judge_rejects_goes_back_into_the_search(head_start, fou
     assert {code for code, flags in ledger.flags.items() if flags.any()} == found
 
 
-@pytest.mark.parametrize("method", fp.attacks.names())
+@pytest.mark.parametrize("method", toys.SEARCHES)
 def test_judging_every_few_steps_as_on_a_gpu_fools_the_same_images(method, monkeypatch):
     arguments = toys.convnet(), toys.images(24), None, fp.Budget(1), method
     eager = fp.attack(*arguments, passes=100)

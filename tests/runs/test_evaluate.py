@@ -9,9 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fewpixels as fp
+from fewpixels.data.selection import sample_across_classes
+from fewpixels.metrics.similarity import global_ssim
 from fewpixels.runs import evaluate as evaluate_module
 from fewpixels.runs.folder import RunFolder
-from fewpixels.runs.images import sample_across_classes
 from tests import toys
 
 LADDER = [fp.Budget(k) for k in (4, 1, 2)]
@@ -237,10 +238,17 @@ def test_format_1_still_opens(tmp_path):
     run, stored = fp.open_run(folder), json.loads((folder / "summary.json").read_text())
     assert [row["fooled"] for row in run.summary["results"]] == [row["fooled"] for row in stored["results"]]
     assert fp.export(run, tmp_path / "out") == 3
+    examples = list(run.examples())
+    similarity = global_ssim(
+        *(torch.stack([getattr(each, name) for each in examples]) for name in ("clean", "adversarial"))
+    )
+    widest = max(run.figures.worst_case, key=lambda row: row.success.count)
+    assert widest.changes.global_ssim == pytest.approx(float(similarity.mean()))
+    assert {row["seconds_per_image"] for row in run.timing} == {None}
     assert fp.verify(run, two_switches).ok and fp.write_report(run).exists()
 
 
 def test_a_later_format_is_refused(tmp_path):
-    (tmp_path / "manifest.json").write_text('{"format": 2}')
+    (tmp_path / "manifest.json").write_text('{"format": 3}')
     with pytest.raises(fp.InputError, match="Upgrade"):
         fp.open_run(tmp_path)

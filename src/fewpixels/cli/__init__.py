@@ -6,11 +6,12 @@ from typing import Annotated
 import typer
 
 from fewpixels import __version__
-from fewpixels.cli import attacks, demo, evaluate, export, report, verify
+from fewpixels.cli import attacks, demo, evaluate, export, report, train, verify
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for verb in (demo.demo, evaluate.evaluate, report.report, export.export, verify.verify, attacks.attacks):
     app.command()(verb)
+app.add_typer(train.train, name="train")
 
 
 def _print_version(asked: bool) -> None:
@@ -29,6 +30,7 @@ def _before_any_verb(
 
 
 def main() -> None:
-    # The verbs print findings themselves, beside the figures.
+    # The verbs print findings themselves, beside the figures. Training has only the log.
     logging.getLogger("fewpixels").addHandler(logging.NullHandler())
+    logging.getLogger("fewpixels.training").addHandler(logging.StreamHandler())
     app()

@@ -5,8 +5,14 @@ from fewpixels.cli.output import print_table
 def attacks() -> None:
     """List the attacks, and what each supports."""
     rows = [
-        [name, method.gradients, "a run for each k" if method.sparse else "free, or cut to k", method.summary]
+        [name, method.gradients, _how_k(method), method.summary]
         for name, method in fp.attacks.METHODS.items()
     ]
     print_table(["Name", "Gradients", "k", "Method"], rows)
-    print("Each takes pixels or values, any eps, targets and regions.")
+    print("Each takes pixels or values, any eps and regions. All but fsaa take targets.")
+
+
+def _how_k(method: "fp.attacks.Method") -> str:
+    if method.needs_generator:
+        return "a generator for each k"
+    return "a run for each k" if method.sparse else "free, or cut to k"

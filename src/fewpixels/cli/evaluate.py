@@ -3,61 +3,59 @@ from pathlib import Path
 from typing import Annotated, Any, cast
 
 import typer
-from typer import Argument, Option
+from typer import Option
 
 import fewpixels as fp
 from fewpixels.cli import options
+from fewpixels.cli.options import option
 from fewpixels.cli.output import CHECK_FAILED, print_figures, say, say_warnings, working
 from fewpixels.core.errors import InputError
 
 DEFAULT_KS = "1,2,4,8,16,32,64"
 
 
-def _option(panel: str, text: str, *names: str) -> Any:
-    return Option(*names, help=text, rich_help_panel=panel)
-
-
 def evaluate(
-    model: Annotated[str, Argument(metavar="MODEL", help=options.MODEL_HELP)],
-    data: Annotated[
-        Path, Argument(metavar="DATA", help="Class folders, a CSV, an .npz or a CIFAR-10 batch.")
-    ],
+    model: options.Model,
+    data: options.Data,
     out: Annotated[Path, Option(help="The run folder. Repeat the command to resume it.")],
     k: Annotated[
-        str | None, _option("Threat", f"The most units changed, or 'all'. By default {DEFAULT_KS}.", "--k")
+        str | None, option("Threat", f"The most units changed, or 'all'. By default {DEFAULT_KS}.", "--k")
     ] = None,
-    eps: Annotated[str, _option("Threat", "The largest change of a value in 0..1, such as 10/255.")] = "1",
+    eps: Annotated[
+        str | None, option("Threat", "The largest change of a value, such as 10/255. By default 1.")
+    ] = None,
     unit: Annotated[
-        str, _option("Threat", "What k counts: pixel, or value (one channel of a pixel).")
-    ] = "pixel",
-    target: Annotated[str | None, _option("Threat", "'random', or a class number or name to reach.")] = None,
-    region: Annotated[
-        Path | None, _option("Threat", "A mask image or .npy; only its white part may change.")
+        str | None, option("Threat", "What k counts: pixel (the default), or value (one channel of a pixel).")
     ] = None,
+    target: Annotated[str | None, option("Threat", "'random', or a class number or name to reach.")] = None,
+    region: options.Region = None,
     attack: Annotated[
-        list[str] | None, _option("Search", "See `fewpixels attacks`; may repeat. By default auto.")
+        list[str] | None, option("Search", "See `fewpixels attacks`; may repeat. By default auto.")
     ] = None,
-    passes: Annotated[int, _option("Search", "The most passes for each image, attack and k.")] = 2000,
-    seed: Annotated[int, _option("Search", "For the search, --limit and random targets.")] = 0,
+    generator: Annotated[
+        Path | None,
+        option("Search", "From `train generator`, for fsaa. It sets the default k, eps and unit."),
+    ] = None,
+    passes: Annotated[int, option("Search", "The most passes for each image, attack and k.")] = 2000,
+    seed: Annotated[int, option("Search", "For the search, --limit and random targets.")] = 0,
     tuning: Annotated[
-        str, _option("Search", "The search's copy: auto, float32, bfloat16, compiled or off.")
+        str, option("Search", "The search's copy: auto, float32, bfloat16, compiled or off.")
     ] = "auto",
-    shard_size: Annotated[int | None, _option("Search", "Images searched and saved together.")] = None,
+    shard_size: Annotated[int | None, option("Search", "Images searched and saved together.")] = None,
     weights: options.Weights = None,
     mean: options.Mean = None,
     std: options.Std = None,
-    size: Annotated[str | None, _option("Data", "The model's input: 224, or HEIGHTxWIDTH.")] = None,
-    fit: Annotated[str | None, _option("Data", "resize, crop (the centre, unscaled) or resize-crop.")] = None,
-    channels: Annotated[int | None, _option("Data", "Convert images to grey (1) or RGB (3).")] = None,
-    classes: Annotated[
-        str | None, _option("Data", "Names in the model's order: a,b,c or a file of lines.")
-    ] = None,
+    size: options.Size = None,
+    fit: options.Fit = None,
+    channels: options.Channels = None,
+    classes: options.Classes = None,
+    scale: options.Scale = None,
+    split: options.Split = None,
+    depression: options.Depression = None,
     limit: Annotated[
-        int | None, _option("Data", "Attack a seeded sample of so many, across all classes.")
+        int | None, option("Data", "Attack a seeded sample of so many, across all classes.")
     ] = None,
-    allow_low_accuracy: Annotated[
-        bool, _option("Data", "Go on if clean accuracy is near chance.", "--allow-low-accuracy")
-    ] = False,
+    allow_low_accuracy: options.AllowLowAccuracy = False,
     device: options.Device = "auto",
     fail_under: Annotated[
         float | None,
@@ -71,23 +69,19 @@ def evaluate(
     with working():
         if fail_under is not None and target is not None:
             raise InputError("--fail-under gates robust accuracy, which a targeted run does not give.")
-        names = attack or ["auto"]
-        ks = options.parse_ks(k) if k is not None else _default_ks(names)
-        budgets = [fp.Budget(each, reach, cast(Any, unit)) for reach in _parse_eps(eps) for each in ks]
-        methods = [fp.attacks.resolve(name) for name in names]
-        classifier = fp.load_model(
-            model,
-            weights=weights,
-            mean=options.parse_optional_numbers(mean, "--mean"),
-            std=options.parse_optional_numbers(std, "--std"),
-        )
-        side = None if size is None else options.parse_size(size)
-        images = fp.load_data(
-            data, classifier, size=side, fit=cast(Any, fit), channels=channels, classes=classes
-        )
+        names = attack or ["auto" if generator is None else "fsaa"]
+        if generator is not None and "fsaa" not in names:
+            raise InputError("--generator is for fsaa. Add --attack fsaa, or leave it out.")
+        trained = None if generator is None else fp.attacks.FSAA(generator)
+        usual = fp.Budget() if trained is None else trained.budget
+        ks = options.parse_ks(k) if k is not None else [usual.k] if trained else _default_ks(names)
+        reaches = [usual.eps] if eps is None else options.parse_eps(eps)
+        budgets = [fp.Budget(each, reach, cast(Any, unit or usual.unit)) for reach in reaches for each in ks]
+        methods = [trained if trained and name == "fsaa" else fp.attacks.resolve(name) for name in names]
+        classifier = options.load_model(model, weights, mean, std)
+        images = options.load_data(data, classifier, size, fit, channels, classes, scale, split, depression)
 
         from fewpixels.data.labels import class_number
-        from fewpixels.data.regions import read_region
 
         run = fp.evaluate(
             classifier,
@@ -98,7 +92,7 @@ def evaluate(
             passes=passes,
             seed=seed,
             targets=target if target is None or target == "random" else class_number(target, images.classes),
-            region=None if region is None else read_region(region),
+            region=region,
             limit=limit,
             tuning=cast(Any, tuning),
             device=device,
@@ -118,13 +112,6 @@ def evaluate(
 def _default_ks(names: list[str]) -> list[int | None]:
     dense = {name for name, method in fp.attacks.METHODS.items() if not method.sparse}
     return [None] if set(names) <= dense else options.parse_ks(DEFAULT_KS)
-
-
-def _parse_eps(text: str) -> list[float]:
-    reaches = options.parse_numbers(text, "--eps")
-    if 0 in reaches:
-        raise InputError(f"--eps must be above 0, and {text!r} holds a 0. Write decimals with a point.")
-    return reaches
 
 
 def _gate(run: "fp.Run", percent: float) -> None:

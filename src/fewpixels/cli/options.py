@@ -3,14 +3,47 @@
 import math
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
+import fewpixels as fp
 from fewpixels.core.errors import InputError
 
-MODEL_HELP = "timm:NAME, torchvision:NAME, file.py:function or module:function."
+if TYPE_CHECKING:
+    from fewpixels.data.dataset import ImageData
+    from fewpixels.models.model import Model as LoadedModel
 
+MODEL_HELP = "timm:NAME, torchvision:NAME, file.py:function, module:function or a file from `train`."
+
+
+def option(panel: str, text: str, *names: str) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel=panel)
+
+
+Model = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
+Data = Annotated[
+    Path, typer.Argument(metavar="DATA", help="Class folders, a CSV, an .npz, CIFAR-10 or raw radar chips.")
+]
+Region = Annotated[
+    str | None,
+    option("Threat", "Where changes may fall: otsu, gabor, box, a mask file or a folder of masks."),
+]
+Size = Annotated[str | None, option("Data", "The model's input: 224, or HEIGHTxWIDTH.")]
+Fit = Annotated[str | None, option("Data", "resize, crop (the centre, unscaled) or resize-crop.")]
+Channels = Annotated[int | None, option("Data", "Convert images to grey (1) or RGB (3).")]
+Classes = Annotated[str | None, option("Data", "Names in the model's order: a,b,c or a file of lines.")]
+Scale = Annotated[
+    str | None,
+    option("Data", "For radar data: peak (the default), gain:FACTOR, quarter-power, decibel or none."),
+]
+Split = Annotated[
+    str | None, option("Data", "train or test: MSTAR at 17 or 15 degrees, or CIFAR-10's batches.")
+]
+Depression = Annotated[str | None, option("Data", "Keep the raw chips at these angles, such as 15,17.")]
+AllowLowAccuracy = Annotated[
+    bool, option("Data", "Go on if clean accuracy is near chance.", "--allow-low-accuracy")
+]
 RunPath = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
 Device = Annotated[str, typer.Option(help="cpu, cuda, cuda:N or mps; auto takes a GPU if there is one.")]
 Weights = Annotated[
@@ -22,6 +55,31 @@ Mean = Annotated[
 Std = Annotated[
     str | None, typer.Option(help="As --mean, such as 0.229,0.224,0.225.", rich_help_panel="Model")
 ]
+
+
+def load_model(spec: str, weights: Path | None, mean: str | None, std: str | None) -> "LoadedModel":
+    means = None if mean is None else parse_numbers(mean, "--mean")
+    stds = None if std is None else parse_numbers(std, "--std")
+    return fp.load_model(spec, weights=weights, mean=means, std=stds)
+
+
+def load_data(
+    path: Path, model: object, size: str | None, fit: str | None, channels: int | None, classes: str | None,
+    scale: str | None, split: str | None, depression: str | None,
+) -> "ImageData":  # fmt: skip
+    if depression is not None and not re.fullmatch(r"[0-9]{1,2}(\s*,\s*[0-9]{1,2})*", depression.strip()):
+        raise InputError(f"--depression takes whole degrees such as 15,17, not {depression!r}.")
+    return fp.load_data(
+        path,
+        model,
+        size=None if size is None else parse_size(size),
+        fit=cast(Any, fit),
+        channels=channels,
+        classes=classes,
+        scale=scale,
+        split=split,
+        depression=None if depression is None else [int(angle) for angle in depression.split(",")],
+    )
 
 
 def parse_numbers(text: str, option: str) -> list[float]:
@@ -38,10 +96,6 @@ def parse_numbers(text: str, option: str) -> list[float]:
     return numbers
 
 
-def parse_optional_numbers(text: str | None, option: str) -> list[float] | None:
-    return None if text is None else parse_numbers(text, option)
-
-
 def parse_ks(text: str) -> list[int | None]:
     parts = [part.strip().lower() for part in text.split(",")]
     if not all(re.fullmatch(r"[0-9]{1,12}|all|none", part) for part in parts):
@@ -54,3 +108,10 @@ def parse_size(text: str) -> tuple[int, int]:
     if match is None:
         raise InputError(f"--size takes one side or HEIGHTxWIDTH, such as 224 or 96x128, not {text!r}.")
     return int(match[1]), int(match[2] or match[1])
+
+
+def parse_eps(text: str) -> list[float]:
+    reaches = parse_numbers(text, "--eps")
+    if 0 in reaches:
+        raise InputError(f"--eps must be above 0, and {text!r} holds a 0. Write decimals with a point.")
+    return reaches

@@ -10,6 +10,7 @@ import typer
 from fewpixels.core.errors import RAISED_BY_MODEL, InputError, one_line
 
 if TYPE_CHECKING:
+    from fewpixels.report.tables import Table
     from fewpixels.runs.run import Run
 
 CHECK_FAILED = 1
@@ -60,11 +61,22 @@ def print_figures(run: "Run") -> None:
 
     print(clean_line(run.figures))
     for table in tables(run.figures):
-        print(f"\n{table.title}")
-        print_table(table.header, table.rows)
-        print(table.note, flush=True)
+        print()
+        _print(table)
 
 
 def say_warnings(run: "Run") -> None:
     for warning in run.warnings:
         say(f"Warning: {warning}")
+
+
+def print_confusion(title: str, pairs: list[list[int]], classes: list[str] | None) -> None:
+    from fewpixels.report.tables import confusion_table
+
+    _print(confusion_table(title, pairs, classes))
+
+
+def _print(table: "Table") -> None:
+    print(table.title)
+    print_table(table.header, table.rows)
+    print(table.note, flush=True)

@@ -29,10 +29,7 @@ def verify(
     with working():
         opened, classifier = fp.open_run(run), None
         if model is not None:
-            means, stds = (
-                options.parse_optional_numbers(*pair) for pair in ((mean, "--mean"), (std, "--std"))
-            )
-            classifier = fp.load_model(model, weights=weights, mean=means, std=stds)
+            classifier = options.load_model(model, weights, mean, std)
         elif weights or mean or std:
             raise InputError("--weights, --mean and --std go with --model.")
         outcome = fp.verify(opened, classifier, trust=trust, device=device)

@@ -103,3 +103,8 @@ class Budget:
     def allows(self, clean: Tensor, changed: Tensor, region: Tensor | None = None) -> Tensor:
         """Per image, on the CPU: whether it breaks no rule."""
         return ~torch.stack(list(self.breaches(clean, changed, region).values())).any(0)
+
+
+def check_budget(budget: object) -> None:
+    if not isinstance(budget, Budget):
+        raise InputError(f"A budget is made with fp.Budget(k, eps, unit); {budget!r} is not one.")

@@ -24,6 +24,7 @@ class Code(StrEnum):
     NO_ROOM = "no-room"
     NOT_SEARCHED = "not-searched"
     DENSE_METHOD_CUT = "dense-method-cut"
+    GENERATOR_MISMATCH = "generator-mismatch"
     NEAR_CHANCE = "near-chance"
     UNLABELLED = "unlabelled"
 
@@ -91,6 +92,11 @@ _TEXTS: dict[Code, tuple[str, str | None]] = {
     Code.DENSE_METHOD_CUT: (
         "A dense method was cut to k, which makes a weak sparse attack, so robustness may be overstated.",
         "Leave k free for this method, or use 'auto'.",
+    ),
+    Code.GENERATOR_MISMATCH: (
+        "The generator was trained for another k, eps, unit or image size, which makes it weaker, so "
+        "robustness may be overstated.",
+        "Train a generator for each budget.",
     ),
     Code.NEAR_CHANCE: (
         "Clean accuracy is near chance.",

@@ -83,3 +83,15 @@ def to_levels(images: Tensor) -> Tensor:
 def on_grid(images: Tensor) -> Tensor:
     """Per image: whether every value is a multiple of 1/255."""
     return (images * LEVELS - to_levels(images)).abs().flatten(1).amax(1) <= GRID_TOLERANCE
+
+
+def packed(images: Tensor) -> Tensor:
+    """As uint8, where that loses nothing."""
+    small = to_uint8(images)
+    return small if images.dtype == torch.float32 and torch.equal(small / LEVELS, images) else images
+
+
+def rounded(values: Tensor, clean: Tensor, grid: Tensor) -> Tensor:
+    """On the 8-bit grid where `grid` says so. A value that rounds to the clean one stays bit-identical."""
+    levels = to_levels(values)
+    return torch.where(grid, torch.where(levels == to_levels(clean), clean, from_levels(levels)), values)

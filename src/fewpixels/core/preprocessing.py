@@ -1,7 +1,7 @@
 """How a stored image becomes the model's input."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -10,6 +10,7 @@ from PIL import Image
 
 from fewpixels.core.errors import InputError, whole_number
 from fewpixels.core.images import check_size
+from fewpixels.core.scaling import canonical_scale, scaled
 
 Fit = Literal["resize", "crop", "resize-crop"]
 Size = int | tuple[int, int]
@@ -21,7 +22,7 @@ class Preprocessing:
 
     `resize` stretches to `size`. `crop` cuts out the centre and does not resample. `resize-crop` scales
     the shorter side to `size / crop_fraction` and then cuts out the centre, as ImageNet models expect.
-    With no `size` or `channels`, images stay as stored.
+    With no `size` or `channels`, images stay as stored. `scale` comes first, and maps magnitudes to [0, 1].
     """
 
     size: tuple[int, int] | None = None
@@ -29,10 +30,13 @@ class Preprocessing:
     channels: int | None = None
     crop_fraction: float = 1.0
     interpolation: str = "bilinear"
+    scale: str | None = None
 
     def __post_init__(self) -> None:
         if self.size is not None:
             object.__setattr__(self, "size", height_and_width(self.size))
+        if self.scale is not None:
+            object.__setattr__(self, "scale", canonical_scale(self.scale))
         if self.fit not in get_args(Fit):
             raise InputError(f"fit must be one of {', '.join(get_args(Fit))}, not {self.fit!r}.")
         if self.channels is not None:
@@ -43,8 +47,10 @@ class Preprocessing:
             raise InputError(f"Pillow has no interpolation named {self.interpolation!r}.")
 
     def apply(self, pixels: NDArray[Any]) -> NDArray[Any]:
-        """Map C x H x W to C x H x W, in the same bit depth."""
-        pixels = self._convert(pixels)
+        """Map C x H x W to C x H x W, in the same bit depth unless it is scaled."""
+        if self.scale is None and pixels.dtype.kind == "c":
+            raise InputError("Complex values need a scale, such as 'peak'.")
+        pixels = self._convert(pixels if self.scale is None else scaled(pixels, self.scale))
         if self.size is None:
             return pixels
         height, width = self.size
@@ -59,6 +65,11 @@ class Preprocessing:
         # ImageNet pipelines round the offset to the nearest even half; a plain crop rounds it down.
         top, left = (gap // 2 if self.fit == "crop" else round(gap / 2) for gap in spare)
         return pixels[:, top : top + height, left : left + width]
+
+    def carry(self, mask: NDArray[Any]) -> NDArray[Any]:
+        """Take a bool H x W mask through the same resize and crop. A pixel is in if its centre is."""
+        geometry = replace(self, channels=None, scale=None, interpolation="nearest")
+        return np.asarray(geometry.apply(mask.astype(np.uint8)[None])[0] > 0)
 
     def _scaled_size(self, size: tuple[int, int], height: int, width: int) -> tuple[int, int]:
         tall, wide = (math.floor(side / self.crop_fraction + 1e-9) for side in size)

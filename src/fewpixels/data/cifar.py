@@ -1,6 +1,8 @@
 """CIFAR-10 batches, in the binary and the Python format."""
 
 import pickle
+from bisect import bisect_right
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +22,30 @@ def is_batch(path: Path) -> bool:
     return path.suffix.lower() == ".bin" or path.name.lower().startswith(("test_batch", "data_batch_"))
 
 
-def test_batch_in(folder: Path) -> Path | None:
-    return next(
-        (folder / name for name in ("test_batch.bin", "test_batch") if (folder / name).is_file()), None
+def batches_in(folder: Path, split: str) -> list[Path]:
+    """The test batch or the training batches, in one of the two formats."""
+    stem = {"test": "test_batch", "train": "data_batch_[0-9]"}.get(split)
+    return (sorted(folder.glob(f"{stem}.bin")) or sorted(folder.glob(stem))) if stem else []
+
+
+def read_batches(paths: list[Path]) -> Stored:
+    parts = [read_batch(path) for path in paths]
+    starts = [0, *accumulate(part.count for part in parts)]
+
+    def locate(row: int) -> tuple[Stored, int]:
+        number = bisect_right(starts, row) - 1
+        return parts[number], row - starts[number]
+
+    def read(row: int) -> NDArray[Any]:
+        part, place = locate(row)
+        return part.read(place)
+
+    def source(row: int) -> str:
+        part, place = locate(row)
+        return part.source(place)
+
+    return Stored(
+        starts[-1], read, source, [label for part in parts for label in part.labels or ()], legend=CLASSES
     )
 
 

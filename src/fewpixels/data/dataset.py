@@ -1,9 +1,10 @@
 """Labelled images that are read one at a time, when asked for."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -14,6 +15,19 @@ from fewpixels.core.images import as_images
 from fewpixels.core.preprocessing import Preprocessing
 
 NO_LABEL = -1
+
+Kind = Literal["raw", "wide", "rendered"]
+"""Radar data that needs a scale; 16-bit or float values that may take one; or pictures that take none."""
+Box = tuple[float, float, float, float]
+"""x0, y0, x1, y1 in the stored image's pixels, both corners included."""
+
+
+@dataclass(frozen=True)
+class ChipHeader:
+    target: str
+    serial: str | None
+    depression: int | None
+    """In whole degrees."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +43,21 @@ class Stored:
     """Further labels that exist, though no image has them."""
     legend: Sequence[str] | None = None
     """What the format itself says that its class numbers mean."""
+    kind: Kind = "rendered"
+    headers: Sequence[ChipHeader] | None = None
+    boxes: Callable[[int], list[Box]] | None = None
+
+    def select(self, rows: Sequence[int]) -> Self:
+        boxes = self.boxes
+        return replace(
+            self,
+            count=len(rows),
+            read=lambda row: self.read(rows[row]),
+            source=lambda row: self.source(rows[row]),
+            labels=self.labels and [self.labels[row] for row in rows],
+            headers=self.headers and [self.headers[row] for row in rows],
+            boxes=None if boxes is None else lambda row: boxes(rows[row]),
+        )
 
 
 @dataclass(frozen=True)
@@ -38,6 +67,8 @@ class DataSource:
     path: str | None
     preprocessing: Preprocessing
     classes: list[str] | None
+    split: str | None = None
+    depression: list[int] | None = None
 
 
 class ImageData(Dataset[tuple[Tensor, int]]):
@@ -50,6 +81,9 @@ class ImageData(Dataset[tuple[Tensor, int]]):
         self.labels = labels
         self.classes = origin.classes
         self.origin = origin
+        self.raw = stored.kind == "raw"
+        self.headers = stored.headers
+        """Class, serial and depression of each raw chip."""
         self.lists_all_classes = lists_all_classes
         """Class numbers are places in `classes`, so they are right only if that lacks none of the model's."""
 
@@ -59,8 +93,14 @@ class ImageData(Dataset[tuple[Tensor, int]]):
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         index = range(len(self))[index]
         pixels = self._stored.read(index)
+        steps = self.origin.preprocessing
+        if steps.scale is None and pixels.dtype.kind == "f" and pixels.min() >= 0 and pixels.max() > 1.01:
+            raise InputError(
+                f"{self.source(index)} reaches {pixels.max():.7g}, but images must lie in [0, 1]. If these "
+                "are radar magnitudes, choose a --scale; if they are 0-255 values, divide by 255."
+            )
         try:
-            image = as_images(self.origin.preprocessing.apply(pixels)[None])[0]
+            image = as_images(steps.apply(pixels)[None])[0]
         except InputError as error:
             raise InputError(f"{self.source(index)}: {error}") from None
         return image.to(torch.float32), NO_LABEL if self.labels is None else int(self.labels[index])
@@ -71,3 +111,28 @@ class ImageData(Dataset[tuple[Tensor, int]]):
     def source(self, index: int) -> str:
         """The image's file, followed by `#row` if the file holds many."""
         return self._stored.source(index)
+
+    def stored_shape(self, index: int) -> tuple[int, ...]:
+        """C x H x W before preprocessing."""
+        return self._stored.read(index).shape
+
+    def with_preprocessing(self, steps: Preprocessing) -> Self:
+        origin = replace(self.origin, preprocessing=steps)
+        return type(self)(self._stored, self.labels, origin, self.lists_all_classes)
+
+    def box_mask(self, index: int) -> NDArray[Any]:
+        """Bool H x W: the image's boxes, carried through its resize and crop."""
+        if self._stored.boxes is None:
+            raise InputError("The data has no boxes. They come from a CSV with the columns x0, y0, x1, y1.")
+        _, height, width = self.stored_shape(index)
+        mask = np.zeros((height, width), bool)
+        for box in self._stored.boxes(index):
+            left, top, right, bottom = map(round, box)
+            # One past the edge is how other tools write a box that touches it.
+            if not (0 <= left <= right <= width and 0 <= top <= bottom <= height):
+                raise InputError(
+                    f"{self.source(index)} is {width} wide and {height} high, so ({left}, {top}) to "
+                    f"({right}, {bottom}) is not a box in it. Give both corners, in the stored file's pixels."
+                )
+            mask[top : bottom + 1, left : right + 1] = True
+        return self.origin.preprocessing.carry(mask)

@@ -1,22 +1,32 @@
-"""A folder of class folders, or a plain folder of unlabelled images."""
+"""A folder of class folders, a plain folder of unlabelled images, or any tree of raw radar chips."""
 
 import os
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 from fewpixels.core.errors import InputError
+from fewpixels.data.chips import chips_among, named_like_a_chip
 from fewpixels.data.dataset import Stored
-from fewpixels.data.image_files import SUFFIXES, stored_files
+from fewpixels.data.image_files import SUFFIXES, read_image, stored_files
 
 _SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation"}
 
 
-def read_folder(root: Path, channels: int | None) -> Stored:
+def read_folder(root: Path, channels: int | None, raw: bool | None = None) -> Stored:
+    """Where chips lie beside pictures, `raw` says which are wanted."""
     entries = [
         entry for entry in sorted(root.iterdir(), key=lambda path: path.name) if not _is_litter(entry.name)
     ]
     loose = [entry for entry in entries if entry.suffix.lower() in SUFFIXES and not entry.is_dir()]
-    by_class = {entry.name: _images_under(entry) for entry in entries if entry.is_dir()}
+    under = {entry.name: files_under(entry) if entry.is_dir() else [entry] for entry in entries}
+    if raw is not False and (chips := _chips_in(root, [*chain(*under.values())], raw)):
+        return stored_files(chips, None, channels)
+    by_class = {
+        entry.name: [file for file in under[entry.name] if file.suffix.lower() in SUFFIXES]
+        for entry in entries
+        if entry.is_dir()
+    }
     # A run folder that was put beside the classes is not one of them.
     by_class = {
         name: files
@@ -26,7 +36,10 @@ def read_folder(root: Path, channels: int | None) -> Stored:
     filled = [name for name, files in by_class.items() if files]
     if not filled:
         if not loose:
-            raise InputError(f"{root} holds no images ({', '.join(sorted(SUFFIXES))}).")
+            # Where every chip is damaged, none was recognised.
+            for file in filter(named_like_a_chip, chain(*under.values())):
+                read_image(file)
+            raise InputError(f"{root} holds no images ({', '.join(sorted(SUFFIXES))}) or radar chips.")
         return stored_files(loose, None, channels)
     if loose:
         raise InputError(
@@ -42,11 +55,30 @@ def read_folder(root: Path, channels: int | None) -> Stored:
     return replace(stored, classes=list(by_class))
 
 
+def _chips_in(root: Path, files: list[Path], raw: bool | None) -> list[Path]:
+    pictures = [file for file in files if file.suffix.lower() in SUFFIXES]
+    chips = chips_among([file for file in files if file.suffix.lower() not in SUFFIXES])
+    if not chips:
+        return []
+    stems = {file.with_suffix("") for file in chips} | set(chips)
+    if stray := [file for file in pictures if file.with_suffix("") not in stems]:
+        raise InputError(
+            f"{root} holds both raw chips, such as {chips[0].name}, and other images, such as "
+            f"{stray[0].name}. Keep them in separate folders, or pass --scale none for the images alone."
+        )
+    # MSTAR comes with a JPEG preview beside each chip.
+    if pictures and not raw:
+        previewed = {file.with_suffix("") for file in pictures}
+        if all(chip in previewed or chip.with_suffix("") in previewed for chip in chips):
+            return []
+    return chips
+
+
 def _is_litter(name: str) -> bool:
     return name.startswith(".") or name in ("__MACOSX", "__pycache__", "@eaDir")
 
 
-def _images_under(folder: Path) -> list[Path]:
+def files_under(folder: Path) -> list[Path]:
     def refuse(error: OSError) -> None:
         raise InputError(f"{error.filename} cannot be listed: {error.strerror}.")
 
@@ -59,4 +91,4 @@ def _images_under(folder: Path) -> list[Path]:
         seen.add(real)
         children[:] = sorted(name for name in children if not _is_litter(name))
         files += [Path(parent, name) for name in sorted(names) if not _is_litter(name)]
-    return [file for file in files if file.suffix.lower() in SUFFIXES]
+    return files

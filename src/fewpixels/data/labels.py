@@ -56,6 +56,10 @@ def class_number(name: str, classes: Sequence[str] | None) -> int:
     return int(float(name)) if _is_number(name) else _look_up([name], classes or ())[name]
 
 
+def class_name(number: int, classes: Sequence[str] | None) -> str:
+    return classes[number].partition(",")[0] if classes and 0 <= number < len(classes) else f"class {number}"
+
+
 def _refuse_mixed(names: Sequence[str]) -> None:
     """One mistyped label would shift every class after it."""
     if all(_NUMERAL.fullmatch(name) or name == "nan" for name in names):
@@ -78,6 +82,11 @@ def _plain(name: str) -> str:
     return re.sub(r"[\s_]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip(" .,;")
 
 
+def _unspaced(name: str) -> str:
+    """Copies of MSTAR spell one class ZSU234, ZSU_23_4 and ZSU-23-4."""
+    return re.sub(r"(?<=\w)[ -](?=\w)", "", _plain(name))
+
+
 def _is_number(name: str) -> bool:
     return bool(_NUMERAL.fullmatch(name)) and float(name).is_integer()
 
@@ -86,15 +95,17 @@ def _look_up(names: Sequence[str], classes: Sequence[str]) -> dict[str, int]:
     """A class may go by several names, as in 'tench, Tinca tinca', and ImageNet's also by WordNet id."""
     exact: dict[str, set[int]] = {}
     loose: dict[str, set[int]] = {}
+    unspaced: dict[str, set[int]] = {}
     for number, entry in enumerate(classes):
         exact.setdefault(entry, set()).add(number)
         for alias in (entry, *entry.split(",")):
             loose.setdefault(_plain(alias), set()).add(number)
+        unspaced.setdefault(_unspaced(entry), set()).add(number)
     if len(classes) == 1000 and all(_WORDNET_ID.fullmatch(name) for name in names):
         loose |= {name: {number} for number, name in enumerate(_wordnet_ids())}
     numbers = {}
     for name in names:
-        matches = exact.get(name) or loose.get(_plain(name), set())
+        matches = exact.get(name) or loose.get(_plain(name)) or unspaced.get(_unspaced(name), set())
         if len(matches) != 1:
             problem = (
                 f"could be any of the classes {sorted(matches)}" if matches else "is not a class of the model"

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewpixels.core.errors import InputError, blamed_on
-from fewpixels.data.dataset import Stored
+from fewpixels.data.dataset import Kind, Stored
 
 IMAGE_KEYS = ("images", "x", "x_test", "test_images", "data", "imgs", "image", "arr_0")
 LABEL_KEYS = ("labels", "y", "y_test", "test_labels", "targets", "label", "target", "arr_1")
@@ -43,7 +43,10 @@ def read_npz(path: Path, channels: int | None) -> Stored:
         pixels = rows.read(row)
         return pixels.transpose(2, 0, 1) if last else pixels.reshape(-1, *pixels.shape[-2:])
 
-    return Stored(rows.shape[0], read, lambda row: f"{path}#{row}", None if labels is None else column)
+    kind: Kind = "raw" if rows.dtype.kind == "c" else "rendered" if rows.dtype == np.uint8 else "wide"
+    return Stored(
+        rows.shape[0], read, lambda row: f"{path}#{row}", None if labels is None else column, kind=kind
+    )
 
 
 def _channels_last(first: int, last: int, channels: int | None) -> bool:
@@ -87,15 +90,15 @@ class _Rows:
                 if version == (1, 0)
                 else np.lib.format.read_array_header_2_0
             )
-            self.shape, self._fortran, self._dtype = header(member)
-            if self._dtype.kind not in "uif":
-                raise InputError(f"{path}: the images must be one array of numbers, not of {self._dtype}.")
+            self.shape, self._fortran, self.dtype = header(member)
+            if self.dtype.kind not in "uifc":
+                raise InputError(f"{path}: the images must be one array of numbers, not of {self.dtype}.")
             shutil.copyfileobj(member, self._file)
         self._file.flush()
-        if self._file.tell() != self._dtype.itemsize * np.prod(self.shape, dtype=object):
+        if self._file.tell() != self.dtype.itemsize * np.prod(self.shape, dtype=object):
             raise InputError(f"{path} is damaged: its images do not fill the shape {self.shape}.")
 
     def read(self, row: int) -> NDArray[Any]:
         # Mapped anew each time, so that the rows read so far do not stay in memory.
-        whole = np.memmap(self._file, self._dtype, "r", shape=self.shape, order="F" if self._fortran else "C")
-        return np.array(whole[row], dtype=self._dtype.newbyteorder("="))
+        whole = np.memmap(self._file, self.dtype, "r", shape=self.shape, order="F" if self._fortran else "C")
+        return np.array(whole[row], dtype=self.dtype.newbyteorder("="))

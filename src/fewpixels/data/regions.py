@@ -1,19 +1,60 @@
-"""Regions stored in files."""
+"""Where changes may fall: a fixed mask, a mask or boxes for each image, or a segmentation."""
 
+from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from PIL import Image, UnidentifiedImageError
 from torch import Tensor
 
+from fewpixels.core.batch import as_region
 from fewpixels.core.errors import InputError, blamed_on
-from fewpixels.data.image_files import read_image
+from fewpixels.core.files import hash_of
+from fewpixels.core.scaling import linear
+from fewpixels.data.dataset import ImageData
+from fewpixels.data.folders import files_under
+from fewpixels.data.image_files import SUFFIXES, read_image
+from fewpixels.data.segmentation import SEGMENTERS, segment
+from fewpixels.data.selection import Selection
 
 
-def read_region(path: Path) -> Tensor:
-    """A black and white image or an .npy, of the size of the model's input. Non-zero may change."""
+@dataclass(frozen=True)
+class Regions:
+    identity: str
+    """What a run records: a method's name, or a hash of the masks."""
+    masks: Callable[[Tensor, Tensor], Tensor]
+    """From places in the data, and the images there, to bool N x 1 x H x W."""
+
+
+def as_regions(region: Any, images: Selection) -> Regions | None:
+    """Accepts None, "otsu", "gabor", "box", a mask file, a folder of masks, or a bool array."""
+    if region is None:
+        return None
+    if isinstance(region, str) and (name := region.lower()) in SEGMENTERS:
+        # In decibels the shadow stands out from the clutter more than the target does.
+        scale = None if images.files is None else images.files.origin.preprocessing.scale
+        return Regions(name, lambda _, clean: segment(linear(clean, scale), name))
+    if isinstance(region, str) and region.lower() == "box":
+        return _for_each_image("box", _files_of(images, "boxes").box_mask, images)
+    if isinstance(region, str | Path):
+        path = Path(region).expanduser()
+        if not path.exists():
+            raise InputError(f"The region is otsu, gabor, box, a mask file or a folder, not {str(region)!r}.")
+        if path.is_dir():
+            return _for_each_image("masks", _masks_in(path, _files_of(images, "masks"), images.shape), images)
+        region = read_region(path)
+    fixed = as_region(region, images.available, *images.shape[1:])
+    return Regions(hash_of([fixed[:1] if fixed.stride(0) == 0 else fixed]), lambda places, _: fixed[places])
+
+
+def read_region(path: Path) -> NDArray[Any]:
+    """A black and white image or an .npy. Non-zero may change."""
     if path.suffix.lower() == ".npy":
         with blamed_on(f"{path} cannot be read as a region"):
             mask = np.load(path, allow_pickle=False).astype(float)
@@ -24,4 +65,52 @@ def read_region(path: Path) -> Tensor:
                 raise InputError(f"{path} has transparent parts. Draw the region in white on black.")
     if not ((mask == 0) | (mask == mask.max(initial=0))).all():
         raise InputError(f"{path} has shades of grey. A region is black and white; save it as PNG, not JPEG.")
-    return torch.from_numpy(mask != 0)
+    return np.asarray(mask != 0)
+
+
+def _files_of(images: Selection, wanted: str) -> ImageData:
+    if images.files is None:
+        raise InputError(f"Only data from fp.load_data can be matched with {wanted}. Pass a bool array.")
+    return images.files
+
+
+def _for_each_image(kind: str, mask_of: Callable[[int], NDArray[Any]], images: Selection) -> Regions:
+    def read(index: int) -> Tensor:
+        return torch.tensor(mask_of(index))[None]
+
+    # Hashing reads every mask, so a missing one stops the work before it starts.
+    identity = f"{kind}:{hash_of(map(read, images.indices.tolist()))}"
+    return Regions(identity, lambda places, _: torch.stack([read(index) for index in places.tolist()]))
+
+
+def _masks_in(folder: Path, data: ImageData, shape: tuple[int, ...]) -> Callable[[int], NDArray[Any]]:
+    by_stem = defaultdict(list)
+    for file in files_under(folder):
+        if file.suffix.lower() in (*SUFFIXES, ".npy"):
+            by_stem[file.stem].append(file)
+
+    def mask_of(index: int) -> NDArray[Any]:
+        source = Path(data.source(index))
+        found = by_stem.get(source.name) or by_stem.get(source.stem, [])
+        # A mask under another class's folder belongs to another image of the same name.
+        own = [file for file in found if _same_folders(source, file.relative_to(folder))]
+        found = own or [file for file in found if file.parent == folder]
+        if len(found) != 1:
+            raise InputError(
+                f"{folder} has {len(found) or 'no'} masks for {source}. It needs one, named "
+                f"{source.stem}.png, in the same class folder or at the top."
+            )
+        mask, stored = read_region(found[0]), data.stored_shape(index)[1:]
+        if mask.shape not in (stored, shape[1:]):
+            raise InputError(
+                f"{found[0]} is {mask.shape}, but must be as large as its image, {stored}, or as the "
+                f"model's input, {shape[1:]}."
+            )
+        return data.origin.preprocessing.carry(mask) if mask.shape == stored else mask
+
+    return mask_of
+
+
+def _same_folders(source: Path, mask: Path) -> bool:
+    depth = len(mask.parent.parts)
+    return depth > 0 and source.parent.parts[-depth:] == mask.parent.parts

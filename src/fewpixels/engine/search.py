@@ -14,7 +14,7 @@ from fewpixels.core.batch import Batch
 from fewpixels.core.budget import Budget
 from fewpixels.core.errors import BudgetError
 from fewpixels.core.findings import Code
-from fewpixels.core.images import LEVELS, from_levels, on_grid, to_levels
+from fewpixels.core.images import LEVELS, on_grid, rounded
 from fewpixels.core.judge import Judge, lead
 from fewpixels.engine import randomness
 from fewpixels.engine.ledger import Ledger
@@ -262,9 +262,7 @@ class Search:
         inside = values.clamp(lower, upper)
         slack = torch.where(active.grid, 0.99 / LEVELS, 1e-6)
         active.over_budget |= ~((values - inside).abs() <= slack).flatten(1).all(1)
-        levels = to_levels(inside)
-        rounded = torch.where(levels == to_levels(clean), clean, from_levels(levels))
-        admitted = torch.where(active.grid, rounded, inside)
+        admitted = rounded(inside, clean, active.grid)
         if values.shape[2] > self.k:
             active.over_budget |= (admitted != clean).any(1).sum(1) > self.k
         return admitted

@@ -1,47 +1,57 @@
 """`fp.load_model`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from fewpixels.core.errors import InputError
 from fewpixels.engine.isolation import seeded
+from fewpixels.models.architectures import build, canonical_architecture
 from fewpixels.models.code import absolute_spec, from_function
-from fewpixels.models.model import Model, ModelSource, per_channel
+from fewpixels.models.model import Model, ModelSource, Network, per_channel
+from fewpixels.models.model_file import Card, has_card, read_model_file
+from fewpixels.models.weights import load_weights, read_weights
 from fewpixels.models.zoo import from_timm, from_torchvision
 
 ZOOS = {"timm": from_timm, "torchvision": from_torchvision}
 
 
 def load_model(
-    spec: str,
+    spec: str | Path,
     *,
     weights: str | Path | None = None,
     mean: float | Sequence[float] | None = None,
     std: float | Sequence[float] | None = None,
 ) -> Model:
-    """Load `timm:NAME`, `torchvision:NAME`, `file.py:function` or `module:function`.
+    """Load `timm:NAME`, `torchvision:NAME`, `file.py:function`, `module:function` or a trained file.
 
-    A name brings its published weights, preprocessing, standardisation and class names. `weights`, `mean`
-    and `std` override those. The result takes images in [0, 1].
+    A name or a file from `fp.train_classifier` brings its weights, preprocessing, standardisation and class
+    names. `weights`, `mean` and `std` override those. The result takes images in [0, 1].
     """
     spec = str(spec)
-    zoo, colon, name = spec.partition(":")
-    if not colon or not name or Path(spec).is_file():
-        raise InputError(
-            f"{spec} is not a model. Use timm:NAME, torchvision:NAME, file.py:function or module:function, "
-            "and give a checkpoint as its weights."
-        )
+    zoo, _, name = spec.partition(":")
     path = None if weights is None else Path(weights).expanduser().absolute()
     if path is not None and not path.is_file():
         raise InputError(f"{path} does not exist, or is not a file.")
     means, stds = per_channel("mean", mean), per_channel("std", std)
-    spec = spec if zoo in ZOOS else absolute_spec(spec)
     # Building a network draws its initial weights from the caller's generator.
     with seeded(0, torch.device("cpu")):
-        network = ZOOS[zoo](name, path) if zoo in ZOOS else from_function(spec, path)
+        if runs_code(spec):
+            network = from_function(spec := absolute_spec(spec), path)
+            if path is not None and has_card(path):
+                network = _as_trained(network.function, read_model_file(path, "classifier")[0])
+        elif zoo not in ZOOS or not name:
+            if path is not None:
+                raise InputError(f"Weights go with a name or a function, and {spec} is neither.")
+            network = _from_file(Path(spec := str(Path(spec).expanduser().absolute())))
+        elif path is not None and has_card(path):
+            network = _from_file(path, canonical_architecture(spec))
+        else:
+            network = ZOOS[zoo](name, path)
     network = replace(network, mean=means or network.mean, std=stds or network.std)
     widths = {len(values) for values in (network.mean, network.std) if values and len(values) > 1}
     if len(widths | {network.preprocessing.channels or max(widths, default=1)}) > 1:
@@ -52,4 +62,33 @@ def load_model(
 
 
 def runs_code(spec: str) -> bool:
-    return spec.partition(":")[0] not in ZOOS
+    """Whether it is file.py:function or module:function."""
+    place, _, function = spec.rpartition(":")
+    named = bool(place) and function.isidentifier()
+    return named and spec.partition(":")[0] not in ZOOS and not Path(spec).is_file()
+
+
+def _from_file(path: Path, named: str | None = None) -> Network:
+    if not has_card(path):
+        if path.is_file():
+            # It names the cause if the file is cut off, a web page or a Git LFS pointer.
+            read_weights(path)
+        raise InputError(
+            f"{path} is not a model. Use timm:NAME, torchvision:NAME, file.py:function, module:function or a "
+            "file from `fewpixels train`, and give any other checkpoint as the weights of one of those."
+        )
+    card, state = read_model_file(path, "classifier")
+    if card.architecture is None:
+        raise InputError(
+            f"{path} was trained with your own code. Name file.py:function, with this as its weights."
+        )
+    if named and named.partition(".")[0] != card.architecture.partition(".")[0]:
+        raise InputError(f"{path} holds {card.architecture}, not {named}. It is a MODEL by itself.")
+    network = build(str(card.architecture), card.shape, card.outputs)
+    load_weights(network, state, path)
+    return _as_trained(network, card)
+
+
+def _as_trained(function: Callable[[Tensor], Any], card: Card) -> Network:
+    mean, std = (per_channel(name, card.settings.get(name)) for name in ("mean", "std"))
+    return Network(function, card.preprocessing, card.classes, mean, std, card.training)

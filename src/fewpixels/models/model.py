@@ -32,6 +32,8 @@ class Network:
     classes: list[str] | None = None
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None
+    record: dict[str, Any] | None = None
+    """How it was trained, if by fewpixels."""
 
 
 class Model(nn.Module):
@@ -46,6 +48,7 @@ class Model(nn.Module):
         self.preprocessing = network.preprocessing
         self.classes = network.classes
         self.source = source
+        self.record = network.record
         self.standardises = network.mean is not None or network.std is not None
         for name, values in (("mean", network.mean or (0.0,)), ("std", network.std or (1.0,))):
             self.register_buffer(name, torch.tensor(values, dtype=torch.float32).view(1, -1, 1, 1))

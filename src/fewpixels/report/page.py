@@ -6,9 +6,9 @@ from pathlib import Path, PureWindowsPath
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from fewpixels.core.files import write_atomically
 from fewpixels.report.figures import picture, success_chart
 from fewpixels.report.tables import clean_line, tables
-from fewpixels.runs.folder import write_atomically
 from fewpixels.runs.run import Example, Run
 from fewpixels.runs.summary import WORST_CASE
 

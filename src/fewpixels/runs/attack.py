@@ -7,13 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fewpixels.attacks import Attack, SparseRS, resolve
-from fewpixels.core.batch import as_classes, as_region
-from fewpixels.core.budget import Budget
-from fewpixels.core.errors import InputError, whole_number
+from fewpixels.attacks import Attack, SparseRS, check_supported, resolve
+from fewpixels.core.batch import as_classes
+from fewpixels.core.budget import Budget, check_budget
+from fewpixels.core.errors import whole_number
 from fewpixels.core.findings import Code, Finding, listed
 from fewpixels.core.images import as_images, as_tensor, to_uint8
 from fewpixels.core.result import Result
+from fewpixels.data.regions import as_regions
+from fewpixels.data.selection import Selection
 from fewpixels.engine.engine import prepared
 from fewpixels.engine.outputs import Model
 from fewpixels.engine.sizes import group_size
@@ -51,7 +53,7 @@ def attack(
         method: A name from `fp.attacks.names()`, or a settings object.
         passes: The most forward plus backward passes that the search may spend on one image.
         targets: The class to reach: one for all, one per image, or "random".
-        region: Where changes may fall: bool, H x W or N x 1 x H x W.
+        region: Where changes may fall: bool, H x W or N x 1 x H x W; a mask file; "otsu" or "gabor".
         minimize: Spend the passes left after a success on finding a sparser example.
         tuning: "auto", "float32", "bfloat16" or "compiled" for the copy that the search runs on, or "off".
         device: Where to work; by default, where the model is. The caller's model is never moved.
@@ -61,7 +63,8 @@ def attack(
     given = as_tensor(images, "images")
     clean = as_images(given)
     count = len(clean)
-    region = None if region is None else as_region(region, count, *clean.shape[2:])
+    check_supported(chosen, clean.shape[1:], targets is not None)
+    regions = None if region is None else as_regions(region, Selection(clean, None, seed))
 
     with prepared(model, clean, seed, device) as engine:
         labels = None if labels is None else as_classes(labels, "labels", count, engine.classes)
@@ -73,8 +76,8 @@ def attack(
         flagged: Counter[Code] = Counter()
         for first in range(0, count, size):
             rows = slice(first, first + size)
-            goal = part_of(labels, rows), part_of(targets, rows), part_of(region, rows)
-            begun = start(engine, clean[rows], *goal, seed)
+            masks = None if regions is None else regions.masks(torch.arange(count)[rows], clean[rows])
+            begun = start(engine, clean[rows], part_of(labels, rows), part_of(targets, rows), masks, seed)
             ledger = engine.search(
                 tuned, begun.batch, begun.attacked, budget, chosen,
                 fallback=SparseRS(), passes=passes, seed=seed, minimize=minimize,
@@ -113,11 +116,6 @@ def attack(
         diagnostics=diagnostics,
         **columns,
     )
-
-
-def check_budget(budget: object) -> None:
-    if not isinstance(budget, Budget):
-        raise InputError(f"A budget is made with fp.Budget(k, eps, unit); {budget!r} is not one.")
 
 
 def announced(findings: list[Finding]) -> list[Finding]:

@@ -13,35 +13,27 @@ import torch
 from torch import Tensor
 
 from fewpixels import __version__
-from fewpixels.attacks import Attack, name_of, resolve
-from fewpixels.core.batch import as_classes, as_region
-from fewpixels.core.budget import Budget
+from fewpixels.attacks import Attack, check_supported, name_of, resolve
+from fewpixels.core.budget import Budget, check_budget
 from fewpixels.core.errors import InputError, whole_number
-from fewpixels.core.findings import Code, Finding
+from fewpixels.core.files import hash_of, write_atomically
+from fewpixels.core.findings import Code
+from fewpixels.core.progress import Bars
+from fewpixels.data.label_check import check_labels
+from fewpixels.data.regions import as_regions
+from fewpixels.data.selection import Selection
 from fewpixels.engine.engine import Engine, prepared
 from fewpixels.engine.health import PROBE_IMAGES
 from fewpixels.engine.outputs import Model
 from fewpixels.engine.sizes import group_size
 from fewpixels.engine.tuning import Recipe, Tuning, recipes_for, tune
-from fewpixels.metrics.rates import Rate, near_chance, surely_near_chance
 from fewpixels.models.model import ModelSource
-from fewpixels.runs.attack import DEFAULT_PASSES, announced, check_budget
-from fewpixels.runs.folder import SUMMARY, RunFolder, write_atomically
+from fewpixels.runs.attack import DEFAULT_PASSES, announced
+from fewpixels.runs.folder import SUMMARY, TIMING, RunFolder
 from fewpixels.runs.goals import Targets, as_targets
-from fewpixels.runs.images import RunImages, sample_across_classes
-from fewpixels.runs.manifest import (
-    DataRecord,
-    Manifest,
-    ModelRecord,
-    Settings,
-    hash_of,
-    settings_of,
-)
-from fewpixels.runs.progress import Bars
+from fewpixels.runs.manifest import DataRecord, Manifest, ModelRecord, Settings, settings_of
 from fewpixels.runs.run import Run
 from fewpixels.runs.work import Work
-
-CLEAN_CHECK_IMAGES = 100
 
 
 @torch.inference_mode(False)
@@ -69,6 +61,7 @@ def evaluate(
         data: A Dataset of (image, label), a pair (images, labels), or unlabelled images.
         method: One attack or several. The worst case over them is always reported too.
         passes: The most per image, attack and budget.
+        region: Also "box", for the boxes of a CSV, or a folder with a mask for each image.
         limit: Attack only a seeded sample, drawn across all classes.
         shard_size: Images searched and saved together; by default set by their size and the device.
         allow_low_accuracy: Go on even if clean accuracy is near chance.
@@ -78,21 +71,23 @@ def evaluate(
     shard_size = None if shard_size is None else whole_number("shard_size", shard_size)
     folder = RunFolder(Path(out).expanduser())
     folder.check_usable()
-    images = RunImages(data, limit, seed)
-    region = None if region is None else as_region(region, images.available, *images.shape[1:])
+    images = Selection(data, limit, seed)
+    for attack in attacks.values():
+        check_supported(attack, images.shape, targets is not None)
+    regions = as_regions(region, images)
     probe = images.read(images.indices[:PROBE_IMAGES].tolist())[0]
 
     with prepared(model, probe, seed, device) as engine, Bars(progress) as bars:
         targets = as_targets(targets, images.available, engine.classes)
         data_hash, labels = images.scan(bars.add("Reading images", len(images)))
-        codes = engine.health.codes | _check_labels(engine, images, labels, allow_low_accuracy)
+        codes = engine.health.codes | check_labels(engine, images, labels, allow_low_accuracy)
         settings = Settings(
             budgets=ladder,
             attacks={name: settings_of(attack) for name, attack in attacks.items()},
             passes=passes,
             seed=seed,
             targets=_describe(targets),
-            region=None if region is None else hash_of([region[:1] if region.stride(0) == 0 else region]),
+            region=None if regions is None else regions.identity,
             limit=len(images) if len(images) < images.available else None,
             tuning=tuning,
         )
@@ -110,10 +105,11 @@ def evaluate(
                 if not folder.started:
                     folder.write_manifest(manifest := replace(manifest, recipe=tuned.recipe))
                 _check_repeatable(folder, manifest, tuned.recipe)
-                work = Work(manifest, engine, tuned, list(attacks.values()), images, targets, region)
+                work = Work(manifest, engine, tuned, list(attacks.values()), images, targets, regions)
                 _fill(folder, work, missing, bars)
             run = Run(folder.path)
-            write_atomically(folder.path / SUMMARY, json.dumps(run.summary, indent=1).encode() + b"\n")
+            for name, content in ((TIMING, run.timing), (SUMMARY, run.summary)):
+                write_atomically(folder.path / name, json.dumps(content, indent=1).encode() + b"\n")
     announced(run.figures.findings)
     return run
 
@@ -162,38 +158,11 @@ def _describe(targets: Targets) -> str | None:
     return str(int(targets[0])) if (targets == targets[0]).all() else hash_of([targets])
 
 
-def _check_labels(
-    engine: Engine, images: RunImages, labels: Tensor | None, allow_low_accuracy: bool
-) -> set[Code]:
-    """Stop before the long work if the labels do not match the model."""
-    files = images.files
-    if files is not None and files.lists_all_classes and len(files.classes or ()) != engine.classes:
-        raise InputError(
-            f"The data names {len(files.classes or ())} classes and the model has {engine.classes}, so the "
-            "names cannot be numbered. List all the model's classes in order, with --classes."
-        )
-    if labels is None:
-        return {Code.UNLABELLED}
-    as_classes(labels, "The labels", len(labels), engine.classes)
-    sample = sample_across_classes(labels, min(CLEAN_CHECK_IMAGES, len(labels)), 0)
-    right = 0
-    for part in images.indices[sample].split(engine.health.classifier.chunks.size):
-        clean, truth = (tensor.to(engine.device) for tensor in images.read(part.tolist()))
-        right += int(engine.judge.classify_clean(clean, truth)[1].sum())
-    accuracy = Rate(right, len(sample))
-    if surely_near_chance(accuracy, engine.classes) and not allow_low_accuracy:
-        raise InputError(
-            f"Clean accuracy is near chance: {right} of {len(sample)} right, with {engine.classes} classes. "
-            f"{Finding(Code.NEAR_CHANCE).remedy} To go on anyway, pass --allow-low-accuracy."
-        )
-    return {Code.NEAR_CHANCE} if near_chance(accuracy, engine.classes) else set()
-
-
 def _manifest(
     settings: Settings,
     model: Model,
     engine: Engine,
-    images: RunImages,
+    images: Selection,
     data_hash: str,
     codes: set[Code],
     size: int,

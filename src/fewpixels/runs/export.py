@@ -6,9 +6,9 @@ import re
 from pathlib import Path, PureWindowsPath
 
 from fewpixels.core.errors import InputError
+from fewpixels.core.files import write_atomically
 from fewpixels.core.images import on_grid, to_uint8
 from fewpixels.data.image_files import write_image
-from fewpixels.runs.folder import write_atomically
 from fewpixels.runs.run import Run
 
 COLUMNS = ("file", "source", "index", "label", "predicted", "target", "changed", "unit", "attack")

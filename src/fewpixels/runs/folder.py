@@ -1,6 +1,5 @@
 """The run folder on disk. A file is either absent or whole, whenever the process dies."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,25 +8,14 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from fewpixels.core.errors import InputError, blamed_on
+from fewpixels.core.files import unfinished, write_atomically
 from fewpixels.runs.manifest import Manifest
 from fewpixels.runs.shard import Shard
 
 MANIFEST = "manifest.json"
 SUMMARY = "summary.json"
+TIMING = "timing.json"
 _LOCK = ".lock"
-
-
-def write_atomically(path: Path, content: bytes) -> None:
-    unfinished = _unfinished(path)
-    with unfinished.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    unfinished.replace(path)
-
-
-def _unfinished(path: Path) -> Path:
-    return path.with_name(f".{path.name}.unfinished")
 
 
 @dataclass(frozen=True)
@@ -42,7 +30,7 @@ class RunFolder:
         """Refuse anything that is neither empty nor a run."""
         if not self.path.exists() or self.started:
             return
-        ours = {_LOCK, _unfinished(self.path / MANIFEST).name}
+        ours = {_LOCK, unfinished(self.path / MANIFEST).name}
         if not self.path.is_dir() or any(entry.name not in ours for entry in self.path.iterdir()):
             raise InputError(f"{self.path} is neither an empty folder nor a run. Choose another place.")
 

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterable
 from dataclasses import asdict, dataclass, fields, is_dataclass
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from fewpixels.core.budget import Budget
 from fewpixels.core.errors import InputError
+from fewpixels.core.files import hash_of
 from fewpixels.core.findings import Code
 from fewpixels.core.preprocessing import Preprocessing
 from fewpixels.data.dataset import DataSource
@@ -19,7 +19,7 @@ from fewpixels.engine.health import agree
 from fewpixels.engine.tuning import Recipe
 from fewpixels.models.model import ModelSource
 
-FORMAT = 1
+FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Settings:
     targets: str | None
     """A class number, "random", or the hash of one target per image."""
     region: str | None
-    """Its hash."""
+    """The name "otsu" or "gabor", or a hash of the masks."""
     limit: int | None
     tuning: str
 
@@ -88,7 +88,7 @@ class Manifest:
     @staticmethod
     def from_json(text: str) -> "Manifest":
         stored = json.loads(text)
-        if stored["format"] != FORMAT:
+        if stored["format"] not in range(1, FORMAT + 1):
             raise InputError(f"The run has format {stored['format']!r}. Upgrade fewpixels to open it.")
         settings, model, data = stored["settings"], stored["model"], stored["data"]
         source = data["source"] and DataSource(
@@ -116,15 +116,6 @@ class Manifest:
         if not found and not _same_fingerprint(self.model.fingerprint, other.model.fingerprint):
             found.append("model outputs")
         return found
-
-
-def hash_of(tensors: Iterable[Tensor]) -> str:
-    digest = hashlib.sha256()
-    for tensor in tensors:
-        plain = (tensor.dequantize() if tensor.is_quantized else tensor.to_dense()).detach().cpu()
-        digest.update(f"{plain.dtype}{tuple(plain.shape)}".encode())
-        digest.update(plain.flatten().contiguous().view(torch.uint8).numpy().data)
-    return digest.hexdigest()
 
 
 def _same_fingerprint(first: list[list[float]] | None, second: list[list[float]] | None) -> bool:

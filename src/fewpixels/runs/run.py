@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fewpixels.data.labels import class_name
 from fewpixels.runs.folder import RunFolder
 from fewpixels.runs.shard import Shard
 from fewpixels.runs.summary import Summary, summarise
@@ -52,6 +53,15 @@ class Run:
         return self.figures.to_dict()
 
     @property
+    def timing(self) -> list[dict[str, Any]]:
+        """The same as timing.json. It is kept out of the summary, which repeats exactly."""
+        keys = ("attack", "k", "eps", "unit")
+        return [
+            {key: row.to_dict()[key] for key in keys} | {"seconds_per_image": row.seconds}
+            for row in self.figures.rows
+        ]
+
+    @property
     def warnings(self) -> list[str]:
         return self.figures.warnings
 
@@ -63,8 +73,7 @@ class Run:
         )
 
     def class_name(self, number: int) -> str:
-        names = self.manifest.data.class_names or []
-        return names[number].partition(",")[0] if 0 <= number < len(names) else f"class {number}"
+        return class_name(number, self.manifest.data.class_names)
 
     def finished_shards(self) -> list[int]:
         return [number for number in range(self.manifest.shards) if self.folder.shard_path(number).exists()]
@@ -77,10 +86,7 @@ class Run:
         attacks = list(self.manifest.settings.attacks)
         for shard in self.shards():
             changed = shard.example_values if self.unit == "value" else shard.example_pixels
-            by_size = changed.argsort(stable=True)
-            order = by_size[shard.example_row[by_size].argsort(stable=True)]
-            counts = shard.example_row[order].unique_consecutive(return_counts=True)[1]
-            sparsest = order[counts.cumsum(0) - counts]
+            sparsest = shard.sparsest(changed)
             clean, adversarial, _ = shard.rebuild(sparsest)
             for place, example in enumerate(sparsest.tolist()):
                 row = int(shard.example_row[example])

@@ -1,7 +1,7 @@
 """The results for some of a run's images. docs/run-folder.md describes the format."""
 
 import json
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,9 @@ from safetensors.torch import save
 from torch import Tensor
 
 from fewpixels.core.errors import InputError, blamed_on
-from fewpixels.core.images import LEVELS, to_uint8
-from fewpixels.runs.manifest import hash_of
+from fewpixels.core.files import checksum
+from fewpixels.core.images import LEVELS
+from fewpixels.metrics.similarity import global_ssim, windowed_ssim
 
 
 class DamagedShardError(InputError):
@@ -42,6 +43,8 @@ class Shard:
     example_values: Tensor
     example_fits: Tensor
     """examples x budgets: whether the budget allows it."""
+    example_ssim: Tensor
+    """examples x 2: global and windowed."""
 
     # The changed values of one example after another, `example_values` each.
     edit_places: Tensor
@@ -53,12 +56,20 @@ class Shard:
     """Empty if the run has no region."""
 
     notes: dict[str, Any]
-    """`sources`, `findings`, `seconds`, `device` and `threads`."""
+    """`sources`, `findings`, `seconds`, `search_seconds` (attacks x budgets), `device` and `threads`."""
 
     def fooled(self) -> Tensor:
         """Bool, images x attacks x budgets."""
         counts = torch.zeros(self.passes.shape, dtype=torch.long)
         return counts.index_put_((self.example_row, self.example_attack), self.example_fits.long(), True) > 0
+
+    def sparsest(self, changed: Tensor, among: Tensor | None = None) -> Tensor:
+        """For each image with an example in the mask `among`, in order: the one with the least `changed`."""
+        by_size = changed.argsort(stable=True)
+        by_size = by_size if among is None else by_size[among[by_size]]
+        order = by_size[self.example_row[by_size].argsort(stable=True)]
+        counts: Tensor = self.example_row[order].unique_consecutive(return_counts=True)[1]
+        return order[counts.cumsum(0) - counts]
 
     def rebuild(self, examples: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         """The clean images, the adversarial images and the regions of some examples."""
@@ -76,31 +87,33 @@ class Shard:
     def to_bytes(self, identity: str) -> bytes:
         tensors = {name: getattr(self, name).contiguous().clone() for name in _TENSORS}
         notes = json.dumps(self.notes)
-        return save(tensors, {"notes": notes, "sha256": _checksum(tensors, notes, identity)})
+        return save(tensors, {"notes": notes, "sha256": checksum(identity + notes, tensors)})
 
     @staticmethod
     def read(path: Path, identity: str) -> "Shard":
         advice = "Delete it and repeat the command that made the run"
         try:
             with blamed_on(f"{path} is damaged. {advice}"), safe_open(path, "pt") as file:
-                tensors = {name: file.get_tensor(name) for name in _TENSORS}
-                notes, checksum = file.metadata()["notes"], file.metadata()["sha256"]
+                lacking = {"example_ssim"} - set(file.keys())
+                tensors = {name: file.get_tensor(name) for name in _TENSORS if name not in lacking}
+                notes, stated = file.metadata()["notes"], file.metadata()["sha256"]
         except InputError as error:
             raise DamagedShardError(str(error)) from error
-        if checksum != _checksum(tensors, notes, identity):
+        if stated != checksum(identity + notes, tensors):
             raise DamagedShardError(f"{path} was altered, or does not belong to this manifest. {advice}.")
-        return Shard(**tensors, notes=json.loads(notes))
+        shard = Shard(**dict.fromkeys(lacking, torch.zeros(0, 2)) | tensors, notes=json.loads(notes))
+        return _from_format_1(shard) if lacking else shard
+
+
+def similarities(clean: Tensor, changed: Tensor) -> Tensor:
+    return torch.stack([global_ssim(clean, changed), windowed_ssim(clean, changed)], 1)
+
+
+def _from_format_1(shard: Shard) -> Shard:
+    """It stored no SSIM, but has the images."""
+    examples = torch.arange(len(shard.example_row))
+    parts = [similarities(*shard.rebuild(part)[:2]) for part in examples.split(64)]
+    return replace(shard, example_ssim=torch.cat(parts))
 
 
 _TENSORS = [field.name for field in fields(Shard) if field.name != "notes"]
-
-
-def _checksum(tensors: dict[str, Tensor], notes: str, identity: str) -> str:
-    text = torch.frombuffer(bytearray((identity + notes).encode()), dtype=torch.uint8)
-    return hash_of([text, *(tensors[name] for name in sorted(tensors))])
-
-
-def packed(images: Tensor) -> Tensor:
-    """As uint8, where that loses nothing."""
-    small = to_uint8(images)
-    return small if images.dtype == torch.float32 and torch.equal(small / LEVELS, images) else images

@@ -3,7 +3,7 @@
 import statistics
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ import torch
 from fewpixels.core.budget import Budget
 from fewpixels.core.findings import Code, Finding, listed
 from fewpixels.metrics.rates import Rate
+from fewpixels.runs.changes import Changes, ChangeTotals
 from fewpixels.runs.manifest import Manifest
 from fewpixels.runs.shard import Shard
 
@@ -35,6 +36,9 @@ class Row:
     """Right and unbroken, out of all images. None if targeted."""
     passes: int
     relaxed: Relaxed | None
+    changes: Changes
+    seconds: float | None = field(compare=False)
+    """For each image that was searched at this budget, judging included."""
 
     def to_dict(self) -> dict[str, Any]:
         entry: dict[str, Any] = {
@@ -48,6 +52,8 @@ class Row:
             "robust_accuracy": self.robust and self.robust.value,
             "robust_accuracy_interval": self.robust and list(self.robust.interval),
             "passes": self.passes,
+            **asdict(self.changes),
+            "predicted": {str(number): count for number, count in self.changes.predicted.items()},
         }
         if self.relaxed is not None:
             entry["diagnostic_not_within_k"] = {
@@ -67,6 +73,7 @@ class Summary:
     targeted: bool
     rows: list[Row]
     findings: list[Finding]
+    class_names: list[str] | None
 
     @property
     def complete(self) -> bool:
@@ -103,7 +110,16 @@ def summarise(manifest: Manifest, shards: Iterable[Shard]) -> Summary:
     flagged: Counter[Code] = Counter()
     raw_fooled = torch.zeros(len(budgets), dtype=torch.long)
     raw_changed: list[list[int]] = [[] for _ in budgets]
+    changes = ChangeTotals(manifest)
+    seconds, searched = (
+        torch.zeros(len(names) - 1, len(budgets), dtype=torch.float64),
+        torch.zeros_like(passes),
+    )
     for shard in shards:
+        changes.add(shard)
+        # Format 1 has no such times.
+        seconds += torch.tensor(shard.notes.get("search_seconds", torch.nan))
+        searched += torch.cat([shard.passes, shard.passes.sum(1, keepdim=True)], 1).count_nonzero(0)
         images += len(shard.indices)
         correct += int(shard.clean_correct.sum())
         attacked += int(shard.attacked.sum())
@@ -123,6 +139,7 @@ def summarise(manifest: Manifest, shards: Iterable[Shard]) -> Summary:
         Relaxed(Rate(int(count), attacked), statistics.median(changed) if changed else None)
         for count, changed in zip(raw_fooled, raw_changed, strict=True)
     ]
+    each_image = torch.cat([seconds, seconds.sum(0, keepdim=True)]) / searched
     rows = [
         Row(
             attack=name,
@@ -131,6 +148,8 @@ def summarise(manifest: Manifest, shards: Iterable[Shard]) -> Summary:
             robust=None if targeted else Rate(correct - int(fooled[which, place]), images),
             passes=int(passes[which, place]),
             relaxed=relaxed[place] if name == "saif" else None,
+            changes=changes.at(which, place),
+            seconds=float(each_image[which, place]) if each_image[which, place].isfinite() else None,
         )
         for which, name in enumerate(names)
         for place, budget in enumerate(budgets)
@@ -144,4 +163,5 @@ def summarise(manifest: Manifest, shards: Iterable[Shard]) -> Summary:
         targeted,
         rows,
         findings,
+        manifest.data.class_names,
     )

@@ -10,14 +10,14 @@ import torch
 from fewpixels.core.batch import Batch
 from fewpixels.core.budget import Budget
 from fewpixels.core.errors import InputError
+from fewpixels.core.files import hash_of
 from fewpixels.data.loading import load_data
+from fewpixels.data.selection import Selection
 from fewpixels.engine.engine import Engine, prepared
 from fewpixels.engine.outputs import Model
 from fewpixels.models.code import named_before
 from fewpixels.models.loading import load_model, runs_code
 from fewpixels.runs.folder import SUMMARY
-from fewpixels.runs.images import RunImages
-from fewpixels.runs.manifest import hash_of
 from fewpixels.runs.run import Run
 from fewpixels.runs.shard import DamagedShardError, Shard
 
@@ -149,8 +149,11 @@ def _check_data(run: Run, outcome: Verification) -> None:
         )
         return
     try:
-        data = load_data(source.path, preprocessing=source.preprocessing, classes=source.classes)
-        if RunImages(data, settings.limit, settings.seed).scan()[0] != run.manifest.data.sha256:
+        data = load_data(
+            source.path, preprocessing=source.preprocessing, classes=source.classes,
+            split=source.split, depression=source.depression,
+        )  # fmt: skip
+        if Selection(data, settings.limit, settings.seed).scan()[0] != run.manifest.data.sha256:
             outcome.mismatches.append(f"The images or labels in {source.path} have changed since the run.")
     except InputError as error:
         outcome.mismatches.append(f"The data no longer loads: {error}")

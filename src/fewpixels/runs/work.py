@@ -13,14 +13,16 @@ from fewpixels.attacks import Attack, SparseRS
 from fewpixels.core.batch import Batch
 from fewpixels.core.budget import Budget
 from fewpixels.core.findings import Code
+from fewpixels.core.images import packed
+from fewpixels.data.regions import Regions
+from fewpixels.data.selection import Selection
 from fewpixels.engine.engine import Engine
 from fewpixels.engine.isolation import seeded
 from fewpixels.engine.ledger import Ledger
 from fewpixels.engine.tuning import Tuned
 from fewpixels.runs.goals import Targets, part_of, start
-from fewpixels.runs.images import RunImages
 from fewpixels.runs.manifest import Manifest
-from fewpixels.runs.shard import Shard, packed
+from fewpixels.runs.shard import Shard, similarities
 
 
 @dataclass(frozen=True)
@@ -29,10 +31,9 @@ class Work:
     engine: Engine
     tuned: Tuned
     attacks: list[Attack]
-    images: RunImages
+    images: Selection
     targets: Targets
-    region: Tensor | None
-    """Like `targets`, one for each image of the whole data."""
+    regions: Regions | None
 
     def shard(self, number: int, on_progress: Callable[[float], None]) -> Shard:
         """`on_progress` is given how many of the shard's images are done, as a fraction."""
@@ -43,7 +44,8 @@ class Work:
         began, settings, size = time.perf_counter(), self.manifest.settings, self.manifest.shard_size
         indices = self.images.indices[number * size : (number + 1) * size]
         clean, labels = self.images.read(indices.tolist())
-        targets, region = part_of(self.targets, indices), part_of(self.region, indices)
+        targets = part_of(self.targets, indices)
+        region = None if self.regions is None else self.regions.masks(indices, clean)
         begun = start(
             self.engine,
             clean,
@@ -55,6 +57,7 @@ class Work:
 
         shape = len(clean), len(self.attacks), len(settings.budgets)
         passes, relaxed = torch.zeros(shape, dtype=torch.long), torch.full(shape, -1)
+        seconds = torch.zeros(shape[1:], dtype=torch.float64)
         flags: defaultdict[Code, Tensor] = defaultdict(lambda: torch.zeros(len(clean), dtype=torch.bool))
         flags[Code.NAN_OUTPUTS] = begun.predicted < 0
         examples = _Examples(Batch(clean, labels, region=region), settings.budgets)
@@ -67,10 +70,12 @@ class Work:
             fooled = torch.zeros(len(clean), len(settings.budgets), dtype=torch.bool)
             for place, budget in enumerate(settings.budgets):
                 show = partial(advance, (which * len(settings.budgets) + place) * len(clean))
+                before = time.perf_counter()
                 ledger = self.engine.search(
                     self.tuned, begun.batch, begun.attacked & ~fooled[:, place], budget, attack,
                     fallback=SparseRS(), passes=settings.passes, seed=settings.seed, on_progress=show,
                 )  # fmt: skip
+                seconds[which, place] = time.perf_counter() - before
                 fooled[ledger.found] |= examples.add(which, ledger)
                 passes[:, which, place] = ledger.passes
                 if (raw := ledger.diagnostics.get("saif.relaxed_success")) is not None:
@@ -95,6 +100,7 @@ class Work:
                 "sources": [self.images.source(index) for index in indices.tolist()],
                 "findings": {code: int(flagged.sum()) for code, flagged in flags.items() if flagged.any()},
                 "seconds": round(time.perf_counter() - began, 3),
+                "search_seconds": seconds.tolist(),
                 "device": self.engine.device.type,
                 "threads": torch.get_num_threads(),
             },
@@ -123,6 +129,7 @@ class _Examples:
             "example_pixels": Budget(unit="pixel").count(batch.images, changed),
             "example_values": differs.sum(1),
             "example_fits": fits,
+            "example_ssim": similarities(batch.images, changed),
             "edit_places": differs.nonzero()[:, 1].int(),
             "edit_values": changed.flatten(1)[differs],
         }.items():

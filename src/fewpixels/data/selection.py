@@ -1,4 +1,4 @@
-"""The images that a run attacks, out of whatever data the caller holds."""
+"""The images that are attacked or trained on, out of whatever data the caller holds."""
 
 import hashlib
 from collections.abc import Callable, Sequence
@@ -16,7 +16,7 @@ from fewpixels.engine import randomness
 MAX_IMAGES = 10_000_000
 
 
-class RunImages:
+class Selection:
     """A data set of (image, label), a pair (images, labels), or images alone; perhaps a sample of it."""
 
     def __init__(self, data: Any, limit: int | None, seed: int) -> None:

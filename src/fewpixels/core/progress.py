@@ -31,6 +31,9 @@ class Bars:
         if self._live:
             self._bars.stop()
 
+    def say(self, message: str) -> None:
+        self._console.print(message, highlight=False, markup=False, soft_wrap=True)
+
     def add(self, description: str, total: int, already: int = 0) -> Callable[[float], None]:
         """A new bar, and the function that moves it."""
         task = self._bars.add_task(description, total=total, completed=already, left="")

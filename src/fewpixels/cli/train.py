@@ -1,0 +1,176 @@
+import json
+from pathlib import Path
+from typing import Annotated, Any, cast
+
+import typer
+from typer import Argument, Option
+
+import fewpixels as fp
+from fewpixels.cli import options
+from fewpixels.cli.options import option
+from fewpixels.cli.output import print_confusion, say, working
+from fewpixels.core.errors import InputError
+
+train = typer.Typer(no_args_is_help=True, help="Train a classifier, or a generator that attacks one.")
+
+Out = Annotated[Path, Option(help="The safetensors file to write. Repeat the command to resume.")]
+Epochs = Annotated[int | None, option("Training", "Passes over the training images.")]
+BatchSize = Annotated[int, option("Training", "Images in a step.")]
+LearningRate = Annotated[float | None, option("Training", "The peak rate of Adam.")]
+Augment = Annotated[
+    str | None, option("Training", "chips, photos or none; by default photos for 3 channels.")
+]
+Seed = Annotated[int, option("Training", "For the weights, the held-out tenth and the order.")]
+Limit = Annotated[int | None, option("Data", "Use a seeded sample of so many, across all classes.")]
+AsJson = Annotated[bool, Option("--json", help="Print the training's record as one JSON object.")]
+
+
+@train.command()
+def classifier(
+    architecture: Annotated[
+        str,
+        Argument(
+            metavar="ARCH",
+            help="chip (small and fast), densenet121, googlenet, inception_v3, resnet50, shufflenet, vgg16, "
+            "timm:NAME, torchvision:NAME or file.py:function.",
+        ),
+    ],
+    data: options.Data,
+    out: Out,
+    epochs: Epochs = None,
+    batch_size: BatchSize = 32,
+    learning_rate: LearningRate = None,
+    augment: Augment = None,
+    paper: Annotated[
+        bool, option("Training", "The FSAA paper's recipe: resize to 128, 50 epochs at 0.001.", "--paper")
+    ] = False,
+    pretrained: Annotated[
+        bool, option("Training", "Start from timm's published weights.", "--pretrained")
+    ] = False,
+    seed: Seed = 0,
+    test: Annotated[
+        Path | None,
+        option("Data", "Test images for the confusion matrix; with --split train, their test part."),
+    ] = None,
+    size: options.Size = None,
+    fit: options.Fit = None,
+    channels: options.Channels = None,
+    classes: options.Classes = None,
+    scale: options.Scale = None,
+    split: options.Split = None,
+    depression: options.Depression = None,
+    limit: Limit = None,
+    device: options.Device = "auto",
+    as_json: AsJson = False,
+) -> None:
+    """Train a classifier into one file that carries its architecture, classes and preprocessing."""
+    with working():
+        from fewpixels.training.confusion import confusion_on
+
+        images = options.load_data(
+            data, None, None, None, channels, classes, scale, _split(data, split), depression
+        )
+        test_split = "test" if split else None
+        if test is not None:
+            # A mistyped path should not wait for the end of the training.
+            fp.load_data(test, scale=scale, split=test_split)
+        model = fp.train_classifier(
+            architecture, images, out, epochs=epochs, batch_size=batch_size, learning_rate=learning_rate,
+            augment=augment, paper=paper, pretrained=pretrained, fit=cast(Any, fit), limit=limit, seed=seed,
+            size=None if size is None else options.parse_size(size), device=device,
+        )  # fmt: skip
+        say(f"Saved in {out}.")
+        record = dict(model.record or {})
+        if test is not None:
+            record["test_confusion"] = confusion_on(
+                model, fp.load_data(test, model, split=test_split), device
+            )
+    if as_json:
+        print(json.dumps({"classes": model.classes, **record}, indent=1))
+    elif test is None:
+        print_confusion("Held-out", record["confusion"], model.classes)
+    else:
+        print_confusion("Test", record["test_confusion"], model.classes)
+
+
+@train.command()
+def generator(
+    model: options.Model,
+    data: options.Data,
+    out: Out,
+    k: Annotated[str, option("Threat", "The most units changed, or 'all'.", "--k")] = "7",
+    eps: Annotated[str, option("Threat", "The largest change of a value in 0..1, such as 10/255.")] = "1",
+    unit: Annotated[str, option("Threat", "What k counts: pixel, or value.")] = "pixel",
+    region: options.Region = None,
+    method: Annotated[str, option("Generator", "How it is trained: fsaa.")] = "fsaa",
+    paper: Annotated[
+        bool, option("Generator", "The paper's network and loss. It is slow on a CPU.", "--paper")
+    ] = False,
+    fixed: Annotated[
+        bool, option("Generator", "One pattern for every image, as a control.", "--fixed")
+    ] = False,
+    fooling_rate: Annotated[
+        float, option("Generator", "Once this share is fooled in training, changes are made fainter.")
+    ] = 0.95,
+    attack_weight: Annotated[float, option("Loss", "Lambda 1.")] = 1.0,
+    amplitude_weight: Annotated[
+        float | None, option("Loss", "Lambda 2; steered unless given. 0 ablates it.")
+    ] = None,
+    sparsity_weight: Annotated[
+        float | None, option("Loss", "Lambda 3; steered unless given. 0 with --k all ablates it.")
+    ] = None,
+    threshold: Annotated[float | None, option("Loss", "Gamma; 0.5 with --paper or --k all.")] = None,
+    epochs: Epochs = None,
+    batch_size: BatchSize = 16,
+    learning_rate: LearningRate = None,
+    augment: Augment = None,
+    seed: Seed = 0,
+    weights: options.Weights = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    size: options.Size = None,
+    fit: options.Fit = None,
+    channels: options.Channels = None,
+    classes: options.Classes = None,
+    scale: options.Scale = None,
+    split: options.Split = None,
+    depression: options.Depression = None,
+    limit: Limit = None,
+    allow_low_accuracy: options.AllowLowAccuracy = False,
+    device: options.Device = "auto",
+    as_json: AsJson = False,
+) -> None:
+    """Train a generator that makes a sparse example in one step, for `evaluate --attack fsaa`."""
+    with working():
+        from fewpixels.training.fsaa_loss import describe
+
+        ks, reaches = options.parse_ks(k), options.parse_eps(eps)
+        if len(ks) > 1 or len(reaches) > 1:
+            raise InputError("A generator is trained for one --k and one --eps.")
+        if paper and fixed:
+            raise InputError("--paper and --fixed are two different generators. Choose one.")
+        budget = fp.Budget(ks[0], reaches[0], cast(Any, unit))
+        target = options.load_model(model, weights, mean, std)
+        images = options.load_data(
+            data, target, size, fit, channels, classes, scale, _split(data, split), depression
+        )
+        trained = fp.train_generator(
+            target, images, budget, out=out, method=method, region=region,
+            architecture="paper" if paper else "fixed" if fixed else "compact",
+            fooling_rate=fooling_rate, attack_weight=attack_weight, amplitude_weight=amplitude_weight,
+            sparsity_weight=sparsity_weight, threshold=threshold, epochs=epochs, batch_size=batch_size,
+            learning_rate=learning_rate, augment=augment, limit=limit, seed=seed, device=device,
+            allow_low_accuracy=allow_low_accuracy,
+        )  # fmt: skip
+    record = trained.record
+    figures = describe(record["held_out"][record["kept_epoch"] - 1], budget.unit)
+    print(json.dumps(record, indent=1) if as_json else f"Trained for {budget}: {figures}.")
+    say(f"Saved in {out}. Measure it on test images with `fewpixels evaluate MODEL DATA --generator {out}`.")
+
+
+def _split(data: Path, split: str | None) -> str | None:
+    """A CIFAR-10 folder means its test batch elsewhere, but its training batches here."""
+    from fewpixels.data.cifar import batches_in
+
+    is_cifar = any(batches_in(data.expanduser(), part) for part in ("train", "test"))
+    return split or ("train" if is_cifar else None)

@@ -1,0 +1,35 @@
+"""Writing a file so that it is either absent or whole, and hashing what goes into it."""
+
+import hashlib
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    with unfinished(path).open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    unfinished(path).replace(path)
+
+
+def unfinished(path: Path) -> Path:
+    return path.with_name(f".{path.name}.unfinished")
+
+
+def hash_of(tensors: Iterable[Tensor]) -> str:
+    digest = hashlib.sha256()
+    for tensor in tensors:
+        plain = (tensor.dequantize() if tensor.is_quantized else tensor.to_dense()).detach().cpu()
+        digest.update(f"{plain.dtype}{tuple(plain.shape)}".encode())
+        digest.update(plain.flatten().contiguous().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def checksum(text: str, tensors: dict[str, Tensor]) -> str:
+    encoded = torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
+    return hash_of([encoded, *(tensors[name] for name in sorted(tensors))])

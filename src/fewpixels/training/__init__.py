@@ -1,0 +1,1 @@
+"""Training classifiers and generators, on one loop."""

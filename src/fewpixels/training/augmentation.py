@@ -1,0 +1,55 @@
+"""Random changes that leave an image's class as it is."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from fewpixels.core.batch import Batch
+from fewpixels.core.errors import InputError
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    shift: float = 0.0
+    """At most, as a share of the shorter side. The edge is mirrored."""
+    gain: float = 0.0
+    """Brightness is multiplied by exp(-gain) to exp(gain)."""
+    flip: bool = False
+
+    def __call__(self, batch: Batch) -> Batch:
+        images = batch.images
+        count, _, height, width = images.shape
+        reach = round(self.shift * min(height, width))
+        rows, columns = (_shifted(count, side, reach, images.device) for side in (height, width))
+        if self.flip:
+            columns = torch.where(torch.rand(count, 1, device=images.device) < 0.5, columns.flip(1), columns)
+        places = (rows.unsqueeze(2) * width + columns.unsqueeze(1)).view(count, 1, -1)
+
+        def moved(planes: Tensor) -> Tensor:
+            return planes.flatten(2).gather(2, places.expand(-1, planes.shape[1], -1)).view(planes.shape)
+
+        gains = images.new_empty(count, 1, 1, 1).uniform_(-self.gain, self.gain).exp_()
+        region = None if batch.region is None else moved(batch.region)
+        return replace(batch, images=moved(images).mul_(gains).clamp_(0, 1), region=region)
+
+
+AUGMENTATIONS = {
+    # No flip: a radar sees a vehicle from one side, and its gain differs from flight to flight.
+    "chips": Augmentation(shift=0.05, gain=0.6),
+    "photos": Augmentation(shift=0.125, flip=True),
+    "none": Augmentation(),
+}
+
+
+def augmentation_for(name: str | None, channels: int) -> Augmentation:
+    """By default, three channels mean photos and any other number means chips."""
+    name = name or ("photos" if channels == 3 else "chips")
+    if name not in AUGMENTATIONS:
+        raise InputError(f"augment must be one of {', '.join(AUGMENTATIONS)}, not {name!r}.")
+    return AUGMENTATIONS[name]
+
+
+def _shifted(count: int, side: int, reach: int, device: torch.device) -> Tensor:
+    places = torch.arange(side, device=device) + torch.randint(-reach, reach + 1, (count, 1), device=device)
+    return side - 1 - (side - 1 - places.abs()).abs()

@@ -1,0 +1,206 @@
+"""`fp.train_classifier`."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from fewpixels.core.batch import Batch, as_classes
+from fewpixels.core.errors import InputError, blamed_on
+from fewpixels.core.files import hash_of
+from fewpixels.core.preprocessing import Fit, Preprocessing, Size
+from fewpixels.core.progress import Bars
+from fewpixels.data.chips import standard_part
+from fewpixels.data.dataset import ImageData
+from fewpixels.data.labels import read_classes
+from fewpixels.engine.engine import usable_device
+from fewpixels.engine.isolation import seeded
+from fewpixels.engine.outputs import scores_in
+from fewpixels.models.architectures import build, canonical_architecture
+from fewpixels.models.code import absolute_spec, from_function
+from fewpixels.models.loading import load_model, runs_code
+from fewpixels.models.model import Model, ModelSource, Network
+from fewpixels.models.model_file import Card, check_dimensions
+from fewpixels.training.augmentation import augmentation_for
+from fewpixels.training.confusion import count_pairs
+from fewpixels.training.examples import Examples
+from fewpixels.training.fitting import input_steps
+from fewpixels.training.loop import Schedule, Task
+from fewpixels.training.loop import fit as run_loop
+from fewpixels.training.output import claimed, output_path
+
+EPOCHS, BATCH_SIZE, LEARNING_RATE, WEIGHT_DECAY, LABEL_SMOOTHING = 30, 32, 3e-3, 0.05, 0.1
+PRETRAINED_LEARNING_RATE = 5e-4
+PAPER_EPOCHS, PAPER_LEARNING_RATE, PAPER_SIDE = 50, 1e-3, 128
+
+logger = logging.getLogger("fewpixels.training")
+
+
+@torch.inference_mode(False)
+def train_classifier(
+    architecture: str,
+    data: Any,
+    out: str | Path,
+    *,
+    epochs: int | None = None,
+    batch_size: int = BATCH_SIZE,
+    learning_rate: float | None = None,
+    augment: str | None = None,
+    paper: bool = False,
+    pretrained: bool = False,
+    size: Size | None = None,
+    fit: Fit | None = None,
+    classes: Sequence[str] | None = None,
+    limit: int | None = None,
+    seed: int = 0,
+    device: str | torch.device = "auto",
+    progress: bool = True,
+) -> Model:
+    """Train on nine tenths of `data`, and write the best epoch to `out`. Repeat the call to resume.
+
+    Args:
+        architecture: chip, densenet121, googlenet, inception_v3, resnet50, shufflenet, vgg16, timm:NAME,
+            torchvision:NAME or file.py:function.
+        data: From `fp.load_data`; any Dataset of (image, label); or a pair (images, labels).
+        augment: "chips", "photos" or "none"; by default by the number of channels.
+        paper: The FSAA paper's recipe: resize to 128, 50 epochs at a constant 0.001, no augmentation.
+        pretrained: Start from timm's published weights. A name with a tag, as resnet18.tv_in1k, implies it.
+        size, fit: For data from `fp.load_data`. By default chips are cropped to the smallest.
+        classes: Names for the class numbers of data that has none.
+    """
+    path, where = output_path(out), usable_device(device)
+    known = _known_name(architecture)
+    pretrained = pretrained or "." in (known or "")
+    if isinstance(data, ImageData):
+        stored = data.origin.preprocessing
+        if paper and stored.size is None:
+            size, fit = size or PAPER_SIDE, fit or "resize"
+        data = data.with_preprocessing(input_steps(data, size, fit))
+        _warn_of_test_chips(data)
+    elif size is not None or fit is not None:
+        raise InputError("size and fit apply to data from fp.load_data. Resize other data yourself.")
+
+    with Bars(progress) as bars:
+        examples = Examples(data, limit, seed, bars)
+        names = read_classes(classes) if classes is not None else getattr(data, "classes", None)
+        names = None if names is None else [str(name) for name in names]
+        outputs = _count_classes(examples, names)
+        default_rate = (
+            PAPER_LEARNING_RATE if paper else PRETRAINED_LEARNING_RATE if pretrained else LEARNING_RATE
+        )
+        schedule = Schedule(
+            epochs=(PAPER_EPOCHS if paper else EPOCHS) if epochs is None else epochs,
+            batch_size=batch_size,
+            learning_rate=default_rate if learning_rate is None else learning_rate,
+            augmentation=augmentation_for(augment or ("none" if paper else None), examples.shape[0]),
+            seed=seed,
+            anneal=not paper,
+            weight_decay=0.0 if paper else WEIGHT_DECAY,
+        )
+        with seeded(schedule.seed, torch.device("cpu")):
+            network = _network(architecture, known, examples.shape, outputs, pretrained)
+        steps = data.origin.preprocessing if isinstance(data, ImageData) else Preprocessing()
+        steps = replace(steps, size=(examples.shape[1], examples.shape[2]), channels=examples.shape[0])
+        settings = {"mean": examples.mean.tolist(), "std": examples.std.clamp(min=1e-3).tolist()}
+        card = Card("classifier", known, examples.shape, outputs, names, steps, settings, {})
+        start = None if known else hash_of(network.state_dict().values())
+
+        with claimed(path, card, schedule, paper, pretrained, start, examples.identity) as output:
+            if not output.finished(card.kind):
+                task = _Classifying(network, card, 0.0 if paper else LABEL_SMOOTHING, where)
+                record = run_loop(task, examples, schedule, where, output, bars)
+                training = {
+                    **asdict(schedule),
+                    "pretrained": pretrained,
+                    "images": len(examples),
+                    "seconds": round(record.seconds, 1),
+                    "kept_epoch": record.kept_epoch,
+                    "accuracy_by_epoch": [figures["accuracy"] for figures in record.history],
+                    "confusion": task.confusion(examples, examples.split(schedule.seed)[1], where),
+                }
+                output.finish(replace(card, training=training), network.state_dict())
+    return load_model(str(path)) if known else load_model(architecture, weights=path)
+
+
+class _Classifying(Task):
+    def __init__(self, network: nn.Module, card: Card, smoothing: float, device: torch.device) -> None:
+        super().__init__()
+        self.network = Model(Network(network, **card.settings), ModelSource("in training"))
+        self.smoothing = smoothing
+        # The user's own code may call `view`, which refuses channels-last tensors.
+        last = card.architecture is not None and device.type != "mps"
+        self.layout = torch.channels_last if last else torch.contiguous_format
+        self.to(memory_format=self.layout)
+        with (
+            blamed_on(f"The network cannot take images of {' x '.join(map(str, card.shape))}"),
+            torch.no_grad(),
+        ):
+            outputs = self.eval().cpu()._logits(torch.zeros(2, *card.shape)).shape[1]
+        if outputs != card.outputs:
+            raise InputError(f"The network has {outputs} outputs, but the data has {card.outputs} classes.")
+
+    def forward(self, batch: Batch, progress: float) -> Tensor:
+        return F.cross_entropy(self._logits(batch.images), batch.labels, label_smoothing=self.smoothing)
+
+    def validate(self, examples: Examples, rows: Tensor, device: torch.device) -> dict[str, Any]:
+        right = sum(count for label, guess, count in self.confusion(examples, rows, device) if label == guess)
+        return {"accuracy": right / len(rows), "merit": right}
+
+    def describe(self, figures: dict[str, Any]) -> str:
+        return f"held-out accuracy {figures['accuracy']:.1%}"
+
+    @torch.no_grad()
+    def confusion(self, examples: Examples, rows: Tensor, device: torch.device) -> list[list[int]]:
+        guesses = torch.cat(
+            [self._logits(batch.images).argmax(1) for batch in examples.batches(rows, device)]
+        )
+        return count_pairs(examples.labels[rows], guesses)
+
+    def _logits(self, images: Tensor) -> Tensor:
+        return scores_in(self.network(images.contiguous(memory_format=self.layout)), len(images))
+
+
+def _known_name(architecture: str) -> str | None:
+    """None for the user's own code."""
+    if not isinstance(architecture, str):
+        raise InputError(
+            f"The architecture is a name or file.py:function, not {type(architecture).__name__}."
+        )
+    return None if runs_code(architecture) else canonical_architecture(architecture)
+
+
+def _network(
+    spec: str, known: str | None, shape: tuple[int, ...], classes: int, pretrained: bool
+) -> nn.Module:
+    if known:
+        return build(known, shape, classes, pretrained)
+    if pretrained:
+        raise InputError("Only timm's models have a pretrained start. Load yours inside its function.")
+    network = from_function(absolute_spec(spec), None).function
+    if not isinstance(network, nn.Module) or not any(weight.requires_grad for weight in network.parameters()):
+        raise InputError(f"{spec} must return a torch.nn.Module with weights to train.")
+    return network
+
+
+def _count_classes(examples: Examples, names: list[str] | None) -> int:
+    if not examples.labelled:
+        raise InputError("The images have no labels. Put them in class folders, or list them in a CSV.")
+    if len(examples.labels.unique()) < 2:
+        raise InputError("All images have the same label, and a classifier needs at least two classes.")
+    outputs = len(names) if names else int(examples.labels.max()) + 1
+    check_dimensions(examples.shape, outputs)
+    as_classes(examples.labels, "The labels", len(examples), outputs)
+    return outputs
+
+
+def _warn_of_test_chips(data: ImageData) -> None:
+    if {"train", "test"} <= set(map(standard_part, data.headers or ())):
+        logger.warning(
+            "fewpixels: The data holds MSTAR's standard test chips (15 degrees) too, so accuracy on those "
+            "will be overstated. Choose the split 'train'."
+        )

@@ -1,0 +1,164 @@
+"""`fp.train_generator`."""
+
+import math
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fewpixels.attacks.fsaa import FSAA, Rule
+from fewpixels.core.budget import Budget, check_budget
+from fewpixels.core.errors import InputError, whole_number
+from fewpixels.core.files import hash_of
+from fewpixels.core.findings import Code
+from fewpixels.core.preprocessing import Preprocessing
+from fewpixels.core.progress import Bars
+from fewpixels.data.label_check import check_labels
+from fewpixels.engine.engine import Engine, prepared
+from fewpixels.engine.health import PROBE_IMAGES
+from fewpixels.engine.outputs import Model
+from fewpixels.engine.tuning import recipes_for, tune
+from fewpixels.models.generators import build_generator
+from fewpixels.models.model_file import Card, check_dimensions
+from fewpixels.training.augmentation import augmentation_for
+from fewpixels.training.examples import Examples
+from fewpixels.training.fsaa_loss import Fooling
+from fewpixels.training.loop import Schedule, fit
+from fewpixels.training.output import claimed, output_path
+from fewpixels.training.steering import Weights
+
+DEFAULT_BUDGET = Budget(7)
+FOOLING_RATE = 0.95
+# The default length: so many images in all, within so many epochs.
+IMAGES_SEEN, MOST_EPOCHS = 55_000, 100
+BATCH_SIZE, LEARNING_RATE, PAPER_LEARNING_RATE, WEIGHT_DECAY = 16, 3e-3, 1e-3, 0.01
+THRESHOLD = 0.5
+# Wider shifts would blur the positions that the generator has to learn.
+MOST_SHIFT = 0.02
+
+
+@torch.inference_mode(False)
+def train_generator(
+    model: Model,
+    data: Any,
+    budget: Budget = DEFAULT_BUDGET,
+    *,
+    out: str | Path,
+    method: str = "fsaa",
+    architecture: str = "compact",
+    region: Any = None,
+    fooling_rate: float = FOOLING_RATE,
+    attack_weight: float = 1.0,
+    amplitude_weight: float | None = None,
+    sparsity_weight: float | None = None,
+    threshold: float | None = None,
+    epochs: int | None = None,
+    batch_size: int = BATCH_SIZE,
+    learning_rate: float | None = None,
+    augment: str | None = None,
+    limit: int | None = None,
+    seed: int = 0,
+    device: str | torch.device | None = None,
+    allow_low_accuracy: bool = False,
+    progress: bool = True,
+) -> FSAA:
+    """Train a generator against `model`, and write it to `out`. Repeat the call to resume.
+
+    The result is a `method` for `fp.attack` and `fp.evaluate`, with this model or another.
+
+    Args:
+        architecture: "compact"; "paper", the FSAA paper's network and loss; or "fixed", one pattern for all.
+        fooling_rate: Once this share of the training images is fooled, the changes are made fainter.
+        amplitude_weight, sparsity_weight: Fixed weights in place of steered ones; 0 is the paper's ablation.
+        threshold: The paper's gamma, 0.5. The compact generator uses all k units unless this or
+            `sparsity_weight` is given.
+    """
+    check_budget(budget)
+    if method != "fsaa":
+        raise InputError(f"There is no generator method named {method!r}. The only one is fsaa.")
+    path, seed, paper = output_path(out), whole_number("seed", seed, 0), architecture == "paper"
+    weights = Weights(attack_weight, amplitude_weight, sparsity_weight, fooling_rate)
+    gated = paper or budget.k is None or bool(sparsity_weight)
+    rule = Rule(budget, THRESHOLD if threshold is None and gated else threshold)
+
+    with Bars(progress) as bars:
+        examples = Examples(data, limit, seed, bars, region)
+        augmentation = augmentation_for(augment, examples.shape[0])
+        schedule = Schedule(
+            epochs=min(MOST_EPOCHS, math.ceil(IMAGES_SEEN / len(examples))) if epochs is None else epochs,
+            batch_size=batch_size,
+            learning_rate=(PAPER_LEARNING_RATE if paper else LEARNING_RATE)
+            if learning_rate is None
+            else learning_rate,
+            augmentation=replace(augmentation, shift=min(augmentation.shift, MOST_SHIFT)),
+            seed=seed,
+            weight_decay=WEIGHT_DECAY,
+        )
+        probe = examples.batch(torch.arange(min(PROBE_IMAGES, len(examples))), torch.device("cpu")).images
+        with prepared(model, probe, seed, device) as engine:
+            _check_trainable(engine, examples, budget, allow_low_accuracy)
+            files = examples.selection.files
+            card = Card(
+                kind="generator",
+                architecture=architecture,
+                shape=examples.shape,
+                outputs=engine.classes,
+                classes=None if files is None else files.classes,
+                preprocessing=Preprocessing() if files is None else files.origin.preprocessing,
+                settings={"budget": asdict(budget), "threshold": rule.threshold},
+                training={},
+            )
+            target = hash_of(engine.weights)
+            # With no weights to hash, a function is known by what it predicts.
+            predictions = engine.judge.predict(engine.health.probe).tolist()
+            with claimed(path, card, schedule, weights, target, predictions, examples.identity) as output:
+                if not output.finished(card.kind):
+                    network = build_generator(architecture, examples.shape, engine.classes, budget)
+                    if engine.device.type != "mps":
+                        network.to(memory_format=torch.channels_last)
+                    classifier = tune(engine.health, recipes_for(engine.health, "auto")).classifier
+                    task = Fooling(network, classifier, rule, weights, footprint=not paper)
+                    record = fit(task, examples, schedule, engine.device, output, bars)
+                    if not record.history[record.kept_epoch - 1]["merit"]:
+                        output.checkpoint.unlink()
+                        raise InputError(
+                            "The generator changed next to nothing after every epoch, so it was not saved. "
+                            "Leave the loss weights to be steered, or train for longer."
+                        )
+                    training = {
+                        **asdict(schedule),
+                        **asdict(weights),
+                        "model_sha256": target,
+                        "region": examples.regions and examples.regions.identity,
+                        "images": len(examples),
+                        "seconds": round(record.seconds, 1),
+                        "collapses": int(task.steering.collapses),
+                        "kept_epoch": record.kept_epoch,
+                        "held_out": record.history,
+                    }
+                    output.finish(replace(card, training=training), network.state_dict())
+    return FSAA(path)
+
+
+def _check_trainable(engine: Engine, examples: Examples, budget: Budget, allow_low_accuracy: bool) -> None:
+    """Also gives unlabelled images the model's own predictions."""
+    check_dimensions(examples.shape, engine.classes)
+    gradient = engine.health.gradient
+    if Code.MISSING_GRADIENTS in engine.health.codes or not gradient.nan_to_num(0, 0, 0).any():
+        raise InputError(
+            "A generator learns from the model's gradients, and this model gives none. Train it against a "
+            "similar model that does, and then use it on this one."
+        )
+    check_labels(
+        engine, examples.selection, examples.labels if examples.labelled else None, allow_low_accuracy
+    )
+    rows = torch.arange(len(examples))
+    boxes = (budget.box(batch.images, batch.region) for batch in examples.batches(rows, torch.device("cpu")))
+    if not any((lower < upper).any() for lower, upper in boxes):
+        raise InputError(
+            "The budget allows no change at all. Check the region, and that eps is at least 1/255."
+        )
+    if not examples.labelled:
+        guesses = [engine.judge.predict(batch.images) for batch in examples.batches(rows, engine.device)]
+        examples.labels = torch.cat(guesses).clamp(min=0).cpu()

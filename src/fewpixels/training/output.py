@@ -1,0 +1,96 @@
+"""Where a training writes: its model file, and beside it the checkpoint that lets it resume."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock, Timeout
+from safetensors import safe_open
+from safetensors.torch import load_file, save
+from torch import Tensor
+
+from fewpixels import __version__
+from fewpixels.core.errors import InputError, blamed_on
+from fewpixels.core.files import checksum, write_atomically
+from fewpixels.models.model_file import Card, has_card, read_model_file, write_model_file
+
+
+@dataclass(frozen=True)
+class Output:
+    path: Path
+    identity: str
+    """A hash of everything that the result depends on."""
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.path.with_name(f"{self.path.name}.resume")
+
+    def finished(self, kind: str) -> bool:
+        """Whether this very training has been done. Any other file in its place is refused."""
+        if not self.path.exists():
+            return False
+        if (
+            not has_card(self.path)
+            or read_model_file(self.path, kind)[0].training.get("identity") != self.identity
+        ):
+            raise _taken(self.path)
+        return True
+
+    def save_progress(self, tensors: dict[str, Tensor], notes: dict[str, Any]) -> None:
+        text = json.dumps({"identity": self.identity, "version": __version__, **notes})
+        tensors = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
+        write_atomically(self.checkpoint, save(tensors, {"notes": text, "sha256": checksum(text, tensors)}))
+
+    def load_progress(self) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
+        if not self.checkpoint.exists():
+            return None
+        with blamed_on(f"{self.checkpoint} is damaged. Delete it to start again"):
+            with safe_open(self.checkpoint, "pt") as file:
+                metadata = file.metadata()
+            tensors, notes = load_file(self.checkpoint), json.loads(metadata["notes"])
+            if checksum(metadata["notes"], tensors) != metadata["sha256"]:
+                raise ValueError("wrong checksum")
+        if (notes.pop("identity"), notes.pop("version")) != (self.identity, __version__):
+            raise InputError(
+                f"{self.checkpoint} is from a training with other settings, data or version. Repeat that "
+                "command to finish it, choose another file, or delete it."
+            )
+        return tensors, notes
+
+    def finish(self, card: Card, state: dict[str, Tensor]) -> None:
+        training = card.training | {
+            "identity": self.identity,
+            "version": __version__,
+            "threads": torch.get_num_threads(),
+        }
+        write_model_file(self.path, replace(card, training=training), state)
+        self.checkpoint.unlink(missing_ok=True)
+
+
+def output_path(out: str | Path) -> Path:
+    """Refuses what is certainly in the way, before the data is read."""
+    path = Path(out).expanduser().absolute()
+    if path.exists() and not has_card(path):
+        raise _taken(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+@contextmanager
+def claimed(path: Path, *depends_on: Any) -> Iterator[Output]:
+    """Keeps a second command away from the same file."""
+    try:
+        lock = FileLock(path.with_name(f".{path.name}.lock")).acquire(timeout=0)
+    except Timeout:
+        raise InputError(f"Another command is training {path}.") from None
+    with lock:
+        yield Output(path, hashlib.sha256(json.dumps(depends_on, default=repr).encode()).hexdigest())
+
+
+def _taken(path: Path) -> InputError:
+    return InputError(f"{path} exists and is not the result of this command. Nothing is overwritten.")
