@@ -41,7 +41,6 @@ def main() -> None:
     options = parser(__doc__)
     options.add_argument("out", type=Path, help="A folder for the generators. Finished ones are kept.")
     options.add_argument("jobs", nargs="*", default=list(JOBS), help=", ".join(JOBS))
-    options.add_argument("--against", help="A file from `train classifier`, to measure transfer on.")
     options.add_argument("--swapped", action="store_true", help="Also give each image another's changes.")
     arguments = options.parse_args()
     root, device = arguments.root, arguments.device
@@ -73,11 +72,6 @@ def main() -> None:
                     f"{job}, changes of {title}",
                     accuracy(model, with_others_changes(clean, changed, donors), labels),
                 )
-        if arguments.against:
-            other = fp.load_model(arguments.against).to(device)
-            print_row(
-                f"{job}, on the other model", *(accuracy(other, each, labels) for each in (clean, changed))
-            )
 
 
 if __name__ == "__main__":

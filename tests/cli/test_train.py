@@ -50,7 +50,10 @@ def test_from_raw_chips_to_a_verified_one_step_attack():
     assert "Windowed SSIM" in table and "Predicted classes" in table and "one example for each image" in table
     assert "0 mismatches" in cli("verify run").stdout
     cli("report run")
-    cli(f"{evaluate} --region otsu --out confined")
+    cli(f"{evaluate} --out run --fail-under 0")
+    assert (
+        "another budget, region" in cli(f"{evaluate} --region otsu --out confined --fail-under 0", 1).stderr
+    )
     assert fp.open_run("confined").manifest.settings.region == "otsu"
 
     for wrong, cause in (
@@ -80,3 +83,10 @@ def test_a_cifar_folder_means_its_training_batches_in_training(tmp_path):
         3,
         4,
     ]
+
+
+def test_training_images_are_never_test_images():
+    command = "train classifier chip raw --test raw --epochs 1 --json --out"
+    record = json.loads(cli(f"{command} a --depression 17").stdout)
+    assert sum(count for *_, count in record["test_confusion"]) == 12
+    assert "cannot serve as a test" in cli(f"{command} b", 2).stderr

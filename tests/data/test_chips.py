@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import tifffile
@@ -116,12 +118,24 @@ def test_the_standard_split_takes_standard_vehicles_and_keeps_their_numbers(tmp_
 def test_previews_are_not_counted_beside_their_chips(tmp_path):
     write_chip(tmp_path / "T72/HB1.015")
     Image.new("L", (5, 6)).save(tmp_path / "T72/HB1.JPG")
-    assert [fp.load_data(tmp_path, **options).raw for options in ({}, {"scale": "peak"})] == [False, True]
+    assert [fp.load_data(tmp_path, scale=scale).raw for scale in ("none", "peak")] == [False, True]
+    with pytest.raises(fp.InputError, match=r"--scale none.*--scale peak"):
+        fp.load_data(tmp_path)
     assert len(fp.load_data(tmp_path, split="train")) == 1
     Image.new("L", (5, 6)).save(tmp_path / "T72/other.png")
     with pytest.raises(fp.InputError, match=r"other\.png"):
         fp.load_data(tmp_path)
-    assert len(fp.load_data(tmp_path, scale="none")) == 2
+    pictures = fp.load_data(tmp_path, scale="none")
+    assert len(pictures) == 2 == len(fp.load_data(tmp_path, preprocessing=pictures.origin.preprocessing))
+
+
+def test_a_models_scale_is_not_applied_to_floats_that_may_have_it_already(tmp_path):
+    model = SimpleNamespace(preprocessing=fp.Preprocessing(scale="quarter-power"))
+    tifffile.imwrite(path := tmp_path / "a.tif", np.array([[1, 4, 1, 1]] * 4, np.float32))
+    assert first(path, model=model).min() == 0.5
+    tifffile.imwrite(path, np.array([[0.5, 1, 1, 1]] * 4, np.float32))
+    with pytest.raises(fp.InputError, match="--scale none"):
+        first(path, model=model)
 
 
 def test_a_csv_may_give_chips_other_labels(tmp_path):

@@ -137,3 +137,17 @@ def test_each_image_gets_its_own_mask(tmp_path):
 def test_a_chips_segmentation_does_not_depend_on_its_scale(tmp_path, scale):
     write_chip(tmp_path / "a.000", speckled_targets()[0][0, 0].numpy())
     assert torch.equal(*(masks("otsu", fp.load_data(tmp_path, scale=each)) for each in (scale, "peak")))
+    images = fp.load_data(tmp_path, scale=scale)[0][0][None]
+    model = toys.linear((1, 96, 96))
+    model.preprocessing = fp.Preprocessing(scale=scale)
+    result = fp.attack(model, images, None, fp.Budget(), "frank-wolfe", passes=3, region="otsu")
+    changed = (result.adversarial != images)[:, 0]
+    assert changed.any() and not (changed & ~masks("otsu", fp.load_data(tmp_path))).any()
+
+
+def test_chips_of_one_scene_do_not_share_a_mask(tmp_path):
+    write_chip(tmp_path / "raw/HB1.000"), write_chip(tmp_path / "raw/HB1.015")
+    (tmp_path / "masks").mkdir()
+    Image.new("L", (5, 6), 255).save(tmp_path / "masks/HB1.png")
+    with pytest.raises(fp.InputError, match=r"HB1\.000\.png"):
+        masks(tmp_path / "masks", fp.load_data(tmp_path / "raw"))

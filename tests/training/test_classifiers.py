@@ -216,3 +216,13 @@ def test_augmentation_moves_the_region_with_the_image():
     assert columns.unique().tolist() == [6, 7, 8, 9, 10, 19, 20, 21, 22, 23]
     gains = (4 * changed.images.amax((1, 2, 3))).log()
     assert -0.5 <= gains.min() < -0.45 and 0.45 < gains.max() <= 0.5
+
+
+def test_numbered_classes_keep_the_order_that_they_were_trained_in(tmp_path):
+    for name in "012":
+        (tmp_path / "data" / name).mkdir(parents=True)
+        Image.new("L", (8, 8)).save(tmp_path / f"data/{name}/a.png")
+    data = fp.load_data(tmp_path / "data", classes="1,0,2")
+    assert fp.load_data(tmp_path / "data", train(tmp_path / "net", data)).labels.tolist() == [1, 0, 2]
+    with pytest.raises(fp.InputError, match="names its classes"):
+        train(tmp_path / "renamed", data, classes=["0", "1", "2"])

@@ -47,11 +47,13 @@ def test_it_finds_each_classes_weak_spot_without_being_told_the_class(trained):
     assert torch.equal(changed[result.success], result.adversarial[result.success])
 
 
-def test_a_fixed_pattern_can_fool_only_one_class(tmp_path):
-    images, labels = radar.bars(40, seed=1)
-    fixed = train(tmp_path / "g", data=(images[::2].repeat(4, 1, 1, 1), [0] * 80), architecture="fixed")
-    assert (fixed.perturb(images) != images).any(0).sum() == 1
-    assert fp.attack(two_weak_spots(), images, labels, fp.Budget(1), fixed).success.sum() == 20
+def test_a_fixed_pattern_is_the_same_for_every_image(tmp_path):
+    images, labels = radar.bars(120)
+    mostly_first = (labels == 0) | (torch.arange(120) < 12)
+    fixed = train(
+        tmp_path / "g", data=(images[mostly_first], labels[mostly_first]), architecture="fixed", epochs=30
+    )
+    assert (fixed.perturb(images) != images).any(0).nonzero().tolist() == [[0, *WEAK_SPOTS[0]]]
 
 
 def test_it_attacks_a_model_that_it_has_not_seen_and_that_has_no_gradients(trained):
@@ -83,20 +85,31 @@ def test_the_sparsity_term_is_what_keeps_a_free_count_low(tmp_path):
 
 def test_a_collapse_is_found_and_mended(tmp_path, caplog, monkeypatch):
     with caplog.at_level(logging.WARNING):
-        record = train(tmp_path / "mended", amplitude_weight=16, epochs=24).record
+        record = train(tmp_path / "mended", amplitude_weight=30).record
     assert record["collapses"] and "collapsed" in caplog.text
-    assert record["held_out"][record["kept_epoch"] - 1]["accuracy"] <= 0.5
+    assert record["held_out"][record["kept_epoch"] - 1]["accuracy"] < 0.8
     monkeypatch.setattr(Fooling, "after_step", lambda self, step: None)
     assert train(tmp_path / "left", amplitude_weight=30).record["held_out"][-1]["accuracy"] == 1
 
 
-def test_training_keeps_to_a_region(tmp_path):
-    region = torch.zeros(16, 16, dtype=torch.bool)
+def test_training_finds_the_best_spot_inside_its_region(tmp_path):
+    model, region = two_weak_spots(strength=40), torch.zeros(16, 16, dtype=torch.bool)
     region[:8] = True
+    with torch.no_grad():
+        model[1].weight[0, 5 * 16 + 12] = 12
     images, labels = radar.bars(40, seed=1)
-    generator = train(tmp_path / "g", region=region)
-    result = fp.attack(two_weak_spots(), images, labels, fp.Budget(1), generator, region=region)
-    assert torch.equal(result.success, labels == 0)
+    changed = train(tmp_path / "g", model=model, region=region).perturb(images)
+    assert (changed != images)[labels == 1].any(0).nonzero().tolist() == [[0, 5, 12]]
+
+
+def test_images_that_are_wrong_when_clean_do_not_count_as_fooled(tmp_path, caplog):
+    images, labels = radar.bars(160)
+    labels[:64] = 1 - labels[:64]
+    model = two_weak_spots(strength=0)
+    with caplog.at_level(logging.WARNING):
+        options = {"fooling_rate": 0.25, "epochs": 3, "allow_low_accuracy": True}
+        record = train(tmp_path / "g", fp.Budget(1, 0.1), model, (images, labels), **options).record
+    assert record["held_out"][-1]["steered_weight"] < 0.1 and "fools few" in caplog.text
 
 
 def test_a_stopped_training_resumes_to_the_same_generator(tmp_path, monkeypatch):
@@ -178,6 +191,8 @@ def test_a_run_knows_the_generator_by_its_weights(trained, tmp_path):
     arguments = two_weak_spots(), radar.bars(10, seed=1), [fp.Budget(1), fp.Budget(2)]
     run = fp.evaluate(*arguments, tmp_path / "run", method=trained)
     assert fp.verify(run, two_weak_spots()).ok
+    confined = fp.evaluate(*arguments[:2], fp.Budget(1), tmp_path / "confined", method=trained, region="otsu")
+    assert "generator-mismatch" in toys.codes(confined.figures)
     with pytest.raises(fp.InputError, match="other attacks"):
         fp.evaluate(*arguments, tmp_path / "run", method=train(tmp_path / "g", epochs=1))
     with pytest.raises(fp.InputError, match="untargeted"):

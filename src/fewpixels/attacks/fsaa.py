@@ -8,12 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fewpixels.core.batch import as_region
-from fewpixels.core.budget import Budget
+from fewpixels.core.budget import Budget, check_budget
 from fewpixels.core.errors import InputError, blamed_on
 from fewpixels.core.files import hash_of
 from fewpixels.core.findings import Code
 from fewpixels.core.images import as_images, as_tensor, on_grid, rounded, to_uint8
+from fewpixels.core.preprocessing import Preprocessing
+from fewpixels.data.regions import as_regions
+from fewpixels.data.selection import Selection
 from fewpixels.engine.isolation import seeded
 from fewpixels.engine.search import Search
 from fewpixels.engine.selection import top
@@ -106,6 +108,13 @@ class FSAA:
                 f"The generator takes {self.card.shape[0]} channels, but the images have {shape[0]}."
             )
 
+    def suits(self, steps: Preprocessing | None, region: str | None) -> bool:
+        """Whether it was trained on images made in this way, as far as is known, and in such a region."""
+        own = self.card.preprocessing
+        alike = steps is None or own == Preprocessing() or (own.scale, own.fit) == (steps.scale, steps.fit)
+        # Boxes and masks differ between the training and the test images.
+        return alike and str(self.record.get("region")).partition(":")[0] == str(region).partition(":")[0]
+
     def run(self, search: Search) -> None:
         self.check(search.image_shape, search.targeted)
         if (search.budget, search.image_shape) != (self.budget, self.card.shape):
@@ -119,13 +128,15 @@ class FSAA:
     def perturb(self, images: Any, budget: Budget | None = None, region: Any = None) -> Tensor:
         """The changed images, made on their own device. No model is asked whether they fool it."""
         given, budget = as_tensor(images, "images"), budget or self.budget
+        check_budget(budget)
         clean = as_images(given)
         self.check(clean.shape[1:], targeted=False)
-        region = None if region is None else as_region(region, len(clean), *clean.shape[2:]).to(clean.device)
+        regions = None if region is None else as_regions(region, Selection(clean, None, 0), self.card)
         size = chunk_size(clean[0].numel(), clean.device)
         for first in range(0, len(clean), size):
             part = clean[first : first + size]
-            lower, upper = budget.box(part, None if region is None else region[first : first + size])
+            masks = None if regions is None else regions.masks(torch.arange(first, first + len(part)), part)
+            lower, upper = budget.box(part, None if masks is None else masks.to(part.device))
             flat, lower, upper = map(budget.by_unit, (part, lower, upper))
             values, units = self.rule.changes(self._maps(part), budget, (flat, lower, upper))
             values = rounded(values, Search.at(flat, units), on_grid(part).view(-1, 1, 1))

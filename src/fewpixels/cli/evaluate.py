@@ -10,6 +10,7 @@ from fewpixels.cli import options
 from fewpixels.cli.options import option
 from fewpixels.cli.output import CHECK_FAILED, print_figures, say, say_warnings, working
 from fewpixels.core.errors import InputError
+from fewpixels.core.findings import Code
 
 DEFAULT_KS = "1,2,4,8,16,32,64"
 
@@ -119,7 +120,8 @@ def _gate(run: "fp.Run", percent: float) -> None:
     if 100 * lowest.count < percent * lowest.total:
         say(f"Failed: robust accuracy is {lowest}, under {percent:g}%.")
         raise typer.Exit(CHECK_FAILED)
-    if any(finding.voids_figures for finding in run.figures.findings):
+    unsuited = set(run.manifest.settings.attacks) == {"fsaa"} and Code.GENERATOR_MISMATCH
+    if any(finding.voids_figures or finding.code == unsuited for finding in run.figures.findings):
         say(
             "Failed: some images were not really attacked, so the figure cannot be trusted. See the warnings."
         )

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, cast
 
@@ -50,7 +51,7 @@ def classifier(
     seed: Seed = 0,
     test: Annotated[
         Path | None,
-        option("Data", "Test images for the confusion matrix; with --split train, their test part."),
+        option("Data", "Test images for the confusion matrix. Training images among them are left out."),
     ] = None,
     size: options.Size = None,
     fit: options.Fit = None,
@@ -65,15 +66,12 @@ def classifier(
 ) -> None:
     """Train a classifier into one file that carries its architecture, classes and preprocessing."""
     with working():
-        from fewpixels.training.confusion import confusion_on
+        from fewpixels.training.confusion import confusion_on, unseen_images
 
         images = options.load_data(
             data, None, None, None, channels, classes, scale, _split(data, split), depression
         )
-        test_split = "test" if split else None
-        if test is not None:
-            # A mistyped path should not wait for the end of the training.
-            fp.load_data(test, scale=scale, split=test_split)
+        unseen = None if test is None else unseen_images(test, images)
         model = fp.train_classifier(
             architecture, images, out, epochs=epochs, batch_size=batch_size, learning_rate=learning_rate,
             augment=augment, paper=paper, pretrained=pretrained, fit=cast(Any, fit), limit=limit, seed=seed,
@@ -81,10 +79,9 @@ def classifier(
         )  # fmt: skip
         say(f"Saved in {out}.")
         record = dict(model.record or {})
-        if test is not None:
-            record["test_confusion"] = confusion_on(
-                model, fp.load_data(test, model, split=test_split), device
-            )
+        if unseen is not None:
+            steps = replace(model.preprocessing, scale=unseen.origin.preprocessing.scale)
+            record["test_confusion"] = confusion_on(model, unseen.with_preprocessing(steps), device)
     if as_json:
         print(json.dumps({"classes": model.classes, **record}, indent=1))
     elif test is None:

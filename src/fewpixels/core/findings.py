@@ -94,9 +94,9 @@ _TEXTS: dict[Code, tuple[str, str | None]] = {
         "Leave k free for this method, or use 'auto'.",
     ),
     Code.GENERATOR_MISMATCH: (
-        "The generator was trained for another k, eps, unit or image size, which makes it weaker, so "
-        "robustness may be overstated.",
-        "Train a generator for each budget.",
+        "The generator was trained for another budget, region, image size, fit or scale, which makes it "
+        "weaker, so robustness may be overstated.",
+        "Train a generator for these settings.",
     ),
     Code.NEAR_CHANCE: (
         "Clean accuracy is near chance.",

@@ -120,6 +120,10 @@ class ImageData(Dataset[tuple[Tensor, int]]):
         origin = replace(self.origin, preprocessing=steps)
         return type(self)(self._stored, self.labels, origin, self.lists_all_classes)
 
+    def select(self, rows: Sequence[int]) -> Self:
+        labels = None if self.labels is None else self.labels[list(rows)]
+        return type(self)(self._stored.select(rows), labels, self.origin, self.lists_all_classes)
+
     def box_mask(self, index: int) -> NDArray[Any]:
         """Bool H x W: the image's boxes, carried through its resize and crop."""
         if self._stored.boxes is None:

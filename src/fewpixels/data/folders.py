@@ -20,7 +20,7 @@ def read_folder(root: Path, channels: int | None, raw: bool | None = None) -> St
     ]
     loose = [entry for entry in entries if entry.suffix.lower() in SUFFIXES and not entry.is_dir()]
     under = {entry.name: files_under(entry) if entry.is_dir() else [entry] for entry in entries}
-    if raw is not False and (chips := _chips_in(root, [*chain(*under.values())], raw)):
+    if chips := _chips_in(root, [*chain(*under.values())], raw):
         return stored_files(chips, None, channels)
     by_class = {
         entry.name: [file for file in under[entry.name] if file.suffix.lower() in SUFFIXES]
@@ -57,20 +57,20 @@ def read_folder(root: Path, channels: int | None, raw: bool | None = None) -> St
 
 def _chips_in(root: Path, files: list[Path], raw: bool | None) -> list[Path]:
     pictures = [file for file in files if file.suffix.lower() in SUFFIXES]
-    chips = chips_among([file for file in files if file.suffix.lower() not in SUFFIXES])
-    if not chips:
+    if pictures and raw is False:
         return []
-    stems = {file.with_suffix("") for file in chips} | set(chips)
-    if stray := [file for file in pictures if file.with_suffix("") not in stems]:
-        raise InputError(
-            f"{root} holds both raw chips, such as {chips[0].name}, and other images, such as "
-            f"{stray[0].name}. Keep them in separate folders, or pass --scale none for the images alone."
-        )
+    chips = chips_among([file for file in files if file.suffix.lower() not in SUFFIXES])
+    if not chips or not pictures:
+        return chips
     # MSTAR comes with a JPEG preview beside each chip.
-    if pictures and not raw:
-        previewed = {file.with_suffix("") for file in pictures}
-        if all(chip in previewed or chip.with_suffix("") in previewed for chip in chips):
-            return []
+    stems = {file.with_suffix("") for file in chips} | set(chips)
+    stray = [file for file in pictures if file.with_suffix("") not in stems]
+    if stray or not raw:
+        raise InputError(
+            f"{root} holds both raw chips, such as {chips[0].name}, and pictures, such as "
+            f"{(stray or pictures)[0].name}. Pass --scale none for the pictures alone. For the chips, "
+            + ("move the pictures out." if stray else "pass --scale peak.")
+        )
     return chips
 
 

@@ -37,6 +37,9 @@ def number_labels(
     used = sorted(set(labels))
     numeric = all(_is_number(name) for name in used)
     order = None
+    if given is None and any(map(_is_number, of_model or ())):
+        # The model was trained on numbered classes in an order of its own.
+        given = of_model
     if given is not None and not (numeric and not any(_is_number(name) for name in given)):
         numbers = _look_up(used, given)
     elif numeric:

@@ -63,8 +63,12 @@ def load_data(
     choosing = split is not None or angles is not None
     if angles is None and (batches := cifar.batches_in(path, split or "test")):
         stored = cifar.read_batches(batches)
+    elif split == "train" and cifar.batches_in(path, "test"):
+        raise InputError(f"{path} has CIFAR-10's test batch, but no training batches.")
     else:
-        stored = _read(path, steps.channels, False if unscaled else (choosing or bool(steps.scale)) or None)
+        # Preprocessing that was recorded with no scale was recorded for pictures.
+        pictures = unscaled or preprocessing is not None
+        stored = _read(path, steps.channels, True if choosing or steps.scale else False if pictures else None)
         stored = chips.chosen(stored, split, angles, path) if choosing else stored
     if stored.kind == "raw":
         if unscaled:
@@ -78,6 +82,11 @@ def load_data(
                 f"The images in {path} are already scaled, so the scale {scale!r} does not apply."
             )
         steps = replace(steps, scale=None)
+    elif scale is None and preprocessing is None and _may_be_scaled(stored, steps.scale):
+        raise InputError(
+            f"The model scales magnitudes by {steps.scale}, but the values in {path} already lie in [0, 1]. "
+            f"Pass --scale none if they are scaled, or --scale {steps.scale} if they are magnitudes."
+        )
     given = None if classes is None else read_classes(classes)
     of_model = getattr(model, "classes", None)
     labels, names, order = stored.labels, given, None
@@ -96,6 +105,14 @@ def load_data(
         DataSource(str(path), steps, names, split, angles),
         lists_all_classes=bool(given or order),
     )
+
+
+def _may_be_scaled(stored: Stored, scale: str | None) -> bool:
+    """Scaling to the peak a second time does little harm."""
+    if scale in (None, DEFAULT_SCALE):
+        return False
+    first = stored.read(0)
+    return bool(first.dtype.kind == "f" and first.max() <= 1)
 
 
 def _read(path: Path, channels: int | None, raw: bool | None) -> Stored:

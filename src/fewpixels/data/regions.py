@@ -1,6 +1,6 @@
 """Where changes may fall: a fixed mask, a mask or boxes for each image, or a segmentation."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,6 +16,7 @@ from torch import Tensor
 from fewpixels.core.batch import as_region
 from fewpixels.core.errors import InputError, blamed_on
 from fewpixels.core.files import hash_of
+from fewpixels.core.preprocessing import Preprocessing
 from fewpixels.core.scaling import linear
 from fewpixels.data.dataset import ImageData
 from fewpixels.data.folders import files_under
@@ -32,13 +33,14 @@ class Regions:
     """From places in the data, and the images there, to bool N x 1 x H x W."""
 
 
-def as_regions(region: Any, images: Selection) -> Regions | None:
+def as_regions(region: Any, images: Selection, model: object = None) -> Regions | None:
     """Accepts None, "otsu", "gabor", "box", a mask file, a folder of masks, or a bool array."""
     if region is None:
         return None
     if isinstance(region, str) and (name := region.lower()) in SEGMENTERS:
         # In decibels the shadow stands out from the clutter more than the target does.
-        scale = None if images.files is None else images.files.origin.preprocessing.scale
+        steps = getattr(model if images.files is None else images.files.origin, "preprocessing", None)
+        scale = steps.scale if isinstance(steps, Preprocessing) else None
         return Regions(name, lambda _, clean: segment(linear(clean, scale), name))
     if isinstance(region, str) and region.lower() == "box":
         return _for_each_image("box", _files_of(images, "boxes").box_mask, images)
@@ -89,16 +91,20 @@ def _masks_in(folder: Path, data: ImageData, shape: tuple[int, ...]) -> Callable
         if file.suffix.lower() in (*SUFFIXES, ".npy"):
             by_stem[file.stem].append(file)
 
+    sharing = Counter(Path(data.source(index)).stem for index in range(len(data)))
+
     def mask_of(index: int) -> NDArray[Any]:
         source = Path(data.source(index))
-        found = by_stem.get(source.name) or by_stem.get(source.stem, [])
+        # An MSTAR chip's stem names its scene, which other chips share.
+        name = source.name if data.raw or source.name in by_stem else source.stem
+        found = by_stem.get(name, [])
         # A mask under another class's folder belongs to another image of the same name.
         own = [file for file in found if _same_folders(source, file.relative_to(folder))]
-        found = own or [file for file in found if file.parent == folder]
+        found = own or [file for file in found if file.parent == folder and sharing[name] < 2]
         if len(found) != 1:
             raise InputError(
                 f"{folder} has {len(found) or 'no'} masks for {source}. It needs one, named "
-                f"{source.stem}.png, in the same class folder or at the top."
+                f"{name}.png, in the same class folder; or at the top, if no other image has that name."
             )
         mask, stored = read_region(found[0]), data.stored_shape(index)[1:]
         if mask.shape not in (stored, shape[1:]):

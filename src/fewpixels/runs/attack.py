@@ -64,7 +64,7 @@ def attack(
     clean = as_images(given)
     count = len(clean)
     check_supported(chosen, clean.shape[1:], targets is not None)
-    regions = None if region is None else as_regions(region, Selection(clean, None, seed))
+    regions = None if region is None else as_regions(region, Selection(clean, None, seed), model)
 
     with prepared(model, clean, seed, device) as engine:
         labels = None if labels is None else as_classes(labels, "labels", count, engine.classes)

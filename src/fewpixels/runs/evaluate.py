@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fewpixels import __version__
-from fewpixels.attacks import Attack, check_supported, name_of, resolve
+from fewpixels.attacks import FSAA, Attack, check_supported, name_of, resolve
 from fewpixels.core.budget import Budget, check_budget
 from fewpixels.core.errors import InputError, whole_number
 from fewpixels.core.files import hash_of, write_atomically
@@ -74,7 +74,7 @@ def evaluate(
     images = Selection(data, limit, seed)
     for attack in attacks.values():
         check_supported(attack, images.shape, targets is not None)
-    regions = as_regions(region, images)
+    regions = as_regions(region, images, model)
     probe = images.read(images.indices[:PROBE_IMAGES].tolist())[0]
 
     with prepared(model, probe, seed, device) as engine, Bars(progress) as bars:
@@ -91,6 +91,11 @@ def evaluate(
             limit=len(images) if len(images) < images.available else None,
             tuning=tuning,
         )
+        steps = None if images.files is None else images.files.origin.preprocessing
+        if any(
+            isinstance(each, FSAA) and not each.suits(steps, settings.region) for each in attacks.values()
+        ):
+            codes.add(Code.GENERATOR_MISMATCH)
         size = shard_size or group_size(math.prod(images.shape), engine.device)
         manifest = _manifest(settings, model, engine, images, data_hash, codes, size)
         recipes = recipes_for(engine.health, tuning)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fewpixels.core.batch import Batch
 from fewpixels.core.errors import InputError
+from fewpixels.training.examples import Examples
 
 
 @dataclass(frozen=True)
@@ -42,9 +43,10 @@ AUGMENTATIONS = {
 }
 
 
-def augmentation_for(name: str | None, channels: int) -> Augmentation:
-    """By default, three channels mean photos and any other number means chips."""
-    name = name or ("photos" if channels == 3 else "chips")
+def augmentation_for(name: str | None, examples: Examples) -> Augmentation:
+    """By default, three channels mean photos, unless they were made from raw chips."""
+    files = examples.selection.files
+    name = name or ("photos" if examples.shape[0] == 3 and not (files and files.raw) else "chips")
     if name not in AUGMENTATIONS:
         raise InputError(f"augment must be one of {', '.join(AUGMENTATIONS)}, not {name!r}.")
     return AUGMENTATIONS[name]

@@ -87,6 +87,10 @@ def train_classifier(
 
     with Bars(progress) as bars:
         examples = Examples(data, limit, seed, bars)
+        if classes is not None and getattr(data, "classes", None):
+            raise InputError(
+                "The data names its classes already. To reorder them, give classes to fp.load_data."
+            )
         names = read_classes(classes) if classes is not None else getattr(data, "classes", None)
         names = None if names is None else [str(name) for name in names]
         outputs = _count_classes(examples, names)
@@ -97,7 +101,7 @@ def train_classifier(
             epochs=(PAPER_EPOCHS if paper else EPOCHS) if epochs is None else epochs,
             batch_size=batch_size,
             learning_rate=default_rate if learning_rate is None else learning_rate,
-            augmentation=augmentation_for(augment or ("none" if paper else None), examples.shape[0]),
+            augmentation=augmentation_for(augment or ("none" if paper else None), examples),
             seed=seed,
             anneal=not paper,
             weight_decay=0.0 if paper else WEIGHT_DECAY,
@@ -106,6 +110,8 @@ def train_classifier(
             network = _network(architecture, known, examples.shape, outputs, pretrained)
         steps = data.origin.preprocessing if isinstance(data, ImageData) else Preprocessing()
         steps = replace(steps, size=(examples.shape[1], examples.shape[2]), channels=examples.shape[0])
+        scale = f", scale {steps.scale}" if steps.scale else ""
+        bars.say(f"{outputs} classes; input {' x '.join(map(str, examples.shape))}, fit {steps.fit}{scale}")
         settings = {"mean": examples.mean.tolist(), "std": examples.std.clamp(min=1e-3).tolist()}
         card = Card("classifier", known, examples.shape, outputs, names, steps, settings, {})
         start = None if known else hash_of(network.state_dict().values())

@@ -23,10 +23,12 @@ _VALUES_AT_ONCE = 2**20
 class Examples:
     """Reads everything once, so that a bad file stops the work at once, and keeps what fits in memory."""
 
-    def __init__(self, data: Any, limit: int | None, seed: int, bars: Bars, region: Any = None) -> None:
+    def __init__(
+        self, data: Any, limit: int | None, seed: int, bars: Bars, region: Any = None, model: object = None
+    ) -> None:
         self.selection = Selection(data, limit, seed)
         self.shape = self.selection.shape
-        self.regions = as_regions(region, self.selection)
+        self.regions = as_regions(region, self.selection, model)
         self._images: list[Tensor] = []
         self._masks: list[Tensor] = []
         show, room, done = bars.add("Reading images", len(self)), MOST_BYTES_IN_MEMORY, 0

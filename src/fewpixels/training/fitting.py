@@ -31,13 +31,13 @@ def input_steps(data: ImageData, size: Size | None, fit: Fit | None) -> Preproce
 
     steps = data.origin.preprocessing
     steps = replace(steps, channels=steps.channels or (3 if channels == {1, 3} else None))
-    smallest = min(shape[1] for shape in shapes), min(shape[2] for shape in shapes)
     if size is not None:
         steps = replace(steps, size=height_and_width(size), fit=fit or ("crop" if chips else "resize"))
     elif steps.size is not None:
         steps = replace(steps, fit=fit or steps.fit)
     elif chips or _alike(list(shapes)):
-        steps = replace(steps, size=smallest, fit=fit or ("crop" if chips else "resize"))
+        heights, widths = zip(*(data.stored_shape(index)[1:] for index in range(len(data))), strict=True)
+        steps = replace(steps, size=(min(heights), min(widths)), fit=fit or ("crop" if chips else "resize"))
     else:
         steps = replace(steps, size=(PHOTO_SIDE, PHOTO_SIDE), fit=fit or "resize-crop")
     if leaks and steps.fit != "crop":

@@ -23,7 +23,7 @@ from fewpixels.metrics.similarity import C2, SIGMA, global_ssim, windowed_ssim
 from fewpixels.models.generators import Generator, Maps
 from fewpixels.training.examples import Examples
 from fewpixels.training.loop import Task
-from fewpixels.training.steering import Steering, Weights, collapsed
+from fewpixels.training.steering import Steering, collapsed
 
 LAST_NOISE = 0.3
 # At first, this share of the images tries the units that the gradient points to, one for every 8 of k.
@@ -56,11 +56,11 @@ class _Draw(NamedTuple):
 
 class Fooling(Task):
     def __init__(
-        self, network: Generator, classifier: Classifier, rule: Rule, weights: Weights, footprint: bool
+        self, network: Generator, classifier: Classifier, rule: Rule, steering: Steering, footprint: bool
     ) -> None:
         super().__init__()
         self.network, self.classifier, self.rule = network, classifier, rule
-        self.steering = Steering(weights, capped=rule.budget.k is not None)
+        self.steering = steering
         self.footprint = footprint and rule.budget.k is not None
 
     def forward(self, batch: Batch, progress: float) -> Tensor:
@@ -179,7 +179,9 @@ class Fooling(Task):
             }
             parts.append(torch.stack([each.cpu().double() for each in figures.values()]))
         means = dict(zip(figures, torch.cat(parts, 1).mean(1).tolist(), strict=True))
-        alive = not collapsed(1 - means["accuracy"], means["largest_change"] / budget.eps)
+        alive = not collapsed(
+            self.steering.fooled(1 - means["accuracy"]), means["largest_change"] / budget.eps
+        )
         return means | {"steered_weight": float(self.steering.pressure), "merit": int(alive)}
 
     def describe(self, figures: dict[str, Any]) -> str:

@@ -1,11 +1,13 @@
 """`fp.train_generator`."""
 
+import logging
 import math
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from fewpixels.attacks.fsaa import FSAA, Rule
 from fewpixels.core.budget import Budget, check_budget
@@ -25,8 +27,8 @@ from fewpixels.training.augmentation import augmentation_for
 from fewpixels.training.examples import Examples
 from fewpixels.training.fsaa_loss import Fooling
 from fewpixels.training.loop import Schedule, fit
-from fewpixels.training.output import claimed, output_path
-from fewpixels.training.steering import Weights
+from fewpixels.training.output import Output, claimed, output_path
+from fewpixels.training.steering import Steering, Weights
 
 DEFAULT_BUDGET = Budget(7)
 FOOLING_RATE = 0.95
@@ -34,6 +36,9 @@ FOOLING_RATE = 0.95
 IMAGES_SEEN, MOST_EPOCHS = 55_000, 100
 BATCH_SIZE, LEARNING_RATE, PAPER_LEARNING_RATE, WEIGHT_DECAY = 16, 3e-3, 1e-3, 0.01
 THRESHOLD = 0.5
+CLEAN_SAMPLE = 500
+# The share of its clean accuracy that a model keeps against a weak generator.
+WEAK_ABOVE = 0.9
 # Wider shifts would blur the positions that the generator has to learn.
 MOST_SHIFT = 0.02
 
@@ -72,25 +77,24 @@ def train_generator(
         fooling_rate: Once this share of the training images is fooled, the changes are made fainter.
         amplitude_weight, sparsity_weight: Fixed weights in place of steered ones; 0 is the paper's ablation.
         threshold: The paper's gamma, 0.5. The compact generator uses all k units unless this or
-            `sparsity_weight` is given.
+            a `sparsity_weight` above 0 is given.
     """
     check_budget(budget)
     if method != "fsaa":
         raise InputError(f"There is no generator method named {method!r}. The only one is fsaa.")
     path, seed, paper = output_path(out), whole_number("seed", seed, 0), architecture == "paper"
     weights = Weights(attack_weight, amplitude_weight, sparsity_weight, fooling_rate)
+    usual_rate = PAPER_LEARNING_RATE if paper else LEARNING_RATE
     gated = paper or budget.k is None or bool(sparsity_weight)
     rule = Rule(budget, THRESHOLD if threshold is None and gated else threshold)
 
     with Bars(progress) as bars:
-        examples = Examples(data, limit, seed, bars, region)
-        augmentation = augmentation_for(augment, examples.shape[0])
+        examples = Examples(data, limit, seed, bars, region, model)
+        augmentation = augmentation_for(augment, examples)
         schedule = Schedule(
             epochs=min(MOST_EPOCHS, math.ceil(IMAGES_SEEN / len(examples))) if epochs is None else epochs,
             batch_size=batch_size,
-            learning_rate=(PAPER_LEARNING_RATE if paper else LEARNING_RATE)
-            if learning_rate is None
-            else learning_rate,
+            learning_rate=usual_rate if learning_rate is None else learning_rate,
             augmentation=replace(augmentation, shift=min(augmentation.shift, MOST_SHIFT)),
             seed=seed,
             weight_decay=WEIGHT_DECAY,
@@ -114,31 +118,75 @@ def train_generator(
             predictions = engine.judge.predict(engine.health.probe).tolist()
             with claimed(path, card, schedule, weights, target, predictions, examples.identity) as output:
                 if not output.finished(card.kind):
-                    network = build_generator(architecture, examples.shape, engine.classes, budget)
-                    if engine.device.type != "mps":
-                        network.to(memory_format=torch.channels_last)
-                    classifier = tune(engine.health, recipes_for(engine.health, "auto")).classifier
-                    task = Fooling(network, classifier, rule, weights, footprint=not paper)
-                    record = fit(task, examples, schedule, engine.device, output, bars)
-                    if not record.history[record.kept_epoch - 1]["merit"]:
-                        output.checkpoint.unlink()
-                        raise InputError(
-                            "The generator changed next to nothing after every epoch, so it was not saved. "
-                            "Leave the loss weights to be steered, or train for longer."
-                        )
-                    training = {
-                        **asdict(schedule),
-                        **asdict(weights),
-                        "model_sha256": target,
-                        "region": examples.regions and examples.regions.identity,
-                        "images": len(examples),
-                        "seconds": round(record.seconds, 1),
-                        "collapses": int(task.steering.collapses),
-                        "kept_epoch": record.kept_epoch,
-                        "held_out": record.history,
-                    }
-                    output.finish(replace(card, training=training), network.state_dict())
-    return FSAA(path)
+                    _train(engine, examples, card, rule, weights, schedule, output, bars)
+    return _announced(FSAA(path))
+
+
+def _train(
+    engine: Engine,
+    examples: Examples,
+    card: Card,
+    rule: Rule,
+    weights: Weights,
+    schedule: Schedule,
+    output: Output,
+    bars: Bars,
+) -> None:
+    network = build_generator(card.architecture, card.shape, card.outputs, rule.budget)
+    if engine.device.type != "mps":
+        network.to(memory_format=torch.channels_last)
+    classifier = tune(engine.health, recipes_for(engine.health, "auto")).classifier
+    rows, held_out = examples.split(schedule.seed)
+    sample = rows[:: math.ceil(len(rows) / CLEAN_SAMPLE)]
+    usual, clean = (_clean_accuracy(engine, examples, each) for each in (sample, held_out))
+    bars.say(f"Held-out accuracy when clean: {clean:.1%}")
+    task = Fooling(
+        network,
+        classifier,
+        rule,
+        Steering(weights, rule.budget.k is not None, usual),
+        footprint=card.architecture != "paper",
+    )
+    record = fit(task, examples, schedule, engine.device, output, bars)
+    if not record.history[record.kept_epoch - 1]["merit"]:
+        output.checkpoint.unlink()
+        raise InputError(
+            "The generator changed next to nothing after every epoch, so it was not saved. "
+            "Leave the loss weights to be steered, or train for longer."
+        )
+    training = {
+        **asdict(schedule),
+        **asdict(weights),
+        "model_sha256": hash_of(engine.weights),
+        "region": examples.regions and examples.regions.identity,
+        "images": len(examples),
+        "seconds": round(record.seconds, 1),
+        "collapses": int(task.steering.collapses),
+        "kept_epoch": record.kept_epoch,
+        "held_out_clean_accuracy": clean,
+        "held_out": record.history,
+    }
+    output.finish(replace(card, training=training), network.state_dict())
+
+
+def _announced(generator: FSAA) -> FSAA:
+    record = generator.record
+    if (
+        record["held_out"][record["kept_epoch"] - 1]["accuracy"]
+        > WEAK_ABOVE * record["held_out_clean_accuracy"]
+    ):
+        logging.getLogger("fewpixels.training").warning(
+            "fewpixels: The generator fools few held-out images. That does not show that the model is "
+            "robust: train for longer or with a larger k, and try the attack 'auto'."
+        )
+    return generator
+
+
+def _clean_accuracy(engine: Engine, examples: Examples, rows: Tensor) -> float:
+    batches = examples.batches(rows, engine.device)
+    return sum(int((engine.judge.predict(batch.images) == batch.labels).sum()) for batch in batches) / len(
+        rows
+    )
 
 
 def _check_trainable(engine: Engine, examples: Examples, budget: Budget, allow_low_accuracy: bool) -> None:

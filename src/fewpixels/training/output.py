@@ -85,11 +85,13 @@ def output_path(out: str | Path) -> Path:
 def claimed(path: Path, *depends_on: Any) -> Iterator[Output]:
     """Keeps a second command away from the same file."""
     try:
-        lock = FileLock(path.with_name(f".{path.name}.lock")).acquire(timeout=0)
+        lock = FileLock(mark := path.with_name(f".{path.name}.lock")).acquire(timeout=0)
     except Timeout:
         raise InputError(f"Another command is training {path}.") from None
     with lock:
         yield Output(path, hashlib.sha256(json.dumps(depends_on, default=repr).encode()).hexdigest())
+    # The finished file now keeps other commands from writing.
+    mark.unlink(missing_ok=True)
 
 
 def _taken(path: Path) -> InputError:

@@ -3,6 +3,7 @@
 import math
 from dataclasses import asdict, dataclass
 from numbers import Real
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -46,8 +47,9 @@ class Steering(nn.Module):
     """Running means of the share fooled, and of the largest change as a share of eps."""
     collapses: Tensor
 
-    def __init__(self, weights: Weights, capped: bool) -> None:
+    def __init__(self, weights: Weights, capped: bool, clean_accuracy: float) -> None:
         super().__init__()
+        self.clean_accuracy = max(clean_accuracy, 0.01)
         self.weights, self.unit_price = weights, UNIT_PRICE if capped else FREE_UNIT_PRICE
         starts = {
             "pressure": 0.0,
@@ -58,6 +60,10 @@ class Steering(nn.Module):
         }
         for name, start in starts.items():
             self.register_buffer(name, torch.tensor(start))
+
+    def fooled(self, wrong: Any) -> Any:
+        """From the share of all images that is wrong under attack to the share of those right when clean."""
+        return wrong - (1 - wrong) * (1 / self.clean_accuracy - 1)
 
     def penalties(self, progress: float) -> tuple[Tensor, Tensor]:
         """For amplitude and sparsity. A given weight is eased in, and a collapse cuts it to a quarter."""
@@ -70,7 +76,8 @@ class Steering(nn.Module):
         )
 
     @torch.no_grad()
-    def follow_attack(self, fooled: Tensor, largest_change: Tensor, credit: Tensor) -> None:
+    def follow_attack(self, wrong: Tensor, largest_change: Tensor, credit: Tensor) -> None:
+        fooled = self.fooled(wrong)
         self.pressure.add_(0.2 * (fooled - self.weights.fooling_rate) * (self.pressure + 0.3)).clamp_(0, 100)
         self.recent.lerp_(torch.stack([fooled, largest_change]), 0.2)
         size = credit.square().mean().sqrt()
