@@ -93,7 +93,7 @@ def test_a_box_follows_the_resize_and_crop(boxed, options, rows, columns):
 
 
 def test_several_boxes_are_joined_whatever_the_spelling(boxed):
-    data = boxed(["0;0;1,0;1;a.png;0", "5;5;6;7;a.png;0"], "XMin;YMin;XMax;YMax;File;Label")
+    data = boxed(["0;0;1,0;1;a.png;0", "5.000e+00;5;6;7;a.png;0"], "XMin;YMin;XMax;YMax;File;Label")
     assert masks("box", data).sum() == 4 + 6
 
 

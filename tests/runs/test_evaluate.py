@@ -252,3 +252,13 @@ def test_a_later_format_is_refused(tmp_path):
     (tmp_path / "manifest.json").write_text('{"format": 3}')
     with pytest.raises(fp.InputError, match="Upgrade"):
         fp.open_run(tmp_path)
+
+
+def test_format_2_still_opens():
+    """The folder was written by release 0.2.0, from made-up images. Never write it again."""
+    run = fp.open_run(folder := Path(__file__).parent / "format-2")
+    stored = json.loads((folder / "summary.json").read_text())["results"]
+    for row, old in zip(run.summary["results"], stored, strict=True):
+        assert [row[key] for key in ("fooled", "predicted")] == [old["fooled"], old["predicted"]]
+        assert row["windowed_ssim"] == pytest.approx(old["windowed_ssim"])
+    assert run.timing == json.loads((folder / "timing.json").read_text()) and fp.verify(run, two_switches).ok

@@ -18,7 +18,7 @@ from fewpixels.data.image_files import stored_files
 FILE_HEADERS = ("file", "filename", "filepath", "path", "imagepath", "imagefile", "imagename", "image", "img")
 LABEL_HEADERS = ("label", "labels", "class", "classid", "classname", "category", "target")
 _BOX_HEADERS = (("x0", "y0", "x1", "y1"), ("xmin", "ymin", "xmax", "ymax"))
-_COORDINATE = re.compile(r"-?[0-9]{1,9}(\.[0-9]*|,[0-9]{1,2})?")
+_COORDINATE = re.compile(r"-?[0-9]{1,9}(\.[0-9]*|,[0-9]{1,2})?([eE][-+]0?[0-9])?")
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN_ROWS = 20
 
@@ -37,7 +37,7 @@ def read_table(path: Path, channels: int | None) -> Stored:
             )
         if label == "":
             raise InputError(f"{path}, line {line}: {name} has no label.")
-        if labels.setdefault(file, label) != label:
+        if _composed(labels.setdefault(file, label)) != _composed(label):
             raise InputError(f"{path}, line {line}: {name} is labelled both {labels[file]!r} and {label!r}.")
         if any(box):
             corners[file][line] = box
@@ -52,6 +52,10 @@ def read_table(path: Path, channels: int | None) -> Stored:
         return [_box(cells, f"{path}, line {line}") for line, cells in corners[files[row]].items()]
 
     return replace(stored_files(files, given or None, channels), boxes=boxes if corners else None)
+
+
+def _composed(label: str | None) -> str:
+    return unicodedata.normalize("NFC", label or "")
 
 
 def _box(cells: list[str], place: str) -> Box:
