@@ -17,6 +17,7 @@ JOBS = {
     "paper": ("shufflenet", 7, {"architecture": "paper", "epochs": 1, "batch_size": 4, "fooling_rate": 0.85}),
     "fixed": ("shufflenet", 7, {"architecture": "fixed", **SHORT}),
     "rate-85": ("shufflenet", 7, {"fooling_rate": 0.85}),
+    "three-80": ("shufflenet", 3, {"fooling_rate": 0.8}),
     "no-amplitude": ("shufflenet", 7, {"amplitude_weight": 0, **SHORT}),
     "no-sparsity": ("shufflenet", None, {"sparsity_weight": 0, **SHORT}),
     "free-count": ("shufflenet", None, SHORT),

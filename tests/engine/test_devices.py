@@ -5,7 +5,7 @@ import torch
 
 import fewpixels as fp
 from fewpixels.engine.isolation import true_float32
-from tests import toys
+from tests import radar, toys
 
 on_accelerators = pytest.mark.parametrize(
     "device",
@@ -58,3 +58,12 @@ def test_the_judge_switches_off_cudas_short_mantissas_and_back():
 def test_a_missing_device_is_named():
     with pytest.raises(fp.InputError, match="cuda:99"):
         fp.attack(toys.linear(), toys.images(), None, fp.Budget(1), device="cuda:99")
+
+
+@on_accelerators
+def test_both_trainings_run_on_an_accelerator(device, tmp_path):
+    images, labels = data = radar.bars(160)
+    model = fp.train_classifier("chip", data, tmp_path / "net", epochs=4, batch_size=8, device=device)
+    assert torch.equal(toys.predictions(model, images), labels)
+    generator = fp.train_generator(model, data, fp.Budget(60), out=tmp_path / "g", epochs=8, device=device)
+    assert fp.attack(model, images, labels, fp.Budget(60), generator, device=device).success.any()
