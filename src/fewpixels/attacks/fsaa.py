@@ -59,6 +59,14 @@ class Rule:
         moves = self.budget.eps * amplitude.nan_to_num().clamp(-1, 1) * (best > self.least_score).unsqueeze(1)
         return (clean + moves).clamp(lower, upper), units
 
+    def apply(self, maps: Maps, budget: Budget, images: Tensor, region: Tensor | None) -> Tensor:
+        """Make the changes in place, on the 8-bit grid where an image is."""
+        flat, lower, upper = map(budget.by_unit, (images, *budget.box(images, region)))
+        values, units = self.changes(maps, budget, (flat, lower, upper))
+        values = rounded(values, Search.at(flat, units), on_grid(images).view(-1, 1, 1))
+        flat.scatter_(2, units.unsqueeze(1).expand_as(values), values)
+        return images
+
 
 @dataclass(frozen=True)
 class FSAA:
@@ -136,11 +144,7 @@ class FSAA:
         for first in range(0, len(clean), size):
             part = clean[first : first + size]
             masks = None if regions is None else regions.masks(torch.arange(first, first + len(part)), part)
-            lower, upper = budget.box(part, None if masks is None else masks.to(part.device))
-            flat, lower, upper = map(budget.by_unit, (part, lower, upper))
-            values, units = self.rule.changes(self._maps(part), budget, (flat, lower, upper))
-            values = rounded(values, Search.at(flat, units), on_grid(part).view(-1, 1, 1))
-            flat.scatter_(2, units.unsqueeze(1).expand_as(values), values)
+            self.rule.apply(self._maps(part), budget, part, None if masks is None else masks.to(part.device))
         return to_uint8(clean) if given.dtype == torch.uint8 else clean
 
     @torch.no_grad()

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import torch
+from safetensors.torch import save
 from torch import Tensor
 
 
@@ -33,3 +34,9 @@ def hash_of(tensors: Iterable[Tensor]) -> str:
 def checksum(text: str, tensors: dict[str, Tensor]) -> str:
     encoded = torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
     return hash_of([encoded, *(tensors[name] for name in sorted(tensors))])
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor], key: str, text: str) -> None:
+    """As safetensors, with `text` under `key` and a checksum of both under "sha256"."""
+    plain = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
+    write_atomically(path, save(plain, {key: text, "sha256": checksum(text, plain)}))

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save
+from safetensors.torch import load_file
 from torch import Tensor
 
 from fewpixels.core.errors import InputError, blamed_on, whole_number
-from fewpixels.core.files import checksum, write_atomically
+from fewpixels.core.files import checksum, write_tensors
 from fewpixels.core.images import check_size
 from fewpixels.core.preprocessing import Preprocessing
 
@@ -42,8 +42,7 @@ class Card:
 
 def write_model_file(path: Path, card: Card, state: dict[str, Tensor]) -> None:
     text = json.dumps({"format": FORMAT, **asdict(card)})
-    tensors = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in state.items()}
-    write_atomically(path, save(tensors, {_CARD: text, "sha256": checksum(text, tensors)}))
+    write_tensors(path, state, _CARD, text)
 
 
 def has_card(path: Path) -> bool:

@@ -1,7 +1,7 @@
 """Reading a run folder."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -55,9 +55,8 @@ class Run:
     @property
     def timing(self) -> list[dict[str, Any]]:
         """The same as timing.json. It is kept out of the summary, which repeats exactly."""
-        keys = ("attack", "k", "eps", "unit")
         return [
-            {key: row.to_dict()[key] for key in keys} | {"seconds_per_image": row.seconds}
+            {"attack": row.attack, **asdict(row.budget), "seconds_per_image": row.seconds}
             for row in self.figures.rows
         ]
 

@@ -14,7 +14,6 @@ from torch.nn import functional as F
 
 from fewpixels.attacks.fsaa import Rule
 from fewpixels.core.batch import Batch
-from fewpixels.core.images import on_grid, rounded
 from fewpixels.engine.classifier import Classifier
 from fewpixels.engine.losses import loss_of
 from fewpixels.engine.search import Search
@@ -166,10 +165,8 @@ class Fooling(Task):
     def validate(self, examples: Examples, rows: Tensor, device: torch.device) -> dict[str, Any]:
         budget, parts = self.rule.budget, []
         for batch in examples.batches(rows, device):
-            clean, lower, upper = map(budget.by_unit, (batch.images, *budget.box(batch.images, batch.region)))
-            values, units = self.rule.changes(self.network(batch.images), budget, (clean, lower, upper))
-            changed = clean.scatter(2, units.unsqueeze(1).expand_as(values), values).view_as(batch.images)
-            changed = rounded(changed, batch.images, on_grid(batch.images).view(-1, 1, 1, 1))
+            copies = batch.images.clone(memory_format=torch.contiguous_format)
+            changed = self.rule.apply(self.network(batch.images), budget, copies, batch.region)
             figures = {
                 "accuracy": self.classifier.logits(changed).argmax(1) == batch.labels,
                 "changed": budget.count(batch.images, changed),

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 from safetensors import safe_open
-from safetensors.torch import load_file, save
+from safetensors.torch import load_file
 from torch import Tensor
 
 from fewpixels import __version__
 from fewpixels.core.errors import InputError, blamed_on
-from fewpixels.core.files import checksum, write_atomically
+from fewpixels.core.files import checksum, write_tensors
 from fewpixels.models.model_file import Card, has_card, read_model_file, write_model_file
 
 
@@ -43,8 +43,7 @@ class Output:
 
     def save_progress(self, tensors: dict[str, Tensor], notes: dict[str, Any]) -> None:
         text = json.dumps({"identity": self.identity, "version": __version__, **notes})
-        tensors = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
-        write_atomically(self.checkpoint, save(tensors, {"notes": text, "sha256": checksum(text, tensors)}))
+        write_tensors(self.checkpoint, tensors, "notes", text)
 
     def load_progress(self) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
         if not self.checkpoint.exists():
