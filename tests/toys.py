@@ -81,3 +81,35 @@ def breakable(model, images, labels, budget):
     scores = model(images).detach().double()
     k = min(budget.k or gains.shape[2], gains.shape[2])
     return (scores - scores.gather(1, labels[:, None]) + gains.topk(k).values.sum(2) > 0).any(1)
+
+
+def fewest(model, images, labels, eps, unit, region=None):
+    """In closed form, for a `linear` model: the fewest units that fool each image, or 0 if none do."""
+    weight, scores = model[1].weight.detach().double(), model(images).detach().double()
+    reach = round(eps * 255) / 255 * (1 if region is None else region.expand_as(images).flatten(1)[:, None])
+    flat, reach = images.flatten(1).double().unsqueeze(1), torch.as_tensor(reach)
+    towards = weight.unsqueeze(0) - weight[labels].unsqueeze(1)
+    gains = torch.maximum(towards * (1 - flat).minimum(reach), -towards * flat.minimum(reach))
+    if unit == "pixel":
+        gains = gains.view(*gains.shape[:2], images.shape[1], -1).sum(2)
+    leads = (scores - scores.gather(1, labels[:, None])).unsqueeze(2) + gains.sort(descending=True)[0].cumsum(
+        2
+    )
+    fooled = (leads > 0).any(1)
+    return torch.where(fooled.any(1), (~fooled).sum(1) + 1, 0)
+
+
+def binary(score, level):
+    """Class 1 where `score` of the images passes `level`."""
+    return lambda x: torch.stack([torch.full((len(x),), float(level)), score(x)], 1)
+
+
+def recording(model, seen):
+    """Appends every batch that gets a gradient to `seen`."""
+
+    def recorded(images):
+        if images.requires_grad:
+            seen.append(images.detach().clone())
+        return model(images)
+
+    return recorded

@@ -60,6 +60,12 @@ def test_every_result_survives_an_independent_recount(method, shape, k, eps, uni
         ("frank-wolfe", 3, fp.Budget(None, 8 / 255)),
         ("sparse-rs", 2000, fp.Budget(3, unit="value")),
         ("auto", 100, fp.Budget(2)),
+        ("vertex", 3, fp.Budget(3, unit="value")),
+        ("vertex", 3, fp.Budget(None, 8 / 255)),
+        ("local-search", 1500, fp.Budget(3, unit="value")),
+        ("sparse-pgd", 400, fp.Budget(2)),
+        ("sigma-zero", 1000, fp.Budget(3, unit="value")),
+        ("exhaustive", 512, fp.Budget(1)),
     ],
 )
 def test_reaches_the_closed_form_optimum_of_a_linear_model(method, passes, budget):
@@ -90,7 +96,8 @@ def test_another_seed_gives_another_search():
     assert not torch.equal(first.adversarial, second.adversarial)
 
 
-@every_attack
+# Sigma-zero treats equal values alike, so it changes all or none; exhaustive changes one.
+@pytest.mark.parametrize("method", sorted(set(toys.SEARCHES) - {"sigma-zero", "exhaustive"}))
 def test_equal_scores_never_add_to_the_count(method):
     def brightness(images):
         total = (images - 128 / 255).flatten(1).sum(1) * 255

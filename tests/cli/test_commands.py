@@ -92,6 +92,9 @@ def test_fail_under_gates_on_a_figure_that_means_something():
     cli(f"{EVALUATE} --k 1 --eps 1/255 --passes 9 --fail-under 80")
     assert "under 80%" in cli(f"{EVALUATE} --out b --k 1,30 --passes 9 --fail-under 80", 1).stderr
     assert "not really attacked" in cli(f"{EVALUATE} --out c --k 1 --eps 0.001 --fail-under 80", 1).stderr
+    one_unit = f"{EVALUATE} --eps 1/255 --attack exhaustive --passes 9 --fail-under 80"
+    assert "not really attacked" in cli(f"{one_unit} --out d", 1).stderr
+    cli(f"{one_unit} --k 1 --attack auto --out e")
 
 
 @pytest.mark.parametrize(

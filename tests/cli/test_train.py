@@ -38,9 +38,9 @@ def test_from_raw_chips_to_a_verified_one_step_attack():
     evaluate = "evaluate net.safetensors raw --split test --generator g.safetensors --device cpu"
     summary = json.loads(cli(f"{evaluate} --attack fsaa --out run --json").stdout)
     row = summary["results"][0]
-    assert (summary["images"], summary["warnings"], row["attack"], row["k"], row["eps"]) == (
+    assert (summary["images"], len(summary["warnings"]), row["attack"], row["k"], row["eps"]) == (
         12,
-        [],
+        1,
         "fsaa",
         60,
         0.9,
@@ -52,7 +52,8 @@ def test_from_raw_chips_to_a_verified_one_step_attack():
     cli("report run")
     cli(f"{evaluate} --out run --fail-under 0")
     assert (
-        "another budget, region" in cli(f"{evaluate} --region otsu --out confined --fail-under 0", 1).stderr
+        "another model, budget, region"
+        in cli(f"{evaluate} --region otsu --out confined --fail-under 0", 1).stderr
     )
     assert fp.open_run("confined").manifest.settings.region == "otsu"
 

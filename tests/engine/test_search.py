@@ -7,11 +7,14 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import fewpixels as fp
+from fewpixels.attacks import local_search
 from fewpixels.core.batch import Batch
 from fewpixels.engine import randomness, search
 from fewpixels.engine.classifier import Chunks, Classifier
 from fewpixels.engine.engine import prepared
+from fewpixels.engine.job import Job
 from fewpixels.engine.ledger import Ledger
+from fewpixels.engine.search import minimises
 from fewpixels.engine.selection import top
 from fewpixels.engine.tuning import Recipe, Tuned
 from tests import toys
@@ -138,16 +141,28 @@ def test_judging_every_few_steps_as_on_a_gpu_fools_the_same_images(method, monke
 
 
 @pytest.mark.parametrize("targeted", [False, True])
-@pytest.mark.parametrize("method", ["saif", "sparse-rs", "frank-wolfe"])
-def test_no_step_reads_a_value_from_the_device(method, targeted, monkeypatch):
+@pytest.mark.parametrize(
+    ("method", "cost"),
+    [
+        ("saif", 3),
+        ("sparse-rs", 1),
+        ("frank-wolfe", 3),
+        ("vertex", 3),
+        ("sigma-zero", 2),
+        ("sparse-pgd", 2),
+        ("local-search", 1),
+    ],
+)
+def test_no_step_reads_a_value_from_the_device(method, cost, targeted, monkeypatch):
     """Tensors on the meta device have no values, so any read, or any mix with a CPU tensor, raises."""
     steps = []
 
-    def settle(self, **_):
+    def settle(self, *_, **__):
         steps.append(self._spent)
         raise StopAsyncIteration
 
     monkeypatch.setattr(search.Search, "_settle", settle)
+    monkeypatch.setattr(local_search, "_most_changed", lambda _: 1)
     labels = torch.zeros(4, dtype=torch.long, device="meta")
     batch = Batch(
         toys.images(4).to("meta"),
@@ -156,12 +171,20 @@ def test_no_step_reads_a_value_from_the_device(method, targeted, monkeypatch):
         torch.ones(4, 1, 8, 8).bool().to("meta"),
     )
     tuned = Tuned(Classifier(toys.convnet().to("meta"), torch.float32, Chunks(3)), Recipe())
-    job = search.Job(batch, fp.Budget(20), tuned, None, Ledger(batch), lambda: None)
+    attack = fp.attacks.resolve(method)
+    attack = replace(attack, variant="projected") if method == "sparse-pgd" else attack
+    job = Job(
+        batch,
+        fp.Budget(20),
+        fp.Budget(1 if minimises(attack) else 20),
+        tuned,
+        None,
+        Ledger(batch),
+        lambda: None,
+    )
     with pytest.raises(StopAsyncIteration):
-        search.run_stage(
-            fp.attacks.resolve(method), job, torch.arange(4), torch.full((4,), 99), torch.arange(4)
-        )
-    assert steps == [8 if method == "sparse-rs" else 24]
+        search.run_stage(attack, job, torch.arange(4), torch.full((4,), 99), torch.arange(4))
+    assert steps == [8 * cost]
 
 
 def test_out_of_memory_shrinks_the_batch_and_changes_nothing_else():

@@ -106,7 +106,7 @@ def test_an_unlabelled_run_reports_no_accuracy(tmp_path):
     assert (
         run.summary["clean_accuracy"] is None
         and not run.summary["labelled"]
-        and "unlabelled" in run.warnings[0]
+        and "unlabelled" in run.warnings[-1]
     )
 
 
@@ -249,7 +249,7 @@ def test_format_1_still_opens(tmp_path):
 
 
 def test_a_later_format_is_refused(tmp_path):
-    (tmp_path / "manifest.json").write_text('{"format": 3}')
+    (tmp_path / "manifest.json").write_text('{"format": 4}')
     with pytest.raises(fp.InputError, match="Upgrade"):
         fp.open_run(tmp_path)
 

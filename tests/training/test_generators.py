@@ -41,7 +41,8 @@ def trained(tmp_path_factory):
 def test_it_finds_each_classes_weak_spot_without_being_told_the_class(trained):
     images, labels = radar.bars(40, seed=1)
     result = fp.attack(two_weak_spots(), images, labels, fp.Budget(1), trained)
-    assert result.success.float().mean() >= 0.9 and (result.passes == 1).all() and not result.warnings
+    assert result.success.float().mean() >= 0.9 and (result.passes == 1).all()
+    assert toys.codes(result) == {"generator-only"}
     changed = trained.perturb(images)
     assert (changed != images).nonzero()[:, 2:].tolist() == [list(WEAK_SPOTS[label]) for label in labels]
     assert torch.equal(changed[result.success], result.adversarial[result.success])
@@ -193,6 +194,14 @@ def test_a_run_knows_the_generator_by_its_weights(trained, tmp_path):
     assert fp.verify(run, two_weak_spots()).ok
     confined = fp.evaluate(*arguments[:2], fp.Budget(1), tmp_path / "confined", method=trained, region="otsu")
     assert "generator-mismatch" in toys.codes(confined.figures)
+    for name, model, found in (
+        ("own", two_weak_spots(), set()),
+        ("other", toys.Then(two_weak_spots()), {"generator-mismatch"}),
+    ):
+        if found:
+            model.register_buffer("more", torch.ones(1))
+        alone = fp.evaluate(model, arguments[1], fp.Budget(1), tmp_path / name, method=trained)
+        assert toys.codes(alone.figures) == {"generator-only"} | found
     with pytest.raises(fp.InputError, match="other attacks"):
         fp.evaluate(*arguments, tmp_path / "run", method=train(tmp_path / "g", epochs=1))
     with pytest.raises(fp.InputError, match="untargeted"):

@@ -3,12 +3,17 @@
 from dataclasses import dataclass
 
 from fewpixels.attacks.auto import Auto
+from fewpixels.attacks.exhaustive import Exhaustive
 from fewpixels.attacks.frank_wolfe import FrankWolfe
 from fewpixels.attacks.fsaa import FSAA
+from fewpixels.attacks.local_search import LocalSearch
 from fewpixels.attacks.saif import SAIF
+from fewpixels.attacks.sigma_zero import SigmaZero
+from fewpixels.attacks.sparse_pgd import SparsePGD
 from fewpixels.attacks.sparse_rs import SparseRS
+from fewpixels.attacks.vertex import Vertex
 from fewpixels.core.errors import InputError
-from fewpixels.engine.search import Attack
+from fewpixels.engine.search import Attack, minimises
 
 __all__ = [
     "FSAA",
@@ -16,8 +21,13 @@ __all__ = [
     "SAIF",
     "Attack",
     "Auto",
+    "Exhaustive",
     "FrankWolfe",
+    "LocalSearch",
+    "SigmaZero",
+    "SparsePGD",
     "SparseRS",
+    "Vertex",
     "name_of",
     "names",
     "resolve",
@@ -34,10 +44,15 @@ class Method:
 
 
 METHODS = {
-    "auto": Method(Auto, "SAIF, then Sparse-RS on the survivors (the default)", "first stage"),
+    "auto": Method(Auto, "Vertex, then a local search on the survivors (the default)", "first stage"),
+    "vertex": Method(Vertex, "Keeps the best moves, and measures many new ones in one gradient", "yes"),
     "saif": Method(SAIF, "Frank-Wolfe on a mask and a perturbation, rounded to k", "yes"),
     "fsaa": Method(FSAA, "One step of a trained generator; untargeted", "in training", needs_generator=True),
+    "sigma-zero": Method(SigmaZero, "Adam on the margin plus a smooth count", "yes"),
+    "sparse-pgd": Method(SparsePGD, "Gradient steps on the values and on a top-k mask", "yes"),
     "sparse-rs": Method(SparseRS, "Random search over corners of the box", "no"),
+    "local-search": Method(LocalSearch, "Random search, mostly near the changes that work", "no"),
+    "exhaustive": Method(Exhaustive, "Every change of one unit to a corner of the box", "no"),
     "frank-wolfe": Method(FrankWolfe, "SAIF with no mask; changes every pixel", "yes", sparse=False),
 }
 
@@ -62,6 +77,11 @@ def resolve(method: str | Attack) -> Attack:
 def name_of(attack: Attack) -> str:
     known = (name for name, method in METHODS.items() if type(attack) is method.settings)
     return next(known, type(attack).__name__)
+
+
+def fallback_for(attack: Attack) -> Attack:
+    """What takes over where gradients fail. It must go on to the same small counts."""
+    return LocalSearch() if minimises(attack) else SparseRS()
 
 
 def check_supported(attack: Attack, shape: tuple[int, ...], targeted: bool) -> None:

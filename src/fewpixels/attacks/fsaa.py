@@ -116,8 +116,10 @@ class FSAA:
                 f"The generator takes {self.card.shape[0]} channels, but the images have {shape[0]}."
             )
 
-    def suits(self, steps: Preprocessing | None, region: str | None) -> bool:
-        """Whether it was trained on images made in this way, as far as is known, and in such a region."""
+    def suits(self, model_sha256: str, steps: Preprocessing | None, region: str | None) -> bool:
+        """Whether it was trained for these weights, images made in this way (if known) and such a region."""
+        if self.record.get("model_sha256") != model_sha256:
+            return False
         own = self.card.preprocessing
         alike = steps is None or own == Preprocessing() or (own.scale, own.fit) == (steps.scale, steps.fit)
         # Boxes and masks differ between the training and the test images.

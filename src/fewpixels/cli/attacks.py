@@ -13,6 +13,10 @@ def attacks() -> None:
 
 
 def _how_k(method: "fp.attacks.Method") -> str:
+    from fewpixels.engine.search import minimises
+
     if method.needs_generator:
         return "a generator for each k"
-    return "a run for each k" if method.sparse else "free, or cut to k"
+    if minimises(method.settings):
+        return "one search for all k"
+    return "a search for each k" if method.sparse else "free, or cut to k"

@@ -13,6 +13,8 @@ from fewpixels.core.errors import InputError
 from fewpixels.core.findings import Code
 
 DEFAULT_KS = "1,2,4,8,16,32,64"
+# With one of these findings, the attack has not done its job.
+UNSUITED = {"fsaa": {Code.GENERATOR_MISMATCH}, "exhaustive": {Code.ONE_UNIT_ONLY, Code.NOT_EXHAUSTED}}
 
 
 def evaluate(
@@ -37,7 +39,7 @@ def evaluate(
         Path | None,
         option("Search", "From `train generator`, for fsaa. It sets the default k, eps and unit."),
     ] = None,
-    passes: Annotated[int, option("Search", "The most passes for each image, attack and k.")] = 2000,
+    passes: Annotated[int, option("Search", "The most passes for each image and search.")] = 2000,
     seed: Annotated[int, option("Search", "For the search, --limit and random targets.")] = 0,
     tuning: Annotated[
         str, option("Search", "The search's copy: auto, float32, bfloat16, compiled or off.")
@@ -112,6 +114,8 @@ def evaluate(
 
 def _default_ks(names: list[str]) -> list[int | None]:
     dense = {name for name, method in fp.attacks.METHODS.items() if not method.sparse}
+    if set(names) == {"exhaustive"}:
+        return [1]
     return [None] if set(names) <= dense else options.parse_ks(DEFAULT_KS)
 
 
@@ -120,8 +124,9 @@ def _gate(run: "fp.Run", percent: float) -> None:
     if 100 * lowest.count < percent * lowest.total:
         say(f"Failed: robust accuracy is {lowest}, under {percent:g}%.")
         raise typer.Exit(CHECK_FAILED)
-    unsuited = set(run.manifest.settings.attacks) == {"fsaa"} and Code.GENERATOR_MISMATCH
-    if any(finding.voids_figures or finding.code == unsuited for finding in run.figures.findings):
+    codes = {finding.code for finding in run.figures.findings}
+    all_unsuited = all(codes & UNSUITED.get(name, set()) for name in run.manifest.settings.attacks)
+    if all_unsuited or any(finding.voids_figures for finding in run.figures.findings):
         say(
             "Failed: some images were not really attacked, so the figure cannot be trusted. See the warnings."
         )

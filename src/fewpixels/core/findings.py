@@ -25,6 +25,11 @@ class Code(StrEnum):
     NOT_SEARCHED = "not-searched"
     DENSE_METHOD_CUT = "dense-method-cut"
     GENERATOR_MISMATCH = "generator-mismatch"
+    GENERATOR_ONLY = "generator-only"
+    ONE_UNIT_ONLY = "one-unit-only"
+    NOT_EXHAUSTED = "not-exhausted"
+    GRADIENTS_MISLEAD = "gradients-mislead"
+    STILL_RISING = "still-rising"
     NEAR_CHANCE = "near-chance"
     UNLABELLED = "unlabelled"
 
@@ -94,9 +99,34 @@ _TEXTS: dict[Code, tuple[str, str | None]] = {
         "Leave k free for this method, or use 'auto'.",
     ),
     Code.GENERATOR_MISMATCH: (
-        "The generator was trained for another budget, region, image size, fit or scale, which makes it "
-        "weaker, so robustness may be overstated.",
+        "The generator was trained for another model, budget, region, image size, fit or scale, which "
+        "makes it weaker, so robustness may be overstated.",
         "Train a generator for these settings.",
+    ),
+    Code.GENERATOR_ONLY: (
+        "The only attack was a generator, which tries one example for each image. A search may fool many "
+        "more, so robustness may be overstated.",
+        "Add the attack 'auto'.",
+    ),
+    Code.ONE_UNIT_ONLY: (
+        "The exhaustive attack changes one unit, whatever k allows, so robustness at a larger k may be "
+        "overstated.",
+        "Use it at k = 1, and 'auto' beyond.",
+    ),
+    Code.NOT_EXHAUSTED: (
+        "The passes ran out before the exhaustive attack had tried every change, so robustness may be "
+        "overstated.",
+        "Raise passes to 2 for each value of an image, or to 8 for each RGB pixel if k counts pixels.",
+    ),
+    Code.GRADIENTS_MISLEAD: (
+        "They fell only to the gradient-free stage. Gradients guide poorly here, as on many hardened models, "
+        "so robustness may be overstated.",
+        "Raise passes, and trust no figure from a gradient attack alone.",
+    ),
+    Code.STILL_RISING: (
+        "They fell only late in the search. Success was still rising at the pass limit, so robustness is "
+        "probably overstated.",
+        "Raise passes.",
     ),
     Code.NEAR_CHANCE: (
         "Clean accuracy is near chance.",
@@ -109,6 +139,10 @@ _TEXTS: dict[Code, tuple[str, str | None]] = {
         "Give labels to measure accuracy.",
     ),
 }
+
+# What a search gained at one k is worth a finding from this share of the attacked images on.
+_NOTABLE_SHARES = {Code.GRADIENTS_MISLEAD: 0.1, Code.STILL_RISING: 0.05}
+_NOTABLE_IMAGES = 2
 
 
 @dataclass(frozen=True)
@@ -137,6 +171,15 @@ class Finding:
 
     def __str__(self) -> str:
         return f"{self.message} {self.remedy or ''}".strip()
+
+
+def notable(gains: Mapping[Code, int], attacked: int) -> dict[Code, int]:
+    """From the most images gained at any one k, the counts that are worth a finding."""
+    return {
+        code: count
+        for code, count in gains.items()
+        if count >= max(_NOTABLE_IMAGES, _NOTABLE_SHARES.get(code, 0) * attacked)
+    }
 
 
 def listed(whole_run: set[Code], image_counts: Mapping[Code, int]) -> list[Finding]:

@@ -1,6 +1,7 @@
 """Calling a model: in chunks that fit, on copies of the images, at its own precision."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -10,9 +11,10 @@ from fewpixels.core.errors import RAISED_BY_MODEL
 from fewpixels.core.judge import HUGE
 from fewpixels.engine.isolation import true_float32
 from fewpixels.engine.outputs import Model, plain_logits, scores_in, two_sided
+from fewpixels.engine.smoothing import SmoothSlopes
 
 Objective = Callable[[Tensor, Tensor], Tensor]
-"""From logits and one class per image to one loss per image."""
+"""From logits and the classes of each image to one loss per image."""
 
 
 @dataclass
@@ -74,7 +76,9 @@ class Classifier:
     def logits(self, images: Tensor) -> Tensor:
         return self.chunks.map(lambda chunk: (self._logits(chunk),), images)[0]
 
-    def gradient(self, images: Tensor, classes: Tensor, objective: Objective) -> tuple[Tensor, Tensor]:
+    def gradient(
+        self, images: Tensor, classes: Tensor, objective: Objective, smooth: bool = False
+    ) -> tuple[Tensor, Tensor]:
         """Logits, and the gradient of the objective with respect to the images alone."""
         if not self.differentiable:
             return self.logits(images), torch.zeros_like(images)
@@ -82,7 +86,8 @@ class Classifier:
         @torch.enable_grad()
         def run(chunk: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:
             chunk = chunk.detach().requires_grad_()
-            logits = self._logits(chunk)
+            with SmoothSlopes() if smooth else nullcontext():
+                logits = self._logits(chunk)
             (gradient,) = torch.autograd.grad(objective(logits, classes).sum(), chunk)
             return logits.detach(), gradient.contiguous()
 

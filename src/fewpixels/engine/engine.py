@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -17,9 +18,10 @@ from fewpixels.core.judge import Judge
 from fewpixels.engine import randomness
 from fewpixels.engine.health import Health, agree, check_health
 from fewpixels.engine.isolation import Borrowed, seeded
+from fewpixels.engine.job import Job
 from fewpixels.engine.ledger import Ledger
 from fewpixels.engine.outputs import Model
-from fewpixels.engine.search import Attack, Job, run_stage
+from fewpixels.engine.search import Attack, minimises, run_stage
 from fewpixels.engine.sizes import chunk_size
 from fewpixels.engine.tuning import Tuned
 
@@ -66,10 +68,13 @@ class Engine:
         fallback: Attack,
         passes: int,
         seed: int,
-        minimize: bool = False,
+        down_to: int | None = None,
         on_progress: Callable[[float], None] | None = None,
     ) -> Ledger:
-        """Attack the images in the CPU mask `wanted`. `fallback` takes over where gradients fail."""
+        """Attack the images in the CPU mask `wanted`. `fallback` takes over where gradients fail.
+
+        With `down_to`, a success is followed by a search for sparser ones, until one changes that few units.
+        """
         ledger = Ledger(batch)
         keys = randomness.image_keys(batch.images, seed).cpu()
         lower, upper = budget.box(batch.images, batch.region)
@@ -77,15 +82,19 @@ class Engine:
         ledger.flags[Code.NO_ROOM] = wanted & ~room
         wanted = wanted & room
 
-        def report() -> None:
+        native = down_to is not None and minimises(attack)
+
+        def report(enough: Budget) -> None:
             if on_progress is not None:
-                on_progress(float(torch.where(ledger.found | ~wanted, passes, ledger.passes).sum()) / passes)
+                done = ledger.meets(enough) | ~wanted
+                on_progress(float(torch.where(done, passes, ledger.passes).sum()) / passes)
 
         def run(budget: Budget, among: Tensor, share: float) -> None:
-            job = Job(batch, budget, tuned, self.judge, ledger, report)
+            enough = replace(budget, k=down_to) if native else budget
+            job = Job(batch, budget, enough, tuned, self.judge, ledger, partial(report, enough))
             allowed = ledger.passes + ((passes - ledger.passes) * share).long()
             for number, method in enumerate((attack, fallback)):
-                unmet = among & ~ledger.meets(budget)
+                unmet = among & ~ledger.meets(enough)
                 rows = (unmet & ledger.blind if number else unmet).nonzero().squeeze(1)
                 stage_keys = randomness.branch(keys[rows], 2 * (budget.k or 0) + number)
                 run_stage(method, job, rows, (allowed - ledger.passes)[rows], stage_keys)
@@ -101,10 +110,10 @@ class Engine:
                 bisect(among & ~met, middle, high)
 
         run(budget, wanted, 1.0)
-        if minimize:
+        if down_to is not None and not native:
             diagnostics, ledger.diagnostics = ledger.diagnostics, {}
             units = budget.by_unit(batch.images).shape[2]
-            bisect(ledger.found.clone(), 0, min(budget.k or units, units))
+            bisect(ledger.found.clone(), down_to - 1, min(budget.k or units, units))
             ledger.diagnostics = diagnostics
         if ledger.found.any() and not self.judge.random:
             # A second look, in another batch, for randomness and state that the health check did not meet.
@@ -113,6 +122,8 @@ class Engine:
             failed = rows[~batch.select(rows).is_goal(again).cpu()]
             ledger.withdraw(failed, batch.select(failed).images)
         unbroken = wanted & ~ledger.found
+        for code in (Code.ONE_UNIT_ONLY, Code.NOT_EXHAUSTED):
+            ledger.flags[code] &= unbroken
         ledger.flags[Code.NOT_SEARCHED] = unbroken & ~ledger.proposed
         ledger.flags[Code.FLAT_SCORES] = (
             unbroken & ~ledger.scores_moved & (ledger.passes >= FLAT_AFTER_PASSES)

@@ -1,6 +1,8 @@
 """What has been found and spent so far, for each image of a batch."""
 
 from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -10,12 +12,24 @@ from fewpixels.core.budget import Budget
 from fewpixels.core.findings import Code
 
 
+@dataclass(frozen=True)
+class _Watch:
+    code: Code
+    start: Tensor
+    end: Tensor
+    before: Tensor
+    after: Tensor
+    """The units changed by the example known at `start` and at `end` passes, or 0."""
+
+
 class Ledger:
-    """Shared by every stage of one attack. All but `examples` is on the CPU, so reading it never waits."""
+    """Shared by every stage of one attack. All but its images is on the CPU, so reading it never waits."""
 
     def __init__(self, batch: Batch) -> None:
         self.count = count = len(batch)
         self.examples = batch.images.clone()
+        self.nearest = batch.images.clone()
+        """Where the last stage came closest, for the next to start from. The judge has not seen it."""
         self.found = torch.zeros(count, dtype=torch.bool)
         self.changed = torch.zeros(count, dtype=torch.long)
         self.predicted = torch.full((count,), -1)
@@ -26,6 +40,7 @@ class Ledger:
         """Where gradients were of no use."""
         self.flags: defaultdict[Code, Tensor] = defaultdict(lambda: torch.zeros(count, dtype=torch.bool))
         self.diagnostics: dict[str, Tensor] = {}
+        self._watches: list[_Watch] = []
 
     def meets(self, budget: Budget) -> Tensor:
         """Which images have an example of at most the budget's k."""
@@ -37,6 +52,28 @@ class Ledger:
         self.found[rows] = True
         self.changed[rows] = changed.cpu()
         self.predicted[rows] = predicted.cpu()
+        for watch in self._watches:
+            passes, changed = self.passes[rows], self.changed[rows]
+            watch.before[rows] = torch.where(passes <= watch.start[rows], changed, watch.before[rows])
+            watch.after[rows] = torch.where(passes <= watch.end[rows], changed, watch.after[rows])
+
+    def watch(self, code: Code, rows: Tensor, start: Tensor, end: Tensor) -> None:
+        """Set apart what these images gain between two counts of their passes."""
+        start, end = (torch.zeros_like(self.passes).index_put_((rows,), passes) for passes in (start, end))
+        self._watches.append(_Watch(code, start, end, self.changed.clone(), self.changed.clone()))
+
+    def gains(self, ks: Sequence[int | None]) -> dict[Code, Tensor]:
+        """For each k, how many images came within it under a code's watch.
+
+        Those without gradients are left out, since they have a finding of their own.
+        """
+        most = torch.tensor([[torch.inf if k is None else k] for k in ks])
+        gained: dict[Code, Tensor] = {}
+        for watch in self._watches:
+            was, now = ((changed > 0) & (changed <= most) for changed in (watch.before, watch.after))
+            counts = (now & ~was & self.found & ~self.blind).sum(1)
+            gained[watch.code] = gained.get(watch.code, 0) + counts
+        return gained
 
     def withdraw(self, rows: Tensor, clean: Tensor) -> None:
         """Take back examples that did not hold a second time."""

@@ -2,6 +2,7 @@
 
 from typing import Literal, get_args
 
+import torch
 from torch import Tensor
 
 from fewpixels.core.errors import InputError
@@ -28,3 +29,9 @@ def loss_of(logits: Tensor, classes: Tensor, *, name: Loss, targeted: bool) -> T
     # Shifted first: the gradient of logsumexp loses its digits on very large logits.
     odds = (others - own.unsqueeze(1)).logsumexp(1)
     return odds if targeted else -odds
+
+
+def aimed_loss(logits: Tensor, pairs: Tensor, *, name: Loss) -> Tensor:
+    """Untargeted. `pairs` holds each label and a rival class, the only one that counts unless it is -1."""
+    own, rival = logits.gather(1, pairs.clamp(min=0)).unbind(1)
+    return torch.where(pairs[:, 1] < 0, loss_of(logits, pairs[:, 0], name=name, targeted=False), own - rival)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
@@ -10,17 +9,15 @@ from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
 import torch
 from torch import Tensor
 
-from fewpixels.core.batch import Batch
-from fewpixels.core.budget import Budget
 from fewpixels.core.errors import BudgetError
 from fewpixels.core.findings import Code
-from fewpixels.core.images import LEVELS, on_grid, rounded
-from fewpixels.core.judge import Judge, lead
+from fewpixels.core.judge import lead, own_and_others
 from fewpixels.engine import randomness
-from fewpixels.engine.ledger import Ledger
-from fewpixels.engine.losses import Loss, loss_of
+from fewpixels.engine.active import Active, at
+from fewpixels.engine.finds import Finds
+from fewpixels.engine.job import Job
+from fewpixels.engine.losses import Loss, aimed_loss, loss_of
 from fewpixels.engine.state import keep_rows, rows_of
-from fewpixels.engine.tuning import Tuned
 
 State = TypeVar("State")
 
@@ -35,47 +32,16 @@ class Attack(Protocol):
         """Propose examples to `search`."""
 
 
+def minimises(attack: object) -> bool:
+    """Whether it follows `search.goal` downwards, so that one search serves every k."""
+    return getattr(attack, "minimises", False) is True
+
+
 class Slope(NamedTuple):
     loss: Tensor
     gradient: Tensor
     fooled: Tensor
     """By the search's copy of the model, whatever the budget: never a success."""
-
-
-@dataclass(frozen=True)
-class Job:
-    """What stays the same through every stage of one attack on one batch."""
-
-    batch: Batch
-    budget: Budget
-    tuned: Tuned
-    judge: Judge
-    ledger: Ledger
-    on_progress: Callable[[], None]
-
-
-@dataclass
-class _Active:
-    """Per image still under attack, on the device."""
-
-    clean: Tensor
-    lower: Tensor
-    upper: Tensor
-    grid: Tensor
-    classes: Tensor
-    keys: Tensor
-    limit: Tensor
-    pending: Tensor
-    """The clearest find since the last judging."""
-    pending_lead: Tensor
-    bar: Tensor
-    """The lead that a find must beat to be worth judging."""
-    last_lead: Tensor
-    moved: Tensor
-    over_budget: Tensor
-    nan_output: Tensor
-    zero_gradient: Tensor
-    nan_gradient: Tensor
 
 
 class _OutOfPassesError(Exception):
@@ -89,11 +55,11 @@ def run_stage(attack: Attack, job: Job, rows: Tensor, limit: Tensor, keys: Tenso
         search = Search(job, rows[able], limit[able], keys[able])
         with suppress(_OutOfPassesError):
             attack.run(search)
-        search._settle(everyone_leaves=True)
+        search._settle(over=True)
 
 
 class Search:
-    """An attack's view of the images that are still unbroken.
+    """An attack's view of the images that are not finished.
 
     Images are laid out as N x G x U: U units of G values each. G is the number of channels if the budget
     counts pixels, and 1 if it counts values, so one algorithm serves both.
@@ -107,34 +73,15 @@ class Search:
         self.budget = job.budget
         self.targeted = batch.targets is not None
         self.image_shape = tuple(batch.images.shape[1:])
-        clean, lower, upper = map(
-            job.budget.by_unit, (batch.images, *job.budget.box(batch.images, batch.region))
-        )
-        self.k = min(job.budget.k or clean.shape[2], clean.shape[2])
+        self._active = Active(batch, job.budget, keys, limit)
+        units = self.clean.shape[2]
+        self.k = min(job.budget.k or units, units)
         """The most units that a proposal may change."""
+        self.minimising = job.enough != job.budget
+        """Whether an image stays after a success, for a sparser one."""
         self._has_region = batch.region is not None
-        self._steps_per_sync = STEPS_PER_SYNC.get(clean.device.type, ACCELERATOR_STEPS_PER_SYNC)
-        never = torch.full((len(rows),), -torch.inf, device=clean.device)
-        no = partial(torch.zeros_like, never, dtype=torch.bool)
-        self._active = _Active(
-            clean=clean,
-            lower=lower,
-            upper=upper,
-            grid=on_grid(batch.images).view(-1, 1, 1),
-            classes=batch.goal_classes,
-            keys=keys.to(clean.device),
-            limit=limit.to(clean.device),
-            pending=clean,
-            pending_lead=never,
-            # A near miss on the copy, or an exact tie, may be a success on the original.
-            bar=torch.full_like(never, -2 * job.tuned.error - 1e-30),
-            last_lead=never,
-            moved=no(),
-            over_budget=no(),
-            nan_output=no(),
-            zero_gradient=no(),
-            nan_gradient=no(),
-        )
+        self._steps_per_sync = STEPS_PER_SYNC.get(self.clean.device.type, ACCELERATOR_STEPS_PER_SYNC)
+        self._finds = Finds(job, rows, self.k)
 
     @property
     def clean(self) -> Tensor:
@@ -150,6 +97,36 @@ class Search:
         return self._active.upper
 
     @property
+    def goal(self) -> Tensor:
+        """Per image: the most units worth changing. That is k, or one less than its sparsest example."""
+        return self._finds.goal
+
+    @property
+    def widest_goal(self) -> int:
+        """No image's goal is higher. Reading it does not wait for the device."""
+        return max(self._finds.judged_goal(self._rows).tolist(), default=1)
+
+    @property
+    def nearest(self) -> Tensor:
+        """The best proposal so far, by any stage; at first the clean image."""
+        return self._finds.nearest
+
+    @property
+    def lead(self) -> Tensor:
+        """Per image: how far the last pass was past the decision boundary, on the search's copy."""
+        return self._active.last_lead
+
+    def rivals(self, most: int) -> Tensor:
+        """N x most, or fewer: the other classes, by their scores in the last pass."""
+        others = own_and_others(self._active.last_logits.nan_to_num(), self._active.classes)[1]
+        return others.topk(min(most, others.shape[1] - 1)).indices
+
+    @property
+    def passes_left(self) -> int:
+        """What every image can still spend."""
+        return min(self._limit.tolist(), default=self._spent) - self._spent
+
+    @property
     def progress(self) -> Tensor:
         """Per image: the share of its passes that is spent. Fit a schedule to this."""
         return self._spent / self._active.limit
@@ -159,29 +136,30 @@ class Search:
         self._draws += 1
         return randomness.uniform(randomness.branch(self._active.keys, self._draws), *shape)
 
-    def warn(self, code: Code) -> None:
-        self._job.ledger.flags[code][self._rows] = True
+    def warn(self, code: Code, where: Tensor | bool = True) -> None:
+        self._job.ledger.flags[code][self._rows] |= where
 
     def steps(
         self,
         state: State | None = None,
         *,
         cost: int = 1,
-        most: int | None = None,
+        most: int | Tensor | None = None,
         diagnostics: Callable[[State, Tensor], Mapping[str, Tensor]] | None = None,
     ) -> Iterator[int]:
-        """Count steps of `cost` passes each, until every image is fooled or out of passes.
+        """Count steps of `cost` passes each, until every image is done, out of passes or at its `most` steps.
 
         Between steps, finished images leave this object's tensors and every tensor attribute of `state`.
         As they leave, `diagnostics` is given their part of the state, and the units changed by their judged
         example, or 0.
         """
+        last = torch.as_tensor(torch.inf if most is None else most).cpu().expand(len(self._rows))
         for step in count():
-            last = step == most
-            broke = self._limit < self._spent + cost
-            if last or broke.any() or (step and step % self._steps_per_sync == 0):
+            over = (last <= step) | (self._limit < self._spent + cost)
+            if over.any() or (step and step % self._steps_per_sync == 0):
                 rows = self._rows
-                leaving = self._settle(everyone_leaves=last, broke=broke)
+                leaving = self._settle(over)
+                last = last[~leaving]
                 if state is not None and leaving.any():
                     if diagnostics is not None:
                         changed = self._job.ledger.changed[rows[leaving]].to(self.clean.device)
@@ -192,105 +170,116 @@ class Search:
                 return
             yield step
 
-    def stage(self, attack: Attack, share: float = 1.0) -> None:
-        """Run another attack on the unbroken images, with a share of the passes that they have left."""
+    def stage(self, attack: Attack, share: float = 1.0, watch: Mapping[Code, float] | None = None) -> None:
+        """Run another attack on the unfinished images, with a share of the passes that they have left.
+
+        Each code in `watch` is reported if many images fall after that share of the stage.
+        """
         self._settle()
         ledger, rows = self._job.ledger, self._rows
-        before = ledger.passes[rows]
+        before, limit = ledger.passes[rows], ((self._limit - self._spent) * share).long()
+        for code, start in (watch or {}).items():
+            ledger.watch(code, rows, before + (limit * start).long(), before + limit)
+        self._hand_over(torch.ones_like(rows, dtype=torch.bool))
         self._draws += 1
         keys = randomness.branch(self._active.keys, self._draws).cpu()
-        run_stage(attack, self._job, rows, ((self._limit - self._spent) * share).long(), keys)
+        run_stage(attack, self._job, rows, limit, keys)
         self._limit = self._limit - (ledger.passes[rows] - before)
         self._active.limit = self._limit.to(self.clean.device)
-        self._drop(ledger.meets(self.budget)[rows])
+        self._finds = Finds(self._job, rows, self.k)
+        self._drop(ledger.meets(self._job.enough)[rows])
 
-    def gradient(self, images: Tensor, loss: Loss = "ce") -> Slope:
-        """Two passes: the loss to minimise and its gradient, at images that need not keep to the budget."""
+    def gradient(
+        self, images: Tensor, loss: Loss = "ce", *, rival: Tensor | None = None, smooth: bool = False
+    ) -> Slope:
+        """Two passes: the loss to minimise and its gradient, at images that need not keep to the budget.
+
+        Untargeted, `rival` turns an image's gradient towards one class, unless it is -1. `smooth` rounds
+        off ReLU's kink in the backward pass.
+        """
         self._charge(2)
         active = self._active
-        objective = partial(loss_of, name=loss, targeted=self.targeted)
+        classes, objective = active.classes, partial(loss_of, name=loss, targeted=self.targeted)
+        if rival is not None and not self.targeted:
+            classes, objective = torch.stack([classes, rival], 1), partial(aimed_loss, name=loss)
         logits, gradient = self._job.tuned.classifier.gradient(
-            images.reshape(-1, *self.image_shape), active.classes, objective
+            images.reshape(-1, *self.image_shape), classes, objective, smooth
         )
         gradient = gradient.view_as(active.clean).to(active.clean.dtype)
         if self._has_region:
             gradient = gradient.masked_fill(active.lower == active.upper, 0)
-        low, high = gradient.flatten(1).amin(1), gradient.flatten(1).amax(1)
-        active.nan_gradient |= ~(low.isfinite() & high.isfinite())
-        active.zero_gradient |= (low == 0) & (high == 0)
-        value, ahead = self._read(logits, loss)
-        return Slope(value, gradient.nan_to_num_(0, 0, 0), ahead > 0)
+        active.note_gradient(gradient)
+        return Slope(self._read(logits, loss), gradient.nan_to_num_(0, 0, 0), self.lead > 0)
 
-    def propose(self, values: Tensor, units: Tensor | None = None, loss: Loss = "ce") -> Tensor:
+    def propose(
+        self, values: Tensor, units: Tensor | None = None, loss: Loss = "ce", *, used: Tensor | None = None
+    ) -> Tensor:
         """One pass: try one example per image, and return its loss.
 
-        `values` is the whole image, N x G x U; or N x G x m new values for the distinct `units` (N x m).
-        On an 8-bit image they are rounded to the grid first. An example over budget raises BudgetError.
+        `values` is the whole image, N x G x U; or N x G x m new values for the distinct `units` (N x m),
+        or for those of them in the mask `used`. On an 8-bit image they are rounded to the grid first. An
+        example over budget raises BudgetError.
         """
         self._charge(1)
-        self._proposed = True
-        active = self._active
-        if units is None:
-            examples = self._admit(values, active.clean, active.lower, active.upper)
-        else:
-            box = (self.at(part, units) for part in (active.clean, active.lower, active.upper))
-            examples = active.clean.scatter(
-                2, units.unsqueeze(1).expand_as(values), self._admit(values, *box)
-            )
-        value, ahead = self._read(
-            self._job.tuned.classifier.logits(examples.view(-1, *self.image_shape)), loss
-        )
-        better = (ahead > active.bar) & (ahead > active.pending_lead)
-        if self._steps_per_sync > 1 or better.any():
-            active.pending = torch.where(better.view(-1, 1, 1), examples, active.pending)
-            active.pending_lead = torch.where(better, ahead, active.pending_lead)
+        examples, changed = self._active.examples(values, units, used)
+        self._active.over_budget |= changed > self.k
+        value = self._read(self._job.tuned.classifier.logits(examples.view(-1, *self.image_shape)), loss)
+        self._offer(examples, changed)
         return value
 
-    @staticmethod
-    def at(images: Tensor, units: Tensor) -> Tensor:
-        """The N x G x m values of N x m units."""
-        return images.gather(2, units.unsqueeze(1).expand(-1, images.shape[1], -1))
+    def attempt(self, values: Tensor, units: Tensor | None = None, loss: Loss = "ce") -> Slope:
+        """Two passes: `propose` and `gradient` in one. An iterate of over k units is merely not a find."""
+        examples, changed = self._active.examples(values, units, None)
+        slope = self.gradient(examples, loss)
+        self._offer(examples, changed)
+        return slope
 
-    def _admit(self, values: Tensor, clean: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
-        """Round to the grid and mend rounding errors. Anything larger is over budget."""
-        if values.shape != clean.shape:
-            raise BudgetError(
-                f"The attack proposed a shape of {tuple(values.shape)}, not {tuple(clean.shape)}."
-            )
-        active = self._active
-        values = values.detach().to(clean.dtype)
-        inside = values.clamp(lower, upper)
-        slack = torch.where(active.grid, 0.99 / LEVELS, 1e-6)
-        active.over_budget |= ~((values - inside).abs() <= slack).flatten(1).all(1)
-        admitted = rounded(inside, clean, active.grid)
-        if values.shape[2] > self.k:
-            active.over_budget |= (admitted != clean).any(1).sum(1) > self.k
-        return admitted
+    def propose_each(self, values: Tensor, units: Tensor) -> None:
+        """m passes: try each of the N x G x m values on its unit alone."""
+        self._charge(units.shape[1])
+        active, classifier = self._active, self._job.tuned.classifier
+        values = active.admit(values, units)
 
-    def _read(self, logits: Tensor, loss: Loss) -> tuple[Tensor, Tensor]:
-        """Loss and lead, both at their worst where the output is NaN."""
-        active = self._active
-        nan = logits.isnan().any(1)
-        active.nan_output |= nan
-        ahead = lead(logits, active.classes, self.targeted).float().masked_fill(nan, -torch.inf)
-        active.moved |= (ahead != active.last_lead) & (active.last_lead > -torch.inf)
-        active.last_lead = ahead
-        value = loss_of(logits, active.classes, name=loss, targeted=self.targeted)
-        return value.float().masked_fill(nan, torch.inf), ahead
+        def score(owners: Tensor, places: Tensor, new: Tensor) -> tuple[Tensor]:
+            edited = active.clean[owners].scatter_(2, places.view(-1, 1, 1).expand_as(new), new)
+            return (classifier.logits(edited.view(-1, *self.image_shape)),)
+
+        images = torch.arange(len(units), device=units.device)
+        owners = images.unsqueeze(1).expand_as(units).flatten()
+        edits = values.transpose(1, 2).flatten(0, 1).unsqueeze(2)
+        (logits,) = classifier.chunks.map(score, owners, units.flatten(), edits)
+        leads = lead(logits, active.classes[owners], self.targeted).view_as(units)
+        active.nan_output |= leads.isnan().any(1)
+        active.moved |= leads.amin(1) < leads.amax(1)
+        best = leads.nan_to_num(-torch.inf).argmax(1, keepdim=True)
+        active.note_logits(logits.unflatten(0, units.shape)[images, best.squeeze(1)])
+        self._offer(*active.examples(at(values, best), units.gather(1, best), None))
+
+    at = staticmethod(at)
+
+    def _offer(self, examples: Tensor, changed: Tensor) -> None:
+        self._proposed = True
+        self._finds.offer(examples, self.lead, changed)
+
+    def _read(self, logits: Tensor, loss: Loss) -> Tensor:
+        """The loss, which is at its worst where the output is NaN."""
+        nan = self._active.note_logits(logits)
+        value = loss_of(logits, self._active.classes, name=loss, targeted=self.targeted)
+        return value.float().masked_fill(nan, torch.inf)
 
     def _charge(self, passes: int) -> None:
-        if len(self._rows) == 0 or int(self._limit.min()) < self._spent + passes:
+        if self.passes_left < passes:
             raise _OutOfPassesError
         self._spent += passes
 
-    def _settle(self, *, everyone_leaves: bool = False, broke: Tensor | None = None) -> Tensor:
+    def _settle(self, over: Tensor | bool = False) -> Tensor:
         """Judge the finds, write up the ledger and drop finished images. Returns which ones left."""
         active, ledger, rows = self._active, self._job.ledger, self._rows
-        signals = (active.pending_lead > -torch.inf, active.over_budget, active.moved, active.nan_output)
-        finds, over, moved, nan_output, zero, nan = torch.stack(
+        signals = (self._finds.waiting, active.over_budget, active.moved, active.nan_output)
+        waiting, over_budget, moved, nan_output, zero, nan = torch.stack(
             [*signals, active.zero_gradient, active.nan_gradient]
         ).cpu()
-        if over.any():
+        if over_budget.any():
             raise BudgetError(
                 f"The attack proposed an example outside its budget ({self.budget}), range or region."
             )
@@ -303,33 +292,21 @@ class Search:
         if self._job.tuned.classifier.differentiable:
             ledger.flags[Code.ZERO_GRADIENTS][rows] |= zero
             ledger.flags[Code.NAN_GRADIENTS][rows] |= nan
-        leaving: Tensor = zero | nan | everyone_leaves | (False if broke is None else broke)
-        if finds.any():
-            leaving[finds] |= self._judge(finds.nonzero().squeeze(1))
+        if waiting.any():
+            self._finds.judge(rows, waiting)
+        leaving: Tensor = zero | nan | over | ledger.meets(self._job.enough)[rows]
         self._drop(leaving)
         self._job.on_progress()
         return leaving
 
-    def _judge(self, finds: Tensor) -> Tensor:
-        """Which finds hold. The rest stay in the search."""
-        job, active, rows = self._job, self._active, self._rows[finds]
-        finds = finds.to(self.clean.device)
-        batch, examples = job.batch.select(rows), active.pending[finds].view(-1, *self.image_shape)
-        success, predicted = job.judge.decide(batch, examples, job.budget)
-        changed = job.budget.count(batch.images, examples)
-        passed = success.cpu()
-        job.ledger.accept(rows[passed], examples[success], changed[success], predicted[success])
-        if not job.judge.random:
-            # Only a clearer find is worth another of the judge's passes.
-            active.bar[finds] = active.pending_lead[finds]
-            rounding = 64 * torch.finfo(job.tuned.classifier.dtype).eps
-            clear = active.pending_lead[finds].cpu() > 0.1 + rounding + 10 * job.tuned.error
-            job.ledger.flags[Code.JUDGE_DISAGREES][rows] |= clear & ~passed
-        active.pending_lead = torch.full_like(active.pending_lead, -torch.inf)
-        active.pending = active.clean
-        return passed
+    def _hand_over(self, mask: Tensor) -> None:
+        nearest = self._job.ledger.nearest
+        rows, mask = self._rows[mask].to(nearest.device), mask.to(nearest.device)
+        nearest[rows] = self.nearest[mask].view(-1, *self.image_shape)
 
     def _drop(self, leaving: Tensor) -> None:
         if leaving.any():
+            self._hand_over(leaving)
             self._rows, self._limit = self._rows[~leaving], self._limit[~leaving]
             keep_rows(self._active, ~leaving)
+            keep_rows(self._finds, ~leaving)

@@ -57,8 +57,6 @@ def _results(summary: Summary) -> Table:
         [*_named(row), str(row.success), *([str(row.robust)] if row.robust else [])]
         for row in _shown(summary)
     ]
-    if {row.attack for row in summary.rows} == {"fsaa", WORST_CASE}:
-        note += " A generator tries one example for each image; a search such as 'auto' may fool many more."
     return Table("Verified results", header, cells, f"{note} In brackets: the count, and the 95% interval.")
 
 
@@ -78,7 +76,8 @@ def _changes(summary: Summary) -> Table:
         "The examples",
         ["Attack", "k", "eps", "Changed", "Sparsity", "Global SSIM", "Windowed SSIM", "Time per image"],
         [cells(row) for row in _shown(summary)],
-        "Means over the fooled images. Time is for each image searched at that k, judging included.",
+        "Means over the fooled images. Time is for each image searched, judging included. Where one search "
+        "served several k, each row has its whole time.",
     )
 
 

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fewpixels.attacks import Attack, SparseRS, check_supported, resolve
+from fewpixels.attacks import FSAA, Attack, check_supported, fallback_for, resolve
 from fewpixels.core.batch import as_classes
 from fewpixels.core.budget import Budget, check_budget
 from fewpixels.core.errors import whole_number
-from fewpixels.core.findings import Code, Finding, listed
+from fewpixels.core.findings import Code, Finding, listed, notable
 from fewpixels.core.images import as_images, as_tensor, to_uint8
 from fewpixels.core.result import Result
 from fewpixels.data.regions import as_regions
@@ -54,7 +54,7 @@ def attack(
         passes: The most forward plus backward passes that the search may spend on one image.
         targets: The class to reach: one for all, one per image, or "random".
         region: Where changes may fall: bool, H x W or N x 1 x H x W; a mask file; "otsu" or "gabor".
-        minimize: Spend the passes left after a success on finding a sparser example.
+        minimize: Go on after a success, for the sparsest example. `changed` then gives the curve over k.
         tuning: "auto", "float32", "bfloat16" or "compiled" for the copy that the search runs on, or "off".
         device: Where to work; by default, where the model is. The caller's model is never moved.
     """
@@ -74,16 +74,19 @@ def attack(
         columns: dict[str, Tensor] = {}
         diagnostics: dict[str, Tensor] = {}
         flagged: Counter[Code] = Counter()
+        gains: dict[Code, Tensor] = {}
+        ks = _ladder(budget.k or clean[0].numel()) if minimize else [budget.k]
         for first in range(0, count, size):
             rows = slice(first, first + size)
             masks = None if regions is None else regions.masks(torch.arange(count)[rows], clean[rows])
             begun = start(engine, clean[rows], part_of(labels, rows), part_of(targets, rows), masks, seed)
             ledger = engine.search(
                 tuned, begun.batch, begun.attacked, budget, chosen,
-                fallback=SparseRS(), passes=passes, seed=seed, minimize=minimize,
+                fallback=fallback_for(chosen), passes=passes, seed=seed, down_to=1 if minimize else None,
             )  # fmt: skip
             ledger.flags[Code.NAN_OUTPUTS] |= begun.predicted < 0
             flagged.update({code: int(flags.sum()) for code, flags in ledger.flags.items()})
+            gains |= {code: gains.get(code, 0) + counts for code, counts in ledger.gains(ks).items()}
             found = {
                 "adversarial": to_uint8(ledger.examples) if given.dtype == torch.uint8 else ledger.examples,
                 "success": ledger.found,
@@ -101,7 +104,10 @@ def attack(
                         whole[name] = given.new_zeros(count, *values.shape[1:], dtype=values.dtype)
                     whole[name][rows] = values.to(given.device)
 
-    codes = set(engine.health.codes)
+    codes = engine.health.codes | ({Code.GENERATOR_ONLY} if isinstance(chosen, FSAA) else set())
+    flagged.update(
+        notable({code: int(at.max()) for code, at in gains.items()}, int(columns["attacked"].sum()))
+    )
     if labels is None:
         codes.add(Code.UNLABELLED)
     elif surely_near_chance(Rate(int(columns["clean_correct"].sum()), count), engine.classes):
@@ -116,6 +122,11 @@ def attack(
         diagnostics=diagnostics,
         **columns,
     )
+
+
+def _ladder(most: int) -> list[int | None]:
+    """The points of a curve over k at which late gains are counted."""
+    return [*(2**power for power in range(most.bit_length())), most]
 
 
 def announced(findings: list[Finding]) -> list[Finding]:

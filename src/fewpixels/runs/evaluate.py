@@ -60,7 +60,7 @@ def evaluate(
     Arguments are as for `fp.attack`, and:
         data: A Dataset of (image, label), a pair (images, labels), or unlabelled images.
         method: One attack or several. The worst case over them is always reported too.
-        passes: The most per image, attack and budget.
+        passes: The most per image and attack; and per budget, unless one search serves every k.
         region: Also "box", for the boxes of a CSV, or a folder with a mask for each image.
         limit: Attack only a seeded sample, drawn across all classes.
         shard_size: Images searched and saved together; by default set by their size and the device.
@@ -92,12 +92,16 @@ def evaluate(
             tuning=tuning,
         )
         steps = None if images.files is None else images.files.origin.preprocessing
-        if any(
-            isinstance(each, FSAA) and not each.suits(steps, settings.region) for each in attacks.values()
-        ):
+        generators, weights = (
+            [each for each in attacks.values() if isinstance(each, FSAA)],
+            hash_of(engine.weights),
+        )
+        if not all(each.suits(weights, steps, settings.region) for each in generators):
             codes.add(Code.GENERATOR_MISMATCH)
+        if len(generators) == len(attacks):
+            codes.add(Code.GENERATOR_ONLY)
         size = shard_size or group_size(math.prod(images.shape), engine.device)
-        manifest = _manifest(settings, model, engine, images, data_hash, codes, size)
+        manifest = _manifest(settings, model, engine, images, (weights, data_hash), codes, size)
         recipes = recipes_for(engine.health, tuning)
 
         with folder.locked():
@@ -168,10 +172,11 @@ def _manifest(
     model: Model,
     engine: Engine,
     images: Selection,
-    data_hash: str,
+    hashes: tuple[str, str],
     codes: set[Code],
     size: int,
 ) -> Manifest:
+    weights_hash, data_hash = hashes
     source = getattr(model, "source", None)
     source = source if isinstance(source, ModelSource) else None
     files = images.files
@@ -181,7 +186,7 @@ def _manifest(
         model=ModelRecord(
             name=Path(source.spec).name if source else getattr(model, "__name__", type(model).__name__),
             source=source,
-            sha256=hash_of(engine.weights),
+            sha256=weights_hash,
             fingerprint=engine.fingerprint(),
             classes=engine.classes,
         ),

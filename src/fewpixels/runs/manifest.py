@@ -19,7 +19,7 @@ from fewpixels.engine.health import agree
 from fewpixels.engine.tuning import Recipe
 from fewpixels.models.model import ModelSource
 
-FORMAT = 2
+FORMAT = 3
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,7 @@ class Shard:
     """Empty if the run has no region."""
 
     notes: dict[str, Any]
-    """`sources`, `findings`, `seconds`, `search_seconds` (attacks x budgets), `device` and `threads`."""
+    """`sources`, `findings`, `gains`, `seconds`, `search_seconds`, `device` and `threads`."""
 
     def fooled(self) -> Tensor:
         """Bool, images x attacks x budgets."""

@@ -1,7 +1,7 @@
 """A run's figures, added up over its shards."""
 
 import statistics
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from fewpixels.core.budget import Budget
-from fewpixels.core.findings import Code, Finding, listed
+from fewpixels.core.findings import Code, Finding, listed, notable
 from fewpixels.metrics.rates import Rate
 from fewpixels.runs.changes import Changes, ChangeTotals
 from fewpixels.runs.manifest import Manifest
@@ -38,7 +38,7 @@ class Row:
     relaxed: Relaxed | None
     changes: Changes
     seconds: float | None = field(compare=False)
-    """For each image that was searched at this budget, judging included."""
+    """For each image in the search that served this budget, judging included."""
 
     def to_dict(self) -> dict[str, Any]:
         entry: dict[str, Any] = {
@@ -108,6 +108,7 @@ def summarise(manifest: Manifest, shards: Iterable[Shard]) -> Summary:
     images = correct = attacked = 0
     fooled, passes = (torch.zeros(len(names), len(budgets), dtype=torch.long) for _ in range(2))
     flagged: Counter[Code] = Counter()
+    gains: defaultdict[Code, torch.Tensor] = defaultdict(lambda: torch.zeros_like(fooled[:-1]))
     raw_fooled = torch.zeros(len(budgets), dtype=torch.long)
     raw_changed: list[list[int]] = [[] for _ in budgets]
     changes = ChangeTotals(manifest)
@@ -127,6 +128,9 @@ def summarise(manifest: Manifest, shards: Iterable[Shard]) -> Summary:
         fooled += torch.cat([each, each.any(1, keepdim=True)], 1).sum(0)
         passes += torch.cat([shard.passes, shard.passes.sum(1, keepdim=True)], 1).sum(0)
         flagged.update({Code(code): count for code, count in shard.notes["findings"].items()})
+        # Formats 1 and 2 have no gains.
+        for code, counts in shard.notes.get("gains", {}).items():
+            gains[Code(code)] += torch.tensor(counts)
         if "saif" in names:
             raw = shard.relaxed_changed[:, names.index("saif")]
             # An example found at a smaller k is a point of the relaxed problem too.
@@ -154,6 +158,7 @@ def summarise(manifest: Manifest, shards: Iterable[Shard]) -> Summary:
         for which, name in enumerate(names)
         for place, budget in enumerate(budgets)
     ]
+    flagged.update(notable({code: int(counts.max()) for code, counts in gains.items()}, attacked))
     findings = listed(set(manifest.health), flagged)
     return Summary(
         Rate(correct, images),

@@ -4,12 +4,12 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from itertools import groupby
 
 import torch
 from torch import Tensor
 
-from fewpixels.attacks import Attack, SparseRS
+from fewpixels.attacks import Attack, fallback_for
 from fewpixels.core.batch import Batch
 from fewpixels.core.budget import Budget
 from fewpixels.core.findings import Code
@@ -19,6 +19,7 @@ from fewpixels.data.selection import Selection
 from fewpixels.engine.engine import Engine
 from fewpixels.engine.isolation import seeded
 from fewpixels.engine.ledger import Ledger
+from fewpixels.engine.search import minimises
 from fewpixels.engine.tuning import Tuned
 from fewpixels.runs.goals import Targets, part_of, start
 from fewpixels.runs.manifest import Manifest
@@ -62,26 +63,33 @@ class Work:
         flags[Code.NAN_OUTPUTS] = begun.predicted < 0
         examples = _Examples(Batch(clean, labels, region=region), settings.budgets)
 
-        def advance(before: int, done: float) -> None:
-            on_progress((before + done) / (len(self.attacks) * len(settings.budgets)))
+        gains: defaultdict[Code, Tensor] = defaultdict(lambda: torch.zeros(shape[1:], dtype=torch.long))
+        plans = [_searches(attack, settings.budgets) for attack in self.attacks]
+        finished = 0
+
+        def advance(done: float) -> None:
+            on_progress((finished * len(clean) + done) / sum(map(len, plans)))
 
         for which, attack in enumerate(self.attacks):
             # Budgets come smallest first, and an example counts for every budget that allows it.
             fooled = torch.zeros(len(clean), len(settings.budgets), dtype=torch.bool)
-            for place, budget in enumerate(settings.budgets):
-                show = partial(advance, (which * len(settings.budgets) + place) * len(clean))
-                before = time.perf_counter()
+            for places in plans[which]:
+                served, before = settings.budgets[places], time.perf_counter()
                 ledger = self.engine.search(
-                    self.tuned, begun.batch, begun.attacked & ~fooled[:, place], budget, attack,
-                    fallback=SparseRS(), passes=settings.passes, seed=settings.seed, on_progress=show,
+                    self.tuned, begun.batch, begun.attacked & ~fooled[:, places.start], served[-1], attack,
+                    fallback=fallback_for(attack), passes=settings.passes, seed=settings.seed,
+                    down_to=served[0].k if len(served) > 1 else None, on_progress=advance,
                 )  # fmt: skip
-                seconds[which, place] = time.perf_counter() - before
+                seconds[which, places] = time.perf_counter() - before
                 fooled[ledger.found] |= examples.add(which, ledger)
-                passes[:, which, place] = ledger.passes
+                passes[:, which, places] = ledger.passes.unsqueeze(1)
                 if (raw := ledger.diagnostics.get("saif.relaxed_success")) is not None:
-                    relaxed[raw, which, place] = ledger.diagnostics["saif.relaxed_changed"][raw]
+                    relaxed[raw, which, places.start] = ledger.diagnostics["saif.relaxed_changed"][raw]
                 for code, flagged in ledger.flags.items():
                     flags[code] |= flagged
+                for code, counts in ledger.gains([budget.k for budget in served]).items():
+                    gains[code][which, places] = counts
+                finished += 1
 
         kept = examples.rows()
         return Shard(
@@ -99,12 +107,24 @@ class Work:
             notes={
                 "sources": [self.images.source(index) for index in indices.tolist()],
                 "findings": {code: int(flagged.sum()) for code, flagged in flags.items() if flagged.any()},
+                "gains": {code: counts.tolist() for code, counts in gains.items()},
                 "seconds": round(time.perf_counter() - began, 3),
                 "search_seconds": seconds.tolist(),
                 "device": self.engine.device.type,
                 "threads": torch.get_num_threads(),
             },
         )
+
+
+def _searches(attack: Attack, budgets: list[Budget]) -> list[slice]:
+    """The budgets that each search serves. A minimising attack takes every k of one eps and unit at once."""
+
+    def search_of(place: int) -> object:
+        budget = budgets[place]
+        return (budget.eps, budget.unit) if minimises(attack) and budget.k is not None else place
+
+    groups = (list(places) for _, places in groupby(range(len(budgets)), search_of))
+    return [slice(places[0], places[-1] + 1) for places in groups]
 
 
 class _Examples:

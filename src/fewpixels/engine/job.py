@@ -1,0 +1,22 @@
+"""What stays the same through every stage of one attack on one batch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from fewpixels.core.batch import Batch
+from fewpixels.core.budget import Budget
+from fewpixels.core.judge import Judge
+from fewpixels.engine.ledger import Ledger
+from fewpixels.engine.tuning import Tuned
+
+
+@dataclass(frozen=True)
+class Job:
+    batch: Batch
+    budget: Budget
+    enough: Budget
+    """An example within this ends an image's search. Its k is below the budget's when minimising."""
+    tuned: Tuned
+    judge: Judge
+    ledger: Ledger
+    on_progress: Callable[[], None]

@@ -1,0 +1,41 @@
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import fewpixels as fp
+from fewpixels.engine.smoothing import SHARPNESS, SmoothSlopes
+from tests import toys
+
+
+def for_its_side_effect(z):
+    z.relu_()
+    return z
+
+
+@pytest.mark.parametrize("shape", [(3, 40), (3, 4, 5, 5)])
+@pytest.mark.parametrize("relu", [F.relu, torch.relu, nn.ReLU(), nn.ReLU(True), for_its_side_effect])
+def test_outputs_stay_and_the_slope_is_a_sigmoid_at_each_images_own_scale(relu, shape):
+    z = (torch.randn(shape).transpose(0, -1) * torch.tensor([0.01, 1, 50])).transpose(0, -1).requires_grad_()
+    with SmoothSlopes():
+        output = relu(z.clone())
+    output.sum().backward()
+    expected = torch.stack([torch.sigmoid(SHARPNESS * each / each.std(correction=0)) for each in z])
+    assert torch.equal(output, z.clamp(min=0)) and torch.allclose(z.grad, expected, atol=1e-5)
+
+
+def test_a_constant_layer_gives_a_finite_slope():
+    z = torch.zeros(2, 5, requires_grad=True)
+    with SmoothSlopes():
+        z.relu().sum().backward()
+    assert (z.grad == 0.5).all()
+
+
+def test_it_sees_past_a_unit_that_is_off():
+    def score(x):
+        hidden = torch.stack([x[:, 0, 7, 31] - 0.9, x.mean((1, 2, 3)) + 3], 1).relu()
+        return hidden @ torch.tensor([20, 0.01])
+
+    arguments = toys.binary(score, 1), torch.zeros(1, 1, 40, 40), [0], fp.Budget(1)
+    assert fp.attack(*arguments, fp.attacks.Vertex(), passes=3).success
+    assert not fp.attack(*arguments, fp.attacks.Vertex(smooth=False), passes=3).success
