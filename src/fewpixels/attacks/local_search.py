@@ -16,9 +16,11 @@ from fewpixels.engine.losses import Loss
 from fewpixels.engine.search import Search
 from fewpixels.engine.selection import top
 
-# What becomes of a chosen move, as running shares: a value inside the box, another corner, a place nearby,
-# a place near another move, and for the rest a place anywhere.
-INSIDE, RECOLOURED, SHIFTED, CLONED = 0.05, 0.1, 0.25, 0.7
+# What a step does to its moves: a value inside the box, another corner, a place nearby, a place near another
+# move, or a place anywhere. The odds of each are its prior times its recent rate of progress on that image.
+INSIDE, RECOLOURED, SHIFTED, CLONED, ANYWHERE = range(5)
+PRIORS = 0.04, 0.06, 0.15, 0.4, 0.35
+PRIOR_TRIES, MEMORY = 10, 0.997
 # A step changes one move and up to this share of the rest, or fills this share of the room left.
 CHANGED_SHARE, ADDED_SHARE = 0.04, 0.25
 KEPT_AFTER_SUCCESS = 0.85
@@ -38,6 +40,9 @@ class _Best:
     pool: Tensor
     """Every unit, the movable ones first."""
     movable: Tensor
+    tries: Tensor
+    wins: Tensor
+    """For each kind of step, fading with time."""
 
 
 @dataclass(frozen=True)
@@ -48,19 +53,24 @@ class LocalSearch:
 
     def run(self, search: Search) -> None:
         loss_name: Loss = "ce" if search.targeted else "cw"
-        best = _start(search)
+        best, priors = _start(search), search.clean.new_tensor(PRIORS)
         for _, allowed in zip(search.steps(best), Growth(search, cost=1), strict=False):
             width = min(search.widest_goal, max(best.units.shape[1], allowed))
             count = _sort(best, width, torch.minimum(best.most, search.goal))
             chosen = _choose(search, count, (search.goal.clamp(max=allowed) - count).clamp(min=0), width)
-            units, values, chosen, gave_way = _changed(search, best, count, chosen)
+            odds = (priors * (best.wins + 1) / (best.tries + PRIOR_TRIES)).cumsum(1)
+            kind = (odds[:, :-1] < search.random(1) * odds[:, -1:]).sum(1, keepdim=True)
+            kind = torch.where((chosen & best.held).any(1, keepdim=True), kind, kind.clamp(min=CLONED))
+            units, values, chosen = _changed(search, best, count, chosen, kind)
 
             loss = search.propose(values, units, loss_name, used=best.held | chosen)
             fooled = search.lead > 0
             accept = ((loss <= best.loss) | fooled).unsqueeze(1)
             rise = (loss - best.loss).nan_to_num(0, 0, 0).unsqueeze(1) / chosen.sum(1, True).clamp(min=1)
             worth = torch.where(accept, best.worth - rise, best.worth + WORTH_RATE * (rise - best.worth))
-            best.worth = torch.where(gave_way, worth, best.worth)
+            best.worth = torch.where(chosen & (kind >= CLONED), worth, best.worth)
+            tried = torch.zeros_like(best.tries).scatter_(1, kind, 1)
+            best.tries, best.wins = MEMORY * best.tries + tried, MEMORY * best.wins + tried * (rise < 0)
             best.units = torch.where(accept, units, best.units)
             best.values = torch.where(accept.unsqueeze(1), values, best.values)
             best.held = best.held | (accept & chosen)
@@ -81,6 +91,8 @@ def _start(search: Search) -> _Best:
         most=search.goal,
         pool=(~movable).byte().argsort(dim=1, stable=True),
         movable=movable.sum(1, keepdim=True),
+        tries=size.new_zeros(len(size), len(PRIORS)),
+        wins=size.new_zeros(len(size), len(PRIORS)),
     )
 
 
@@ -115,14 +127,16 @@ def _choose(search: Search, count: Tensor, room: Tensor, width: int) -> Tensor:
     return torch.where(adding.unsqueeze(1), added, replaced)
 
 
-def _changed(search: Search, best: _Best, count: Tensor, chosen: Tensor) -> tuple[Tensor, ...]:
-    """Units and values with new moves in the chosen columns; those columns; those whose move gave way."""
+def _changed(search: Search, best: _Best, count: Tensor, chosen: Tensor, kind: Tensor) -> tuple[Tensor, ...]:
+    """Units and values with new moves in the chosen columns, and those of the columns that could take one."""
     width = chosen.shape[1]
-    kind, other, anywhere, *shades = draws(search, 3 + best.values.shape[1], width)
+    other, anywhere, *shades = draws(search, 2 + best.values.shape[1], width)
     shade = torch.stack(shades, 1)
-    own, in_place = best.held & (kind < SHIFTED), best.held & (kind < RECOLOURED)
-    near = (kind < CLONED) & (count > 0).unsqueeze(1)
-    parent = torch.where(own, torch.arange(width, device=count.device), (other * count.unsqueeze(1)).long())
+    in_place = kind <= RECOLOURED
+    near = (kind != ANYWHERE) & (count > 0).unsqueeze(1)
+    parent = torch.where(
+        kind <= SHIFTED, torch.arange(width, device=count.device), (other * count.unsqueeze(1)).long()
+    )
     source = best.units.gather(1, parent)
     units = torch.where(near, nearby(search, source), best.pool.gather(1, (anywhere * best.movable).long()))
     units = torch.where(in_place, best.units, units)
@@ -133,7 +147,7 @@ def _changed(search: Search, best: _Best, count: Tensor, chosen: Tensor) -> tupl
     flipped = in_place.unsqueeze(1) & (shade == shade.amax(1, keepdim=True))
     inherited = (search.at(best.values, parent) > search.at(search.clean, source)) ^ flipped
     values = torch.where(torch.where(near.unsqueeze(1), inherited, inside > clean), upper, lower)
-    values = torch.where((best.held & (kind < INSIDE)).unsqueeze(1), inside, values)
+    values = torch.where((kind == INSIDE).unsqueeze(1), inside, values)
 
     free = without_repeats(search, torch.cat([best.units, units], 1), torch.cat([best.held, chosen], 1))
     chosen = chosen & (free[:, width:] | in_place)
@@ -141,4 +155,4 @@ def _changed(search: Search, best: _Best, count: Tensor, chosen: Tensor) -> tupl
         torch.where(chosen, units, best.units),
         torch.where(chosen.unsqueeze(1), values, best.values),
     )
-    return units, values, chosen, chosen & ~own
+    return units, values, chosen
