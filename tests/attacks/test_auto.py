@@ -60,3 +60,46 @@ def test_a_runs_findings_do_not_depend_on_its_shards(tmp_path):
         for size in (24, 1)
     )
     assert whole.warnings == split.warnings and "gradients-mislead" in toys.codes(whole.figures)
+
+
+def test_smaller_budgets_in_a_run_do_not_weaken_the_largest_on_a_random_model(tmp_path):
+    model = toys.linear(classes=2)
+    noisy = toys.Then(model, lambda scores: scores + torch.randn_like(scores))
+    budgets = [fp.Budget(k, 8 / 255, "value") for k in (8, 192)]
+    alone, ladder = (
+        fp.evaluate(noisy, labelled(model, 12), each, tmp_path / str(len(each)), passes=100).figures.rows[-1]
+        for each in (budgets[1:], budgets)
+    )
+    assert ladder.success.count >= alone.success.count - 1 >= 6
+
+
+def test_without_gradients_a_dense_budget_is_searched_as_well_as_by_sparse_rs():
+    model, budget = toys.linear(classes=2), fp.Budget(None, 8 / 255)
+    ours, uniform = (
+        fp.attack(toys.Then(model, torch.Tensor.detach), *labelled(model), budget, method, passes=600)
+        for method in ("auto", "sparse-rs")
+    )
+    assert ours.success.sum() >= uniform.success.sum() - 1 > 10
+
+
+@pytest.mark.parametrize("passes", [6, 21, 100])
+def test_few_passes_do_not_hide_the_small_k(passes, tmp_path):
+    model = toys.linear(classes=2)
+    run = fp.evaluate(model, labelled(model), [fp.Budget(k) for k in (1, 2, 64)], tmp_path, passes=passes)
+    for row in run.figures.worst_case:
+        assert row.success.count == toys.breakable(model, *labelled(model), row.budget).sum()
+
+
+def test_a_subclass_with_stages_of_its_own_gets_a_search_for_each_k(tmp_path):
+    class Older(fp.attacks.Auto):
+        def run(self, search):
+            search.stage(fp.attacks.SAIF())
+
+    class Claiming(Older):
+        minimises = True
+
+    model, budgets = toys.linear(classes=2), [fp.Budget(1), fp.Budget(64)]
+    run = fp.evaluate(model, labelled(model), budgets, tmp_path / "a", method=Older(), passes=100)
+    assert run.figures.rows[0].success.count == toys.breakable(model, *labelled(model), budgets[0]).sum()
+    with pytest.raises(fp.InputError, match="SAIF does not minimise"):
+        fp.evaluate(model, labelled(model), budgets, tmp_path / "b", method=Claiming(), passes=100)

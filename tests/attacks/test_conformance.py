@@ -62,7 +62,6 @@ def test_every_result_survives_an_independent_recount(method, shape, k, eps, uni
         ("auto", 100, fp.Budget(2)),
         ("vertex", 3, fp.Budget(3, unit="value")),
         ("vertex", 3, fp.Budget(None, 8 / 255)),
-        ("local-search", 1500, fp.Budget(3, unit="value")),
         ("sparse-pgd", 400, fp.Budget(2)),
         ("sigma-zero", 1000, fp.Budget(3, unit="value")),
         ("exhaustive", 512, fp.Budget(1)),

@@ -10,16 +10,18 @@ from tests import toys
 def by_autograd(model, clean, label, steps):
     """The published loss under torch's own Adam, for one image."""
     delta, tau, iterates = torch.zeros_like(clean, requires_grad=True), 0.3, []
-    adam = torch.optim.Adam([delta])
-    for step in range(steps):
+    adam = torch.optim.Adam([delta], lr=1)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(adam, steps, eta_min=0.1)
+    for _ in range(steps):
         iterates.append((clean + delta).detach())
         scores = model(clean + delta)[0]
         margin = scores[label] - scores[torch.arange(len(scores)) != label].max()
         adam.zero_grad()
         (margin.clamp(min=0) + (delta**2 / (delta**2 + 1e-3)).mean()).backward()
         delta.grad /= delta.grad.abs().max()
-        adam.param_groups[0]["lr"] = rate = 0.1 + 0.45 * (1 + math.cos(math.pi * step / steps))
         adam.step()
+        schedule.step()
+        (rate,) = schedule.get_last_lr()
         tau = min(max(tau + 0.01 * rate * (1 if margin < 0 else -1), 0), 1)
         with torch.no_grad():
             delta.copy_((clean + delta).clamp(0, 1) - clean)

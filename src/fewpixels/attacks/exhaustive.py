@@ -34,16 +34,19 @@ class Exhaustive:
         room = torch.maximum(search.upper - clean, clean - search.lower).sum(1)
         plan = _Plan(room.argsort(dim=1, descending=True, stable=True), room.count_nonzero(1).unsqueeze(1))
         needed = plan.movable.squeeze(1).cpu() * 2 ** min(clean.shape[1], MOST_CHANNELS)
-        search.warn(Code.NOT_EXHAUSTED, needed > search.passes_left)
+        # Whole steps, so that one image's end does not cut a step of the others short.
+        search.warn(Code.NOT_EXHAUSTED, search.spend_at_most(needed + -needed % STEP) < needed)
         if search.k > 1:
             search.warn(Code.ONE_UNIT_ONLY)
         bits = (torch.arange(clean.shape[1], device=clean.device) % MOST_CHANNELS).view(1, -1, 1)
 
-        for step in search.steps(plan, most=-(-needed // STEP)):
-            numbers = step * STEP + torch.arange(min(STEP, search.passes_left), device=clean.device)
+        tried = 0
+        for _ in search.steps(plan):
+            numbers = tried + torch.arange(min(STEP, search.passes_left), device=clean.device)
+            tried += len(numbers)
             units = plan.order.gather(1, numbers % plan.movable)
             lower, middle, upper = (
                 search.at(part, units) for part in (search.lower, search.clean, search.upper)
             )
-            near_end = (numbers // plan.movable).unsqueeze(1) >> bits & 1 > 0
+            near_end = (((numbers // plan.movable).unsqueeze(1) >> bits) & 1).bool()
             search.propose_each(corners(search, units, (upper - middle > middle - lower) ^ near_end), units)

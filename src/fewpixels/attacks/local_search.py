@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fewpixels.attacks.moves import Growth, draws, leading, nearby, without_repeats
+from fewpixels.attacks.moves import allowed_count, draws, leading, nearby, without_repeats
 from fewpixels.engine.losses import Loss
 from fewpixels.engine.search import Search
 from fewpixels.engine.selection import top
@@ -23,6 +23,8 @@ PRIORS = 0.04, 0.06, 0.15, 0.4, 0.35
 PRIOR_TRIES, MEMORY = 10, 0.997
 # A step changes one move and up to this share of the rest, or fills this share of the room left.
 CHANGED_SHARE, ADDED_SHARE = 0.04, 0.25
+# Of the moves past this many it changes more, since one at a time would never get round them.
+MANY, CHANGED_SHARE_OF_MANY = 48, 0.15
 KEPT_AFTER_SUCCESS = 0.85
 WORTH_RATE = 0.3
 
@@ -54,17 +56,18 @@ class LocalSearch:
     def run(self, search: Search) -> None:
         loss_name: Loss = "ce" if search.targeted else "cw"
         best, priors = _start(search), search.clean.new_tensor(PRIORS)
-        for _, allowed in zip(search.steps(best), Growth(search, cost=1), strict=False):
-            width = min(search.widest_goal, max(best.units.shape[1], allowed))
+        for _ in search.steps(best):
+            allowed, width = allowed_count(search)
+            width = min(search.widest_goal, max(best.units.shape[1], width))
             count = _sort(best, width, torch.minimum(best.most, search.goal))
-            chosen = _choose(search, count, (search.goal.clamp(max=allowed) - count).clamp(min=0), width)
+            chosen = _choose(search, count, (torch.minimum(allowed, search.goal) - count).clamp(min=0), width)
             odds = (priors * (best.wins + 1) / (best.tries + PRIOR_TRIES)).cumsum(1)
             kind = (odds[:, :-1] < search.random(1) * odds[:, -1:]).sum(1, keepdim=True)
             kind = torch.where((chosen & best.held).any(1, keepdim=True), kind, kind.clamp(min=CLONED))
             units, values, chosen = _changed(search, best, count, chosen, kind)
 
             loss = search.propose(values, units, loss_name, used=best.held | chosen)
-            fooled = search.lead > 0
+            fooled = search.succeeded
             accept = ((loss <= best.loss) | fooled).unsqueeze(1)
             rise = (loss - best.loss).nan_to_num(0, 0, 0).unsqueeze(1) / chosen.sum(1, True).clamp(min=1)
             worth = torch.where(accept, best.worth - rise, best.worth + WORTH_RATE * (rise - best.worth))
@@ -120,7 +123,8 @@ def _choose(search: Search, count: Tensor, room: Tensor, width: int) -> Tensor:
     held = leading(count, width)
     weakness = torch.arange(width, device=count.device) / count.clamp(min=1).unsqueeze(1)
     order = (search.random(width) - weakness).masked_fill(~held, torch.inf).argsort(dim=1, stable=True)
-    changes = 1 + (CHANGED_SHARE * count * amount * (1 - search.progress)).long()
+    most = CHANGED_SHARE * count + CHANGED_SHARE_OF_MANY * (count - MANY).clamp(min=0)
+    changes = 1 + (most * amount * (1 - search.progress)).long()
     replaced = torch.zeros_like(held).scatter_(1, order, leading(changes, width))
     added = leading(count + 1 + (ADDED_SHARE * room * amount).long(), width) & ~held
     adding = (room > 0) & ((coin < 0.5) | (count == 0))
@@ -132,27 +136,24 @@ def _changed(search: Search, best: _Best, count: Tensor, chosen: Tensor, kind: T
     width = chosen.shape[1]
     other, anywhere, *shades = draws(search, 2 + best.values.shape[1], width)
     shade = torch.stack(shades, 1)
-    in_place = kind <= RECOLOURED
+    columns = torch.arange(width, device=count.device)
     near = (kind != ANYWHERE) & (count > 0).unsqueeze(1)
-    parent = torch.where(
-        kind <= SHIFTED, torch.arange(width, device=count.device), (other * count.unsqueeze(1)).long()
-    )
-    source = best.units.gather(1, parent)
-    units = torch.where(near, nearby(search, source), best.pool.gather(1, (anywhere * best.movable).long()))
-    units = torch.where(in_place, best.units, units)
+    parent = torch.where(kind == SHIFTED, columns, (other * count.unsqueeze(1)).long())
+    units = best.pool.gather(1, (anywhere * best.movable).long())
+    units = torch.where(near, nearby(search, best.units.gather(1, parent)), units)
+    free = without_repeats(search, torch.cat([best.units, units], 1), torch.cat([best.held, chosen], 1))[
+        :, width:
+    ]
+    # A move whose new place is taken is recoloured instead.
+    in_place = best.held & ((kind <= RECOLOURED) | ~free)
+    chosen, parent = chosen & (free | in_place), torch.where(in_place, columns, parent)
+    units = torch.where(chosen & ~in_place, units, best.units)
 
     lower, clean, upper = (search.at(part, units) for part in (search.lower, search.clean, search.upper))
     inside = lower + shade * (upper - lower)
     # A random move favours the farther end. Others go their parent's way, but for a recoloured channel.
     flipped = in_place.unsqueeze(1) & (shade == shade.amax(1, keepdim=True))
-    inherited = (search.at(best.values, parent) > search.at(search.clean, source)) ^ flipped
-    values = torch.where(torch.where(near.unsqueeze(1), inherited, inside > clean), upper, lower)
+    inherited = search.at(best.values > search.at(search.clean, best.units), parent) ^ flipped
+    values = torch.where(torch.where((near | in_place).unsqueeze(1), inherited, inside > clean), upper, lower)
     values = torch.where((kind == INSIDE).unsqueeze(1), inside, values)
-
-    free = without_repeats(search, torch.cat([best.units, units], 1), torch.cat([best.held, chosen], 1))
-    chosen = chosen & (free[:, width:] | in_place)
-    units, values = (
-        torch.where(chosen, units, best.units),
-        torch.where(chosen.unsqueeze(1), values, best.values),
-    )
-    return units, values, chosen
+    return units, torch.where(chosen.unsqueeze(1), values, best.values), chosen

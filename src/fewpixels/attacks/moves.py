@@ -1,7 +1,6 @@
 """What the searches over a few changed units share. A move sets one unit to a corner of its box."""
 
 import math
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -56,18 +55,12 @@ def without_repeats(search: Search, units: Tensor, mask: Tensor) -> Tensor:
     return first.gather(1, units) == columns
 
 
-class Growth:
-    """How many moves an image may hold, step by step. The host knows it without asking the device."""
+def allowed_count(search: Search, least: float = 0.0) -> tuple[Tensor, int]:
+    """How many moves each image may hold by now, and a bound on that which the host knows.
 
-    def __init__(self, search: Search, cost: int, least_rate: float = 1.0) -> None:
-        self._k = search.k
-        self.first = min(FIRST_COUNT, search.k) if search.minimising else search.k
-        # However few the passes, half of them are left when it reaches k.
-        steps = max(1, search.passes_left // (2 * cost))
-        self.rate: float = max(least_rate, (search.k / self.first) ** (1 / steps))
-
-    def __iter__(self) -> Iterator[int]:
-        count = float(self.first)
-        while True:
-            yield round(count)
-            count = min(count * self.rate, self._k)
+    However few the passes, a minimising search has half of them left when it gets to k.
+    """
+    first = min(FIRST_COUNT, search.k) if search.minimising else search.k
+    counts = (first * (search.k / first) ** (2 * search.progress)).round().clamp(min=least)
+    bound = max(least, first * (search.k / first) ** (2 * search.most_progress))
+    return counts.clamp(max=search.k).long(), min(math.ceil(bound), search.k)

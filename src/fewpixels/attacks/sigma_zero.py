@@ -51,7 +51,7 @@ class SigmaZero:
         it = _Iterate(delta, mean, square, torch.full_like(delta[:, :1, :1], self.threshold))
 
         for step in search.steps(it, cost=2):
-            rate = self.rate * (0.1 + 0.45 * (1 + (math.pi * search.progress.view(-1, 1, 1)).cos()))
+            rate = self._annealed(search)
             _, gradient, fooled = search.attempt(search.clean.add(it.delta, alpha=eps), loss="cw")
             fooled = fooled.view(-1, 1, 1)
 
@@ -67,5 +67,8 @@ class SigmaZero:
             it.delta.addcdiv_(it.mean * rate, spread, value=-1 / (1 - BETAS[0] ** (step + 1)))
             it.delta.clamp_((search.lower - search.clean) / eps, (search.upper - search.clean) / eps)
 
-            it.tau = (it.tau + self.threshold_rate * torch.where(fooled, rate, -rate)).clamp(0, 1)
+            it.tau = (it.tau + self.threshold_rate * self._annealed(search) * (2 * fooled - 1)).clamp(0, 1)
             it.delta.mul_(it.delta.abs().amax(1, keepdim=True) >= it.tau)
+
+    def _annealed(self, search: Search) -> Tensor:
+        return self.rate * (0.1 + 0.45 * (1 + (math.pi * search.progress.view(-1, 1, 1)).cos()))

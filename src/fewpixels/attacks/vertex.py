@@ -12,21 +12,30 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fewpixels.attacks.moves import Growth, corners, draws, leading, nearby, without_repeats
+from fewpixels.attacks.moves import (
+    FIRST_COUNT,
+    allowed_count,
+    corners,
+    draws,
+    leading,
+    nearby,
+    without_repeats,
+)
 from fewpixels.core.errors import InputError, whole_number
 from fewpixels.engine.search import Search
 from fewpixels.engine.selection import top
 
 SCOUT_STRENGTH = 0.45
 SCOUTS_PER_MOVE = 0.3
-SHORTLIST, SHORTLIST_PER_MOVE = 512, 4
+SHORTLIST_LEAST, SHORTLIST_SHARE, SHORTLIST_PER_MOVE = 512, 1 / 32, 4
 # Under this eps the model is close to linear: held moves are measured nearer their end, and slopes are exact.
 SMALL_EPS = 0.25
 HELD_STRENGTH, HELD_STRENGTH_AT_SMALL_EPS = 0.65, 0.9
 # The weight of a new gradient in the trend and in a move's slope, and that of the trend in a measurement.
 TREND_RATE, SLOPE_RATE, TREND_WEIGHT = 0.3, 0.5, 0.3
 LEAST_GROWTH = 1.2
-MOST_DROPPED = 0.4
+# A success drops at most this share of the moves, unless fewer than so many steps are left.
+MOST_DROPPED, HURRIED_STEPS = 0.4, 10
 RIVALS, AIMED_STEPS = 9, 8
 
 
@@ -40,7 +49,7 @@ class _State:
     worth: Tensor
     count: Tensor
     size: Tensor
-    """How many moves to hold next. It is fractional, so that it can creep."""
+    """The most moves to hold after a success. It is fractional, so that it can creep back up."""
     trend: Tensor
     """The running mean of the direction of descent."""
     shortlist: Tensor
@@ -51,7 +60,6 @@ class _State:
     """Since the last start."""
     lowest: Tensor
     stalled: Tensor
-    ever_fooled: Tensor
 
 
 @dataclass(frozen=True)
@@ -77,36 +85,43 @@ class Vertex:
             whole_number("restart_after", self.restart_after)
 
     def run(self, search: Search) -> None:
-        growth = Growth(search, cost=3, least_rate=LEAST_GROWTH)
-        it = _start(search, growth.first)
-        for step, most in zip(search.steps(it, cost=3), growth, strict=False):
-            units, up, live = self._with_scouts(search, it, max(SCOUTS_PER_MOVE, growth.rate - 1))
+        it, grown = _start(search), float(FIRST_COUNT)
+        for step in search.steps(it, cost=3):
+            allowed, width = allowed_count(search, least=int(grown))
+            width, grown = min(width, search.widest_goal), min(grown * LEAST_GROWTH, search.k)
+            wanted = torch.minimum(it.size, torch.minimum(allowed, search.goal)).long()
+            units, up, live = self._with_scouts(search, it, wanted, width)
             slope, scale = self._measure(search, it, units, up, live)
             if step == 0:
                 it.rivals = search.rivals(RIVALS)
-            it.size = it.size.clamp(max=most)
-            _keep_best(search, it, units, up, slope, live, scale, min(most, search.widest_goal))
+            _keep_best(search, it, units, up, slope, live, wanted, width)
+            _list_next(search, it, scale, wanted)
             held = leading(it.count, it.units.shape[1])
             loss = search.propose(corners(search, it.units, it.up), it.units, used=held)
-            _resize(search, it, held, growth.rate)
+            _resize(search, it, held, step)
             if self.restart_after is not None:
-                _restart_if_stalled(search, it, loss, self.restart_after)
+                _restart_if_stalled(search, it, loss, wanted >= search.goal, self.restart_after)
 
-    def _with_scouts(self, search: Search, it: _State, per_move: float) -> tuple[Tensor, Tensor, Tensor]:
+    def _with_scouts(
+        self, search: Search, it: _State, wanted: Tensor, width: int
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """Units and directions of the held moves and of new ones, and which columns count."""
-        columns = self.scouts + int(per_move * it.units.shape[1]) + 1
+        # A search that grows fast needs a scout for each move that it adds.
+        per_move = 1.0 if search.minimising else SCOUTS_PER_MOVE
+        columns = self.scouts + int(per_move * width) + 1
         kind, parent, rank = draws(search, 3, columns)
         parent = (parent * it.count.unsqueeze(1)).long()
-        depth = (SHORTLIST + SHORTLIST_PER_MOVE * it.count).clamp(max=it.shortlist.shape[1])
+        depth = (_shortlist(search) + SHORTLIST_PER_MOVE * it.count).clamp(max=it.shortlist.shape[1])
         listed = it.shortlist.gather(1, (depth.unsqueeze(1) ** rank).long() - 1)
         near = kind < self.nearby_share
         scouts = torch.where(near, nearby(search, it.units.gather(1, parent)), listed)
         scouts_up = torch.where(near.unsqueeze(1), search.at(it.up, parent), search.at(it.trend, listed) > 0)
 
         units = torch.cat([it.units, scouts], 1)
-        sent = (self.scouts + per_move * it.count).long() * (it.steps > 0)
-        wanted = torch.cat([leading(it.count, it.units.shape[1]), leading(sent, columns)], 1)
-        return units, torch.cat([it.up, scouts_up], 2), without_repeats(search, units, wanted)
+        extra = (wanted - it.count).clamp(SCOUTS_PER_MOVE * wanted, per_move * wanted).long()
+        sent = (self.scouts + extra) * (it.steps > 0)
+        live = torch.cat([leading(it.count, it.units.shape[1]), leading(sent, columns)], 1)
+        return units, torch.cat([it.up, scouts_up], 2), without_repeats(search, units, live)
 
     def _measure(
         self, search: Search, it: _State, units: Tensor, up: Tensor, live: Tensor
@@ -136,7 +151,7 @@ class Vertex:
         return slope, peak * length
 
 
-def _start(search: Search, size: int) -> _State:
+def _start(search: Search) -> _State:
     zeros = torch.zeros_like(search.goal)
     column, values = zeros.unsqueeze(1), torch.zeros_like(search.clean[:, :, :1])
     return _State(
@@ -145,7 +160,7 @@ def _start(search: Search, size: int) -> _State:
         slope=values,
         worth=values[:, 0],
         count=zeros,
-        size=zeros + float(size),
+        size=zeros + torch.inf,
         trend=torch.zeros_like(search.clean),
         shortlist=column,
         rivals=column,
@@ -153,8 +168,11 @@ def _start(search: Search, size: int) -> _State:
         steps=zeros,
         lowest=zeros + torch.inf,
         stalled=zeros,
-        ever_fooled=search.goal < search.k,
     )
+
+
+def _shortlist(search: Search) -> int:
+    return max(SHORTLIST_LEAST, int(SHORTLIST_SHARE * search.clean.shape[2]))
 
 
 def _keep_best(
@@ -164,52 +182,55 @@ def _keep_best(
     up: Tensor,
     slope: Tensor,
     live: Tensor,
-    scale: Tensor,
+    wanted: Tensor,
     width: int,
 ) -> None:
-    """Hold the moves of most worth. After a start none has been measured, so the trend chooses them."""
     # A value that does harm goes to its other end, where its slope is not known yet.
     harmful = torch.where(up, slope < 0, slope > 0)
     up, slope = up ^ harmful, slope * ~harmful
     worth = (slope * (corners(search, units, up) - search.at(search.clean, units))).sum(1)
     spare = (0, max(0, width - units.shape[1]))
-    worth, order = pad(worth.masked_fill(~live, -torch.inf), spare, value=-torch.inf).topk(width)
+    it.worth, order = pad(worth.masked_fill(~live, -torch.inf), spare, value=-torch.inf).topk(width)
     order = order.clamp(max=units.shape[1] - 1)
-    units, up, slope = units.gather(1, order), search.at(up, order), search.at(slope, order)
-    wanted = torch.minimum(it.size.long(), search.goal)
+    it.units, it.up, it.slope = units.gather(1, order), search.at(up, order), search.at(slope, order)
+    it.count = torch.minimum(wanted, live.sum(1))
 
-    ends = ((end - search.clean).mul_(it.trend) for end in (search.lower, search.upper))
-    promise = torch.maximum(*ends).sum(1)
-    taken = leading(wanted, width) & worth.isfinite()
-    promise.scatter_add_(1, units, -promise.gather(1, units) * taken)
-    promise, it.shortlist = top(promise, min(SHORTLIST + SHORTLIST_PER_MOVE * width, promise.shape[1]))
 
-    fresh, firsts = (it.steps == 0).unsqueeze(1), it.shortlist[:, :width]
-    it.units = torch.where(fresh, firsts, units)
-    it.up = torch.where(fresh.unsqueeze(1), search.at(it.trend, firsts) > 0, up)
-    it.slope = slope * ~fresh.unsqueeze(1)
-    it.worth = torch.where(fresh, promise[:, :width] * scale[:, 0], worth)
-    it.count = torch.minimum(wanted, it.worth.isfinite().sum(1))
+def _list_next(search: Search, it: _State, scale: Tensor, wanted: Tensor) -> None:
+    """Rank the other units by the trend. After a start nothing has been measured, so the best are held."""
+    width = it.units.shape[1]
+    promise = torch.maximum(
+        *((end - search.clean).mul_(it.trend) for end in (search.lower, search.upper))
+    ).sum(1)
+    promise.scatter_add_(1, it.units, -promise.gather(1, it.units) * leading(it.count, width))
+    promise, it.shortlist = top(
+        promise, min(_shortlist(search) + SHORTLIST_PER_MOVE * width, promise.shape[1])
+    )
+
+    fresh, firsts, promise = it.steps == 0, it.shortlist[:, :width], promise[:, :width]
+    it.units = torch.where(fresh.view(-1, 1), firsts, it.units)
+    it.up = torch.where(fresh.view(-1, 1, 1), search.at(it.trend, firsts) > 0, it.up)
+    it.slope = it.slope * ~fresh.view(-1, 1, 1)
+    it.worth = torch.where(fresh.view(-1, 1), promise * scale[:, 0], it.worth)
+    it.count = torch.where(fresh, torch.minimum(wanted, (promise > 0).sum(1)), it.count)
     it.steps = it.steps + 1
 
 
-def _resize(search: Search, it: _State, held: Tensor, growth: float) -> None:
-    """Grow until the first success. After one, drop the moves that its lead can spare, and creep back up."""
-    fooled = search.lead > 0
+def _resize(search: Search, it: _State, held: Tensor, step: int) -> None:
+    """After a success, drop the moves that its lead can spare. While that fails, creep back up."""
     weakest = it.worth.masked_fill(~held, 0).flip(1).cumsum(1).flip(1)
-    # Twice the lead, since the search wins some of it back.
-    spare = ((weakest < 2 * search.lead.unsqueeze(1)) & held).sum(1)
-    spare = torch.minimum(spare, (it.count * MOST_DROPPED).long()).clamp(min=1)
-    larger = torch.where(it.ever_fooled, 1.02 * it.size + 0.5, growth * it.size)
-    it.size = torch.where(fooled, it.count - spare, larger).clamp(min=1)
-    it.ever_fooled = it.ever_fooled | fooled
+    # The search wins some of the lead back, so twice that is given up; but few steps leave no time for it.
+    spare, safely = (((weakest < times * search.lead.unsqueeze(1)) & held).sum(1) for times in (2, 1))
+    hurried = search.progress * HURRIED_STEPS > (step + 1) * (1 - search.progress)
+    spare = torch.where(hurried, safely, torch.minimum(spare, (it.count * MOST_DROPPED).long()))
+    smaller = (it.count - spare.clamp(min=1)).clamp(min=1)
+    it.size = torch.where(search.succeeded, smaller, 1.02 * it.size + 0.5)
 
 
-def _restart_if_stalled(search: Search, it: _State, loss: Tensor, patience: int) -> None:
-    fooled = search.lead > 0
-    it.stalled = (it.stalled + 1) * ~((loss < it.lowest) | fooled | (it.size < search.goal))
+def _restart_if_stalled(search: Search, it: _State, loss: Tensor, full: Tensor, patience: int) -> None:
+    it.stalled = (it.stalled + 1) * (full & (loss >= it.lowest) & ~search.succeeded)
     # Many moves take longer to gather again.
     again = it.stalled > patience + it.count // 4
-    it.lowest = torch.minimum(loss, it.lowest).masked_fill(fooled | again, torch.inf)
+    it.lowest = torch.minimum(loss, it.lowest).masked_fill(search.succeeded | again, torch.inf)
     it.starts = it.starts + again
     it.steps, it.stalled, it.count = it.steps * ~again, it.stalled * ~again, it.count * ~again

@@ -11,7 +11,7 @@ from fewpixels.core.errors import RAISED_BY_MODEL
 from fewpixels.core.judge import HUGE
 from fewpixels.engine.isolation import true_float32
 from fewpixels.engine.outputs import Model, plain_logits, scores_in, two_sided
-from fewpixels.engine.smoothing import SmoothSlopes
+from fewpixels.engine.smoothing import smooth_slopes
 
 Objective = Callable[[Tensor, Tensor], Tensor]
 """From logits and the classes of each image to one loss per image."""
@@ -86,7 +86,7 @@ class Classifier:
         @torch.enable_grad()
         def run(chunk: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:
             chunk = chunk.detach().requires_grad_()
-            with SmoothSlopes() if smooth else nullcontext():
+            with smooth_slopes() if smooth else nullcontext():
                 logits = self._logits(chunk)
             (gradient,) = torch.autograd.grad(objective(logits, classes).sum(), chunk)
             return logits.detach(), gradient.contiguous()

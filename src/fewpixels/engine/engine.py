@@ -57,6 +57,10 @@ class Engine:
         logits = logits.nan_to_num()
         return torch.cat([logits.topk(2).values, logits[:, :FINGERPRINT_LOGITS]], 1).tolist()
 
+    def descends(self, attack: Attack) -> bool:
+        """Whether it can follow a success with a sparser one. On a random model, luck would pass for one."""
+        return minimises(attack) and not self.judge.random
+
     def search(
         self,
         tuned: Tuned,
@@ -82,7 +86,7 @@ class Engine:
         ledger.flags[Code.NO_ROOM] = wanted & ~room
         wanted = wanted & room
 
-        native = down_to is not None and minimises(attack)
+        native = down_to is not None and self.descends(attack)
 
         def report(enough: Budget) -> None:
             if on_progress is not None:
@@ -115,12 +119,13 @@ class Engine:
             units = budget.by_unit(batch.images).shape[2]
             bisect(ledger.found.clone(), down_to - 1, min(budget.k or units, units))
             ledger.diagnostics = diagnostics
-        if ledger.found.any() and not self.judge.random:
-            # A second look, in another batch, for randomness and state that the health check did not meet.
-            rows = ledger.found.nonzero().squeeze(1)
+        # A second look, in another batch, for randomness and state that the health check did not meet.
+        rows = (ledger.found & (not self.judge.random)).nonzero().squeeze(1)
+        while len(rows):
             again = self.judge.predict(ledger.examples[rows.to(self.device)])
-            failed = rows[~batch.select(rows).is_goal(again).cpu()]
-            ledger.withdraw(failed, batch.select(failed).images)
+            rows = rows[~batch.select(rows).is_goal(again).cpu()]
+            ledger.withdraw(rows)
+            rows = rows[ledger.found[rows]]
         unbroken = wanted & ~ledger.found
         for code in (Code.ONE_UNIT_ONLY, Code.NOT_EXHAUSTED):
             ledger.flags[code] &= unbroken

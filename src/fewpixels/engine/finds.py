@@ -1,4 +1,4 @@
-"""Each image's best proposal, on its way to the judge."""
+"""Each image's best proposals, on their way to the judge."""
 
 import torch
 from torch import Tensor
@@ -8,18 +8,25 @@ from fewpixels.engine.job import Job
 
 
 class Finds:
-    """One row for each image still under attack, on the device. Only `judge` waits for it."""
+    """One row for each image still under attack, on the device. Only `judge` waits for it.
+
+    On an accelerator several steps pass between judgings. A minimising search then keeps its sparsest find
+    beside its clearest, which stands in if the judge refuses the other.
+    """
 
     def __init__(self, job: Job, rows: Tensor, k: int) -> None:
         self._job, self._k = job, k
         self.nearest = job.budget.by_unit(job.ledger.nearest[rows.to(job.ledger.nearest.device)])
         """The proposal of the highest lead since the last success, or else that success."""
-        self.lead = torch.full((len(rows),), -torch.inf, device=self.nearest.device)
+        self.nearest_lead = torch.full((len(rows),), -torch.inf, device=self.nearest.device)
+        self.sparsest, self.sparsest_lead = self.nearest, self.nearest_lead
         # A near miss on the copy, or an exact tie, may be a success on the original.
         self._first_bar = -2 * job.tuned.error - 1e-30
-        self.bar = torch.full_like(self.lead, self._first_bar)
+        self.bar = torch.full_like(self.nearest_lead, self._first_bar)
         """The lead that a find must beat to be worth judging."""
-        self.goal = self.judged_goal(rows).to(self.lead.device)
+        self.goal = self._judged_goal = self.judged_goal(rows).to(self.nearest.device)
+        self.succeeded = torch.zeros_like(self.goal, dtype=torch.bool)
+        """Whether the last proposal looks like a success that a sparser one should follow."""
 
     def judged_goal(self, rows: Tensor) -> Tensor:
         """On the CPU: the most units that an example may change, if it is to improve on the ledger's."""
@@ -28,33 +35,51 @@ class Finds:
 
     @property
     def waiting(self) -> Tensor:
-        return self.lead > self.bar
+        return self.nearest_lead > self.bar
 
     def offer(self, examples: Tensor, lead: Tensor, changed: Tensor) -> None:
-        fits = changed <= self.goal
-        # A clear find lowers the goal at once, since on an accelerator the judge comes only later.
-        clear = fits & (lead > self.bar.clamp(min=-self._first_bar))
-        better = clear | (fits & (lead > self.lead))
-        # lerp with weights of 0 and 1 selects exactly, and is faster on a CPU than where.
-        self.nearest = self.nearest.lerp(examples, better.view(-1, 1, 1).to(examples.dtype))
-        self.lead = torch.where(better, lead, self.lead)
-        self.goal = torch.where(clear, (changed - 1).clamp(min=1), self.goal)
+        nearer = (changed <= self._judged_goal) & (lead > self.nearest_lead)
+        self.nearest = _where(nearer, examples, self.nearest)
+        self.nearest_lead = torch.where(nearer, lead, self.nearest_lead)
+        if self._job.minimising:
+            self.succeeded = (changed <= self.goal) & (lead > self.bar.clamp(min=0))
+            self.sparsest = _where(self.succeeded, examples, self.sparsest)
+            self.sparsest_lead = torch.where(self.succeeded, lead, self.sparsest_lead)
+            self.goal = torch.where(self.succeeded, (changed - 1).clamp(min=1), self.goal)
 
     def judge(self, rows: Tensor, waiting: Tensor) -> None:
         """Enter the finds that hold in the ledger. The rest stay in the search."""
-        job, judged = self._job, rows[waiting]
-        places = waiting.nonzero().squeeze(1).to(self.lead.device)
-        batch = job.batch.select(judged)
-        examples, lead = self.nearest[places].view_as(batch.images), self.lead[places]
-        success, predicted = job.judge.decide(batch, examples, job.budget)
-        changed = job.budget.count(batch.images, examples)
-        passed = success.cpu()
-        job.ledger.accept(judged[passed], examples[success], changed[success], predicted[success])
-        if not job.judge.random:
-            # After a refusal, only a clearer find is worth another of the judge's passes.
-            self.bar[places] = lead.masked_fill(success, self._first_bar)
-            rounding = 64 * torch.finfo(job.tuned.classifier.dtype).eps
-            clear = lead.cpu() > 0.1 + rounding + 10 * job.tuned.error
-            job.ledger.flags[Code.JUDGE_DISAGREES][judged] |= clear & ~passed
-        self.lead[places] = lead.masked_fill(success | job.judge.random, -torch.inf)
-        self.goal = self.judged_goal(rows).to(self.lead.device)
+        apart = (self.sparsest_lead > -torch.inf) & (self.sparsest_lead != self.nearest_lead)
+        passed = self._decide(rows, apart.cpu(), self.sparsest, self.sparsest_lead)
+        self.nearest = _where(passed.to(apart.device), self.sparsest, self.nearest)
+        passed |= self._decide(rows, waiting & ~passed, self.nearest, self.nearest_lead)
+
+        again = passed.to(apart.device) | (self.waiting & self._job.judge.random)
+        # After a refusal, only a clearer find is worth another of the judge's passes.
+        self.bar = torch.maximum(self.bar, self.nearest_lead).masked_fill(again, self._first_bar)
+        self.nearest_lead = self.nearest_lead.masked_fill(again, -torch.inf)
+        self.sparsest_lead = torch.full_like(self.sparsest_lead, -torch.inf)
+        self.goal = self._judged_goal = self.judged_goal(rows).to(apart.device)
+
+    def _decide(self, rows: Tensor, among: Tensor, examples: Tensor, lead: Tensor) -> Tensor:
+        """Which of the examples in the CPU mask `among` the judge passes."""
+        job, passed = self._job, torch.zeros_like(among)
+        if among.any():
+            batch, places = job.batch.select(rows[among]), among.to(examples.device)
+            examples = examples[places].view_as(batch.images)
+            success, predicted = job.judge.decide(batch, examples, job.budget)
+            changed = job.budget.count(batch.images, examples)
+            passed[among] = success.cpu()
+            job.ledger.accept(rows[passed], examples[success], changed[success], predicted[success])
+            if not job.judge.random:
+                rounding = 64 * torch.finfo(job.tuned.classifier.dtype).eps
+                clear = lead.cpu() > 0.1 + rounding + 10 * job.tuned.error
+                job.ledger.flags[Code.JUDGE_DISAGREES][rows] |= among & clear & ~passed
+        return passed
+
+
+def _where(rows: Tensor, new: Tensor, old: Tensor) -> Tensor:
+    if rows.is_cpu:
+        # Asking is free here, and most steps change few rows or none.
+        return old.index_put((rows,), new[rows]) if rows.any() else old
+    return torch.where(rows.view(-1, 1, 1), new, old)

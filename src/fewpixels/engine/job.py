@@ -20,3 +20,7 @@ class Job:
     judge: Judge
     ledger: Ledger
     on_progress: Callable[[], None]
+
+    @property
+    def minimising(self) -> bool:
+        return self.enough != self.budget

@@ -41,6 +41,9 @@ class Ledger:
         self.flags: defaultdict[Code, Tensor] = defaultdict(lambda: torch.zeros(count, dtype=torch.bool))
         self.diagnostics: dict[str, Tensor] = {}
         self._watches: list[_Watch] = []
+        self._clean = batch.images
+        self._reserve = self.examples.clone(), self.changed.clone(), self.predicted.clone()
+        """The example before the sparsest, with its count and class; or the clean image."""
 
     def meets(self, budget: Budget) -> Tensor:
         """Which images have an example of at most the budget's k."""
@@ -48,7 +51,9 @@ class Ledger:
 
     def accept(self, rows: Tensor, examples: Tensor, changed: Tensor, predicted: Tensor) -> None:
         """Record examples that the judge has passed."""
-        self.examples[rows.to(examples.device)] = examples
+        for reserve, current in zip(self._reserve, self._current, strict=True):
+            reserve[rows] = current[rows]
+        self.examples[rows] = examples
         self.found[rows] = True
         self.changed[rows] = changed.cpu()
         self.predicted[rows] = predicted.cpu()
@@ -75,12 +80,17 @@ class Ledger:
             gained[watch.code] = gained.get(watch.code, 0) + counts
         return gained
 
-    def withdraw(self, rows: Tensor, clean: Tensor) -> None:
-        """Take back examples that did not hold a second time."""
-        self.examples[rows.to(clean.device)] = clean
-        self.found[rows] = False
-        self.changed[rows] = 0
+    def withdraw(self, rows: Tensor) -> None:
+        """Take back examples that did not hold a second time. The ones before them take their place."""
+        for reserve, current in zip(self._reserve, self._current, strict=True):
+            current[rows] = reserve[rows]
+        self._reserve[0][rows], self._reserve[1][rows] = self._clean[rows], 0
+        self.found[rows] = self.changed[rows] > 0
         self.flags[Code.UNSTABLE][rows] = True
+
+    @property
+    def _current(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.examples, self.changed, self.predicted
 
     def note(self, rows: Tensor, name: str, values: Tensor) -> None:
         if name not in self.diagnostics:

@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
 import torch
 from torch import Tensor
 
-from fewpixels.core.errors import BudgetError
+from fewpixels.core.errors import BudgetError, InputError
 from fewpixels.core.findings import Code
 from fewpixels.core.judge import lead, own_and_others
 from fewpixels.engine import randomness
@@ -34,7 +34,10 @@ class Attack(Protocol):
 
 def minimises(attack: object) -> bool:
     """Whether it follows `search.goal` downwards, so that one search serves every k."""
-    return getattr(attack, "minimises", False) is True
+    kinds = (attack if isinstance(attack, type) else type(attack)).__mro__
+    # A subclass with a `run` of its own does not inherit the claim.
+    claims = (vars(kind).get("minimises") for kind in kinds if {"run", "minimises"} & vars(kind).keys())
+    return next(claims, None) is True
 
 
 class Slope(NamedTuple):
@@ -77,7 +80,7 @@ class Search:
         units = self.clean.shape[2]
         self.k = min(job.budget.k or units, units)
         """The most units that a proposal may change."""
-        self.minimising = job.enough != job.budget
+        self.minimising = job.minimising
         """Whether an image stays after a success, for a sparser one."""
         self._has_region = batch.region is not None
         self._steps_per_sync = STEPS_PER_SYNC.get(self.clean.device.type, ACCELERATOR_STEPS_PER_SYNC)
@@ -112,6 +115,11 @@ class Search:
         return self._finds.nearest
 
     @property
+    def succeeded(self) -> Tensor:
+        """Per image, when minimising: whether the last proposal seems to have fooled it."""
+        return self._finds.succeeded
+
+    @property
     def lead(self) -> Tensor:
         """Per image: how far the last pass was past the decision boundary, on the search's copy."""
         return self._active.last_lead
@@ -131,6 +139,11 @@ class Search:
         """Per image: the share of its passes that is spent. Fit a schedule to this."""
         return self._spent / self._active.limit
 
+    @property
+    def most_progress(self) -> float:
+        """No image's progress is higher. Reading it does not wait for the device."""
+        return self._spent / max(1, self._spent + self.passes_left)
+
     def random(self, *shape: int) -> Tensor:
         """N x shape uniform draws that depend on the seed and the image, not on its batch."""
         self._draws += 1
@@ -139,27 +152,30 @@ class Search:
     def warn(self, code: Code, where: Tensor | bool = True) -> None:
         self._job.ledger.flags[code][self._rows] |= where
 
+    def spend_at_most(self, passes: Tensor) -> Tensor:
+        """Give each image no more than these passes from here on. Returns the passes that it has."""
+        self._set_limit(torch.minimum(self._limit, self._spent + passes.cpu()))
+        return self._limit - self._spent
+
     def steps(
         self,
         state: State | None = None,
         *,
         cost: int = 1,
-        most: int | Tensor | None = None,
+        most: int | None = None,
         diagnostics: Callable[[State, Tensor], Mapping[str, Tensor]] | None = None,
     ) -> Iterator[int]:
-        """Count steps of `cost` passes each, until every image is done, out of passes or at its `most` steps.
+        """Count steps of `cost` passes each, until every image is done or out of passes.
 
         Between steps, finished images leave this object's tensors and every tensor attribute of `state`.
         As they leave, `diagnostics` is given their part of the state, and the units changed by their judged
         example, or 0.
         """
-        last = torch.as_tensor(torch.inf if most is None else most).cpu().expand(len(self._rows))
         for step in count():
-            over = (last <= step) | (self._limit < self._spent + cost)
+            over = (self._limit < self._spent + cost) | (step == most)
             if over.any() or (step and step % self._steps_per_sync == 0):
                 rows = self._rows
                 leaving = self._settle(over)
-                last = last[~leaving]
                 if state is not None and leaving.any():
                     if diagnostics is not None:
                         changed = self._job.ledger.changed[rows[leaving]].to(self.clean.device)
@@ -175,6 +191,10 @@ class Search:
 
         Each code in `watch` is reported if many images fall after that share of the stage.
         """
+        if self.minimising and not minimises(attack):
+            raise InputError(
+                f"{type(attack).__name__} does not minimise, so a minimising attack cannot stage it."
+            )
         self._settle()
         ledger, rows = self._job.ledger, self._rows
         before, limit = ledger.passes[rows], ((self._limit - self._spent) * share).long()
@@ -184,8 +204,7 @@ class Search:
         self._draws += 1
         keys = randomness.branch(self._active.keys, self._draws).cpu()
         run_stage(attack, self._job, rows, limit, keys)
-        self._limit = self._limit - (ledger.passes[rows] - before)
-        self._active.limit = self._limit.to(self.clean.device)
+        self._set_limit(self._limit - (ledger.passes[rows] - before))
         self._finds = Finds(self._job, rows, self.k)
         self._drop(ledger.meets(self._job.enough)[rows])
 
@@ -266,6 +285,9 @@ class Search:
         nan = self._active.note_logits(logits)
         value = loss_of(logits, self._active.classes, name=loss, targeted=self.targeted)
         return value.float().masked_fill(nan, torch.inf)
+
+    def _set_limit(self, limit: Tensor) -> None:
+        self._limit, self._active.limit = limit, limit.to(self.clean.device)
 
     def _charge(self, passes: int) -> None:
         if self.passes_left < passes:

@@ -3,6 +3,9 @@
 A large change carries many activations across the kink, so the exact slope is a poor guide to its effect.
 """
 
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -15,31 +18,44 @@ SHARPNESS = 5.0
 # About this many rows of a feature map tell its deviation well enough.
 SAMPLED_ROWS = 6
 
-_IN_PLACE = {F.relu: False, torch.relu: False, Tensor.relu: False, torch.relu_: True, Tensor.relu_: True}
+_RELUS = {F.relu, torch.relu, Tensor.relu, torch.ops.aten.relu.default}
+_IN_PLACE_RELUS = {torch.relu_, Tensor.relu_, torch.ops.aten.relu_.default}
 
 
 class _SmoothSlope(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, z: Tensor, in_place: bool) -> Tensor:
-        sample = (z[:, :, :: max(1, z.shape[2] // SAMPLED_ROWS)] if z.ndim == 4 else z).float()
-        within = tuple(range(1, z.ndim))
+        # In a sequence the images may lie along either of the first two dimensions.
+        within = tuple(range(1, z.ndim)) if z.ndim >= 4 else (-1,)
+        sample = (z[:, :, :: max(1, z.shape[2] // SAMPLED_ROWS)] if z.ndim >= 4 else z).float()
         variance = sample.square().mean(within, keepdim=True) - sample.mean(within, keepdim=True).square()
-        scale = (SHARPNESS * variance.clamp(min=1e-20).rsqrt()).clamp(max=torch.finfo(z.dtype).max)
-        ctx.save_for_backward((z * scale.to(z.dtype)).sigmoid_())
+        # The floor keeps the scale within float16.
+        scale = SHARPNESS * variance.nan_to_num().clamp(min=1e-8).rsqrt()
+        ctx.slope = (z * scale.to(z.dtype)).sigmoid_()
         if in_place:
             ctx.mark_dirty(z)
-        return z.relu_() if in_place else z.relu()
+        output = z.relu_() if in_place else z.relu()
+        # What ReLU itself saves. A checkpointed model recomputes that with a plain ReLU, and compares.
+        ctx.save_for_backward(output)
+        return output
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return ctx.saved_tensors[0] * gradient, None
+        return ctx.slope * gradient, None
 
 
-class SmoothSlopes(TorchFunctionMode):
-    """Applies to every ReLU that Python code calls inside the block. All else keeps its exact gradient."""
-
+class _SmoothSlopes(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func in _IN_PLACE and args and args[0].requires_grad and args[0].ndim > 1:
-            return _SmoothSlope.apply(args[0], _IN_PLACE[func] or kwargs.get("inplace", False))
+        kwargs, in_place = kwargs or {}, func in _IN_PLACE_RELUS
+        if (in_place or func in _RELUS) and args and args[0].requires_grad and args[0].ndim > 1:
+            return _SmoothSlope.apply(args[0], in_place or kwargs.get("inplace", False))
         return func(*args, **kwargs)
+
+
+@contextmanager
+def smooth_slopes() -> Iterator[None]:
+    """Applies to every ReLU that Python code calls inside the block. All else keeps its exact gradient."""
+    # The compiler cannot trace this. If it was never imported, which takes seconds, nothing is compiled.
+    eager = torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+    with eager, _SmoothSlopes():
+        yield

@@ -57,6 +57,8 @@ def _results(summary: Summary) -> Table:
         [*_named(row), str(row.success), *([str(row.robust)] if row.robust else [])]
         for row in _shown(summary)
     ]
+    if {row.attack for row in summary.rows} == {"fsaa", WORST_CASE}:
+        note += " A generator tries one example for each image; a search such as 'auto' may fool many more."
     return Table("Verified results", header, cells, f"{note} In brackets: the count, and the 95% interval.")
 
 

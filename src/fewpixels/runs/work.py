@@ -19,11 +19,13 @@ from fewpixels.data.selection import Selection
 from fewpixels.engine.engine import Engine
 from fewpixels.engine.isolation import seeded
 from fewpixels.engine.ledger import Ledger
-from fewpixels.engine.search import minimises
 from fewpixels.engine.tuning import Tuned
 from fewpixels.runs.goals import Targets, part_of, start
 from fewpixels.runs.manifest import Manifest
 from fewpixels.runs.shard import Shard, similarities
+
+# With fewer passes, one search may end before it has come down to the small k, so each k gets its own.
+LEAST_SHARED_PASSES = 100
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,8 @@ class Work:
         examples = _Examples(Batch(clean, labels, region=region), settings.budgets)
 
         gains: defaultdict[Code, Tensor] = defaultdict(lambda: torch.zeros(shape[1:], dtype=torch.long))
-        plans = [_searches(attack, settings.budgets) for attack in self.attacks]
+        shared = settings.passes >= LEAST_SHARED_PASSES
+        plans = [_searches(settings.budgets, shared and self.engine.descends(each)) for each in self.attacks]
         finished = 0
 
         def advance(done: float) -> None:
@@ -116,12 +119,12 @@ class Work:
         )
 
 
-def _searches(attack: Attack, budgets: list[Budget]) -> list[slice]:
-    """The budgets that each search serves. A minimising attack takes every k of one eps and unit at once."""
+def _searches(budgets: list[Budget], shared: bool) -> list[slice]:
+    """The budgets that each search serves. A shared one takes every k of one eps and unit."""
 
     def search_of(place: int) -> object:
         budget = budgets[place]
-        return (budget.eps, budget.unit) if minimises(attack) and budget.k is not None else place
+        return (budget.eps, budget.unit) if shared and budget.k is not None else place
 
     groups = (list(places) for _, places in groupby(range(len(budgets)), search_of))
     return [slice(places[0], places[-1] + 1) for places in groups]

@@ -1,0 +1,90 @@
+from dataclasses import dataclass, replace
+
+import pytest
+import torch
+
+import fewpixels as fp
+from fewpixels.core.batch import Batch
+from fewpixels.engine import search
+from fewpixels.engine.engine import prepared
+from fewpixels.engine.tuning import Recipe, Tuned
+from tests import toys
+
+
+@dataclass(frozen=True)
+class Lights:
+    """Sets so many pixels to white, step by step."""
+
+    counts: tuple[int, ...]
+    minimises = True
+
+    def run(self, search):
+        for step in search.steps(most=len(self.counts)):
+            search.propose(torch.ones(1, 1, self.counts[step]), torch.arange(self.counts[step])[None])
+
+
+def lit(level):
+    return toys.binary(lambda x: x.sum((1, 2, 3)) / 100, level / 100)
+
+
+def searched(model, copy, attack):
+    clean = torch.zeros(1, 1, 4, 4)
+    with prepared(model, clean, 0) as engine:
+        tuned = Tuned(replace(engine.health.classifier, model=copy), Recipe())
+        return engine.search(
+            tuned, Batch(clean, torch.tensor([0])), torch.tensor([True]), fp.Budget(9), attack,
+            fallback=attack, passes=20, seed=0, down_to=1,
+        )  # fmt: skip
+
+
+@pytest.mark.parametrize("syncs", [{"cpu": 1}, {}], ids=["cpu", "accelerator"])
+@pytest.mark.parametrize(("counts", "kept"), [((4, 2), 4), ((8, 5, 3, 7), 3)])
+def test_the_sparsest_find_that_holds_is_kept(syncs, counts, kept, monkeypatch):
+    monkeypatch.setattr(search, "STEPS_PER_SYNC", syncs)
+    assert searched(lit(2.5), lit(1.5), Lights(counts)).changed == kept
+
+
+def test_an_example_that_fails_its_second_look_gives_way_to_the_one_before():
+    looks = []
+
+    def forgetful(x):
+        if len(x) == 1 and x.sum() == 3:
+            looks.append(x)
+            return lit(2.5 * len(looks))(x)
+        return lit(2.5)(x)
+
+    ledger = searched(forgetful, lit(2.5), Lights((6, 3)))
+    assert ledger.found and ledger.changed == 6 == ledger.examples.sum() and ledger.flags["unstable"]
+
+
+def test_judging_every_few_steps_as_on_a_gpu_finds_the_same_curve(monkeypatch):
+    monkeypatch.setattr(search, "STEPS_PER_SYNC", {})
+    model, clean = toys.linear(classes=2), toys.images(24)
+    labels = toys.predictions(model, clean)
+    result = fp.attack(model, clean, labels, fp.Budget(None, 0.2, "value"), passes=400, minimize=True)
+    assert torch.equal(result.changed, toys.fewest(model, clean, labels, 0.2, "value"))
+
+
+@pytest.mark.parametrize("method", ["auto", "sigma-zero"])
+def test_a_minimised_result_does_not_depend_on_batch_mates_without_gradients(method):
+    linear = toys.linear()
+
+    def model(x):
+        return linear(torch.where(x[:, :1, :1, :1] > 0.5, x.detach(), x))
+
+    clean, budget = toys.images(10), fp.Budget(None, 0.05, "value")
+    whole = fp.attack(model, clean, None, budget, method, passes=120, minimize=True)
+    assert "zero-gradients" in toys.codes(whole) and whole.success.any()
+    for rows in (clean[:, 0, 0, 0] > 0.5, clean[:, 0, 0, 0] <= 0.5):
+        part = fp.attack(model, clean[rows], None, budget, method, passes=120, minimize=True)
+        assert torch.equal(whole.adversarial[rows], part.adversarial)
+
+
+def test_a_stage_may_run_inside_a_loop_of_steps():
+    class Rounds:
+        def run(self, search):
+            for _ in search.steps(most=3):
+                search.stage(fp.attacks.SparseRS(), 0.3)
+
+    result = fp.attack(toys.linear(), toys.images(24), None, fp.Budget(1), Rounds(), passes=100)
+    assert 0 < result.success.sum() < 24 and (result.passes[~result.success] == 30 + 21 + 14).all()
