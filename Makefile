@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint
+.PHONY: install demo test lint peers
 
 install: .venv/installed
 
@@ -21,3 +21,8 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# For benchmarks/peers.py. Their own requirements pin old packages and a dashboard, which it does not need.
+peers: install
+	$(BIN)/python -m pip install --quiet --no-deps adv-lib==0.2.8 foolbox==3.3.4 torchattacks==3.5.1
+	$(BIN)/python -m pip install --quiet eagerpy GitPython requests tqdm

@@ -43,7 +43,7 @@ def load(name: str, root: Path):
     if name == "shufflenet":
         model = fp.load_model(f"{code}:shufflenet", weights=weights / "shufflenet-peak.safetensors")
         return model, fp.load_data(data / "mstar-peak/test", size=128, fit="resize")
-    model = fp.load_model(f"timm:{name}.tv_in1k")
+    model = fp.load_model(f"timm:{name}" if "." in name else f"timm:{name}.tv_in1k")
     return model, fp.load_data(data / "imagenet/square.csv", model, fit="crop")
 
 
