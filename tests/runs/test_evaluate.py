@@ -262,3 +262,12 @@ def test_format_2_still_opens():
         assert [row[key] for key in ("fooled", "predicted")] == [old["fooled"], old["predicted"]]
         assert row["windowed_ssim"] == pytest.approx(old["windowed_ssim"])
     assert run.timing == json.loads((folder / "timing.json").read_text()) and fp.verify(run, two_switches).ok
+
+
+def test_format_3_still_opens():
+    """The folder was written by release 0.3.0, from made-up images. Never write it again."""
+    run = fp.open_run(folder := Path(__file__).parent / "format-3")
+    stored = json.loads((folder / "summary.json").read_text())["results"]
+    assert [row["fooled"] for row in run.summary["results"]] == [row["fooled"] for row in stored]
+    assert [(each.code, each.images) for each in run.figures.findings] == [("gradients-mislead", 4)]
+    assert fp.verify(run, two_switches).ok

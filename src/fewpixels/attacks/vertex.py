@@ -6,25 +6,19 @@ docs/methods.md describes the method, and docs/benchmarks.md what each part is w
 """
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fewpixels.attacks.moves import (
-    FIRST_COUNT,
-    allowed_count,
-    corners,
-    draws,
-    leading,
-    nearby,
-    without_repeats,
-)
+from fewpixels.attacks import moves
+from fewpixels.attacks.moves import corners, leading
 from fewpixels.core.errors import InputError, whole_number
 from fewpixels.engine.search import Search
 from fewpixels.engine.selection import top
 
+# How far along its change a scout is measured.
 SCOUT_STRENGTH = 0.45
 SCOUTS_PER_MOVE = 0.3
 SHORTLIST_LEAST, SHORTLIST_SHARE, SHORTLIST_PER_MOVE = 512, 1 / 32, 4
@@ -33,10 +27,24 @@ SMALL_EPS = 0.25
 HELD_STRENGTH, HELD_STRENGTH_AT_SMALL_EPS = 0.65, 0.9
 # The weight of a new gradient in the trend and in a move's slope, and that of the trend in a measurement.
 TREND_RATE, SLOPE_RATE, TREND_WEIGHT = 0.3, 0.5, 0.3
+# Until its first success, a minimising search grows by at least this factor a step.
 LEAST_GROWTH = 1.2
 # A success drops at most this share of the moves, unless fewer than so many steps are left.
 MOST_DROPPED, HURRIED_STEPS = 0.4, 10
+# Restarts aim at these likeliest classes in turn, each for so many steps.
 RIVALS, AIMED_STEPS = 9, 8
+
+
+class _Trial(NamedTuple):
+    """The held moves, then the scouts."""
+
+    units: Tensor
+    up: Tensor
+    live: Tensor
+    """Which columns count."""
+
+    def change(self, search: Search) -> Tensor:
+        return corners(search, self.units, self.up) - search.at(search.clean, self.units)
 
 
 @dataclass
@@ -85,54 +93,49 @@ class Vertex:
             whole_number("restart_after", self.restart_after)
 
     def run(self, search: Search) -> None:
-        it, grown = _start(search), float(FIRST_COUNT)
+        it, grown = _start(search), float(moves.FIRST_COUNT)
         for step in search.steps(it, cost=3):
-            allowed, width = allowed_count(search, least=int(grown))
+            allowed, width = moves.allowed_count(search, least=int(grown))
             width, grown = min(width, search.widest_goal), min(grown * LEAST_GROWTH, search.k)
             wanted = torch.minimum(it.size, torch.minimum(allowed, search.goal)).long()
-            units, up, live = self._with_scouts(search, it, wanted, width)
-            slope, scale = self._measure(search, it, units, up, live)
+
+            trial = self._with_scouts(search, it, wanted, width)
+            slope, scale = self._measure(search, it, trial)
             if step == 0:
                 it.rivals = search.rivals(RIVALS)
-            _keep_best(search, it, units, up, slope, live, wanted, width)
+            _keep_best(search, it, trial, slope, wanted, width)
             _list_next(search, it, scale, wanted)
+
             held = leading(it.count, it.units.shape[1])
             loss = search.propose(corners(search, it.units, it.up), it.units, used=held)
             _resize(search, it, held, step)
             if self.restart_after is not None:
                 _restart_if_stalled(search, it, loss, wanted >= search.goal, self.restart_after)
 
-    def _with_scouts(
-        self, search: Search, it: _State, wanted: Tensor, width: int
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """Units and directions of the held moves and of new ones, and which columns count."""
+    def _with_scouts(self, search: Search, it: _State, wanted: Tensor, width: int) -> _Trial:
         # A search that grows fast needs a scout for each move that it adds.
         per_move = 1.0 if search.minimising else SCOUTS_PER_MOVE
         columns = self.scouts + int(per_move * width) + 1
-        kind, parent, rank = draws(search, 3, columns)
+        kind, parent, rank = moves.draws(search, 3, columns)
         parent = (parent * it.count.unsqueeze(1)).long()
         depth = (_shortlist(search) + SHORTLIST_PER_MOVE * it.count).clamp(max=it.shortlist.shape[1])
         listed = it.shortlist.gather(1, (depth.unsqueeze(1) ** rank).long() - 1)
         near = kind < self.nearby_share
-        scouts = torch.where(near, nearby(search, it.units.gather(1, parent)), listed)
+        scouts = torch.where(near, moves.nearby(search, it.units.gather(1, parent)), listed)
         scouts_up = torch.where(near.unsqueeze(1), search.at(it.up, parent), search.at(it.trend, listed) > 0)
 
         units = torch.cat([it.units, scouts], 1)
         extra = (wanted - it.count).clamp(SCOUTS_PER_MOVE * wanted, per_move * wanted).long()
         sent = (self.scouts + extra) * (it.steps > 0)
         live = torch.cat([leading(it.count, it.units.shape[1]), leading(sent, columns)], 1)
-        return units, torch.cat([it.up, scouts_up], 2), without_repeats(search, units, live)
+        return _Trial(units, torch.cat([it.up, scouts_up], 2), moves.without_repeats(search, units, live))
 
-    def _measure(
-        self, search: Search, it: _State, units: Tensor, up: Tensor, live: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    def _measure(self, search: Search, it: _State, trial: _Trial) -> tuple[Tensor, Tensor]:
         """Each move's slope, from one gradient with all of them partly made; and that gradient's size."""
-        held, small = it.units.shape[1], search.budget.eps < SMALL_EPS
+        units, held, small = trial.units, it.units.shape[1], search.budget.eps < SMALL_EPS
         strength = search.clean.new_full(units.shape[1:], SCOUT_STRENGTH)
         strength[:held] = HELD_STRENGTH_AT_SMALL_EPS if small else HELD_STRENGTH
-        change = (corners(search, units, up) - search.at(search.clean, units)) * (strength * live).unsqueeze(
-            1
-        )
+        change = trial.change(search) * (strength * trial.live).unsqueeze(1)
         point = search.clean.scatter_add(2, units.unsqueeze(1).expand_as(change), change)
 
         turn = it.rivals.gather(1, ((it.starts - 1) % it.rivals.shape[1]).unsqueeze(1)).squeeze(1)
@@ -145,9 +148,8 @@ class Vertex:
         it.trend.lerp_(gradient.div_(-length), rate)
 
         slope = search.at(gradient, units).lerp_(search.at(it.trend, units), TREND_WEIGHT) * (peak * length)
-        slope[:, :, :held] = torch.where(it.slope == 0, slope[:, :, :held], it.slope).lerp_(
-            slope[:, :, :held], SLOPE_RATE
-        )
+        latest = slope[:, :, :held]
+        latest.copy_(torch.where(it.slope == 0, latest, it.slope).lerp_(latest, SLOPE_RATE))
         return slope, peak * length
 
 
@@ -175,20 +177,12 @@ def _shortlist(search: Search) -> int:
     return max(SHORTLIST_LEAST, int(SHORTLIST_SHARE * search.clean.shape[2]))
 
 
-def _keep_best(
-    search: Search,
-    it: _State,
-    units: Tensor,
-    up: Tensor,
-    slope: Tensor,
-    live: Tensor,
-    wanted: Tensor,
-    width: int,
-) -> None:
+def _keep_best(search: Search, it: _State, trial: _Trial, slope: Tensor, wanted: Tensor, width: int) -> None:
     # A value that does harm goes to its other end, where its slope is not known yet.
-    harmful = torch.where(up, slope < 0, slope > 0)
-    up, slope = up ^ harmful, slope * ~harmful
-    worth = (slope * (corners(search, units, up) - search.at(search.clean, units))).sum(1)
+    harmful = torch.where(trial.up, slope < 0, slope > 0)
+    units, up, live = trial = trial._replace(up=trial.up ^ harmful)
+    slope = slope * ~harmful
+    worth = (slope * trial.change(search)).sum(1)
     spare = (0, max(0, width - units.shape[1]))
     it.worth, order = pad(worth.masked_fill(~live, -torch.inf), spare, value=-torch.inf).topk(width)
     order = order.clamp(max=units.shape[1] - 1)
@@ -198,14 +192,11 @@ def _keep_best(
 
 def _list_next(search: Search, it: _State, scale: Tensor, wanted: Tensor) -> None:
     """Rank the other units by the trend. After a start nothing has been measured, so the best are held."""
-    width = it.units.shape[1]
-    promise = torch.maximum(
-        *((end - search.clean).mul_(it.trend) for end in (search.lower, search.upper))
-    ).sum(1)
+    down, up = ((end - search.clean).mul_(it.trend) for end in (search.lower, search.upper))
+    promise, width = torch.maximum(down, up).sum(1), it.units.shape[1]
     promise.scatter_add_(1, it.units, -promise.gather(1, it.units) * leading(it.count, width))
-    promise, it.shortlist = top(
-        promise, min(_shortlist(search) + SHORTLIST_PER_MOVE * width, promise.shape[1])
-    )
+    length = min(_shortlist(search) + SHORTLIST_PER_MOVE * width, promise.shape[1])
+    promise, it.shortlist = top(promise, length)
 
     fresh, firsts, promise = it.steps == 0, it.shortlist[:, :width], promise[:, :width]
     it.units = torch.where(fresh.view(-1, 1), firsts, it.units)
