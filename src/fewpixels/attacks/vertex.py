@@ -20,7 +20,8 @@ from fewpixels.engine.selection import top
 
 # How far along its change a scout is measured.
 SCOUT_STRENGTH = 0.45
-SCOUTS_PER_MOVE = 0.3
+# A large image has room for more scouts before they disturb each other.
+SCOUTS_LEAST, VALUES_PER_SCOUT, SCOUTS_MOST, SCOUTS_PER_MOVE = 24, 1536, 128, 0.3
 SHORTLIST_LEAST, SHORTLIST_SHARE, SHORTLIST_PER_MOVE = 512, 1 / 32, 4
 # Under this eps the model is close to linear: held moves are measured nearer their end, and slopes are exact.
 SMALL_EPS = 0.25
@@ -76,8 +77,8 @@ class Vertex:
 
     minimises: ClassVar[bool] = True
 
-    scouts: int = 24
-    """New moves measured in a step. A search that holds many moves adds more."""
+    scouts: int | None = None
+    """New moves measured in a step; by default, set by the image's size. Many held moves add more."""
     nearby_share: float = 0.5
     """Of the scouts, those near a held move. The rest come from the gradient's shortlist."""
     smooth: bool = True
@@ -86,7 +87,8 @@ class Vertex:
     """Steps without progress before a fresh start, aimed at another class. None never starts again."""
 
     def __post_init__(self) -> None:
-        whole_number("scouts", self.scouts)
+        if self.scouts is not None:
+            whole_number("scouts", self.scouts)
         if not 0 <= self.nearby_share < 1:
             raise InputError(f"nearby_share must be at least 0 and below 1, not {self.nearby_share!r}.")
         if self.restart_after is not None:
@@ -115,7 +117,9 @@ class Vertex:
     def _with_scouts(self, search: Search, it: _State, wanted: Tensor, width: int) -> _Trial:
         # A search that grows fast needs a scout for each move that it adds.
         per_move = 1.0 if search.minimising else SCOUTS_PER_MOVE
-        columns = self.scouts + int(per_move * width) + 1
+        by_size = min(max(SCOUTS_LEAST, search.clean[0].numel() // VALUES_PER_SCOUT), SCOUTS_MOST)
+        least = self.scouts or by_size
+        columns = least + int(per_move * width) + 1
         kind, parent, rank = moves.draws(search, 3, columns)
         parent = (parent * it.count.unsqueeze(1)).long()
         depth = (_shortlist(search) + SHORTLIST_PER_MOVE * it.count).clamp(max=it.shortlist.shape[1])
@@ -126,7 +130,7 @@ class Vertex:
 
         units = torch.cat([it.units, scouts], 1)
         extra = (wanted - it.count).clamp(SCOUTS_PER_MOVE * wanted, per_move * wanted).long()
-        sent = (self.scouts + extra) * (it.steps > 0)
+        sent = (least + extra) * (it.steps > 0)
         live = torch.cat([leading(it.count, it.units.shape[1]), leading(sent, columns)], 1)
         return _Trial(units, torch.cat([it.up, scouts_up], 2), moves.without_repeats(search, units, live))
 

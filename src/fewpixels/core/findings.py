@@ -119,8 +119,8 @@ _TEXTS: dict[Code, tuple[str, str | None]] = {
         "Raise passes to 2 for each value of an image, or to 8 for each RGB pixel if k counts pixels.",
     ),
     Code.GRADIENTS_MISLEAD: (
-        "They fell only to the gradient-free stage. Gradients guide poorly here, as on many hardened models, "
-        "so robustness may be overstated.",
+        "They fell only to the gradient-free stage. The gradient stage had too few passes, or its gradients "
+        "mislead, as on many hardened models. Robustness may be overstated.",
         "Raise passes, and trust no figure from a gradient attack alone.",
     ),
     Code.STILL_RISING: (
