@@ -6,6 +6,10 @@ Run folders store the codes, so a code is never renamed.
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class Code(StrEnum):
@@ -173,11 +177,12 @@ class Finding:
         return f"{self.message} {self.remedy or ''}".strip()
 
 
-def notable(gains: Mapping[Code, int], attacked: int) -> dict[Code, int]:
-    """From the most images gained at any one k, the counts that are worth a finding."""
+def notable(gains: Mapping[Code, "Tensor"], attacked: int) -> dict[Code, int]:
+    """The most images gained at any one k, where that is worth a finding."""
+    most = {code: int(counts.max()) for code, counts in gains.items()}
     return {
         code: count
-        for code, count in gains.items()
+        for code, count in most.items()
         if count >= max(_NOTABLE_IMAGES, _NOTABLE_SHARES.get(code, 0) * attacked)
     }
 

@@ -105,9 +105,7 @@ def attack(
                     whole[name][rows] = values.to(given.device)
 
     codes = engine.health.codes | ({Code.GENERATOR_ONLY} if isinstance(chosen, FSAA) else set())
-    flagged.update(
-        notable({code: int(at.max()) for code, at in gains.items()}, int(columns["attacked"].sum()))
-    )
+    flagged.update(notable(gains, int(columns["attacked"].sum())))
     if labels is None:
         codes.add(Code.UNLABELLED)
     elif surely_near_chance(Rate(int(columns["clean_correct"].sum()), count), engine.classes):

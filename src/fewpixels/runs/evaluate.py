@@ -92,10 +92,8 @@ def evaluate(
             tuning=tuning,
         )
         steps = None if images.files is None else images.files.origin.preprocessing
-        generators, weights = (
-            [each for each in attacks.values() if isinstance(each, FSAA)],
-            hash_of(engine.weights),
-        )
+        generators = [each for each in attacks.values() if isinstance(each, FSAA)]
+        weights = hash_of(engine.weights)
         if not all(each.suits(weights, steps, settings.region) for each in generators):
             codes.add(Code.GENERATOR_MISMATCH)
         if len(generators) == len(attacks):

@@ -158,7 +158,7 @@ def summarise(manifest: Manifest, shards: Iterable[Shard]) -> Summary:
         for which, name in enumerate(names)
         for place, budget in enumerate(budgets)
     ]
-    flagged.update(notable({code: int(counts.max()) for code, counts in gains.items()}, attacked))
+    flagged.update(notable(gains, attacked))
     findings = listed(set(manifest.health), flagged)
     return Summary(
         Rate(correct, images),
