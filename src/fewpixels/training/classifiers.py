@@ -53,6 +53,7 @@ def train_classifier(
     augment: str | None = None,
     paper: bool = False,
     pretrained: bool = False,
+    bfloat16: bool = False,
     size: Size | None = None,
     fit: Fit | None = None,
     classes: Sequence[str] | None = None,
@@ -70,6 +71,7 @@ def train_classifier(
         augment: "chips", "photos" or "none"; by default by the number of channels.
         paper: The FSAA paper's recipe: resize to 128, 50 epochs at a constant 0.001, no augmentation.
         pretrained: Start from timm's published weights. A name with a tag, as resnet18.tv_in1k, implies it.
+        bfloat16: Train in mixed precision, which speeds up large networks on a device that has it.
         size, fit: For data from `fp.load_data`. By default chips are cropped to the smallest.
         classes: Names for the class numbers of data that has none.
     """
@@ -115,14 +117,16 @@ def train_classifier(
         settings = {"mean": examples.mean.tolist(), "std": examples.std.clamp(min=1e-3).tolist()}
         card = Card("classifier", known, examples.shape, outputs, names, steps, settings, {})
         start = None if known else hash_of(network.state_dict().values())
+        precision = {"precision": "bfloat16"} if bfloat16 else {}
 
-        with claimed(path, card, schedule, paper, pretrained, start, examples.identity) as output:
+        with claimed(path, card, schedule, paper, pretrained, start, examples.identity, *precision) as output:
             if not output.finished(card.kind):
-                task = _Classifying(network, card, 0.0 if paper else LABEL_SMOOTHING, where)
+                task = _Classifying(network, card, 0.0 if paper else LABEL_SMOOTHING, where, bfloat16)
                 record = run_loop(task, examples, schedule, where, output, bars)
                 training = {
                     **asdict(schedule),
                     "pretrained": pretrained,
+                    **precision,
                     "images": len(examples),
                     "seconds": round(record.seconds, 1),
                     "kept_epoch": record.kept_epoch,
@@ -134,10 +138,12 @@ def train_classifier(
 
 
 class _Classifying(Task):
-    def __init__(self, network: nn.Module, card: Card, smoothing: float, device: torch.device) -> None:
+    def __init__(
+        self, network: nn.Module, card: Card, smoothing: float, device: torch.device, bfloat16: bool
+    ) -> None:
         super().__init__()
         self.network = Model(Network(network, **card.settings), ModelSource("in training"))
-        self.smoothing = smoothing
+        self.smoothing, self.bfloat16 = smoothing, bfloat16
         # The user's own code may call `view`, which refuses channels-last tensors.
         last = card.architecture is not None and device.type != "mps"
         self.layout = torch.channels_last if last else torch.contiguous_format
@@ -151,7 +157,9 @@ class _Classifying(Task):
             raise InputError(f"The network has {outputs} outputs, but the data has {card.outputs} classes.")
 
     def forward(self, batch: Batch, progress: float) -> Tensor:
-        return F.cross_entropy(self._logits(batch.images), batch.labels, label_smoothing=self.smoothing)
+        with torch.autocast(batch.images.device.type, torch.bfloat16, enabled=self.bfloat16):
+            logits = self._logits(batch.images)
+        return F.cross_entropy(logits.float(), batch.labels, label_smoothing=self.smoothing)
 
     def validate(self, examples: Examples, rows: Tensor, device: torch.device) -> dict[str, Any]:
         right = sum(count for label, guess, count in self.confusion(examples, rows, device) if label == guess)
