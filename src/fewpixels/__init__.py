@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 if TYPE_CHECKING:
     from fewpixels import attacks
@@ -18,15 +18,20 @@ if TYPE_CHECKING:
     from fewpixels.runs.attack import attack
     from fewpixels.runs.evaluate import evaluate
     from fewpixels.runs.export import export
+    from fewpixels.runs.localise import localise
     from fewpixels.runs.run import Run, open_run
     from fewpixels.runs.verify import verify
     from fewpixels.training.classifiers import train_classifier
     from fewpixels.training.generators import train_generator
+    from fewpixels.workflows.papers.fsaa import plan_fsaa
+    from fewpixels.workflows.papers.plan import Plan
+    from fewpixels.workflows.papers.saif import plan_saif
 
 __all__ = [
     "Budget",
     "BudgetError",
     "InputError",
+    "Plan",
     "Preprocessing",
     "Result",
     "Run",
@@ -37,7 +42,10 @@ __all__ = [
     "export",
     "load_data",
     "load_model",
+    "localise",
     "open_run",
+    "plan_fsaa",
+    "plan_saif",
     "train_classifier",
     "train_generator",
     "verify",
@@ -49,6 +57,7 @@ _HOMES = {
     "Budget": "core.budget",
     "BudgetError": "core.errors",
     "InputError": "core.errors",
+    "Plan": "workflows.papers.plan",
     "Preprocessing": "core.preprocessing",
     "Result": "core.result",
     "Run": "runs.run",
@@ -58,7 +67,10 @@ _HOMES = {
     "export": "runs.export",
     "load_data": "data.loading",
     "load_model": "models.loading",
+    "localise": "runs.localise",
     "open_run": "runs.run",
+    "plan_fsaa": "workflows.papers.fsaa",
+    "plan_saif": "workflows.papers.saif",
     "train_classifier": "training.classifiers",
     "train_generator": "training.generators",
     "verify": "runs.verify",

@@ -5,7 +5,7 @@ import torch
 
 import fewpixels as fp
 from fewpixels.core.batch import Batch
-from fewpixels.engine import search
+from fewpixels.engine import stepping
 from fewpixels.engine.engine import prepared
 from fewpixels.engine.tuning import Recipe, Tuned
 from tests import toys
@@ -40,7 +40,7 @@ def searched(model, copy, attack):
 @pytest.mark.parametrize("syncs", [{"cpu": 1}, {}], ids=["cpu", "accelerator"])
 @pytest.mark.parametrize(("counts", "kept"), [((4, 2), 4), ((8, 5, 3, 7), 3)])
 def test_the_sparsest_find_that_holds_is_kept(syncs, counts, kept, monkeypatch):
-    monkeypatch.setattr(search, "STEPS_PER_SYNC", syncs)
+    monkeypatch.setattr(stepping, "STEPS_PER_SYNC", syncs)
     assert searched(lit(2.5), lit(1.5), Lights(counts)).changed == kept
 
 
@@ -58,7 +58,7 @@ def test_an_example_that_fails_its_second_look_gives_way_to_the_one_before():
 
 
 def test_judging_every_few_steps_as_on_a_gpu_finds_the_same_curve(monkeypatch):
-    monkeypatch.setattr(search, "STEPS_PER_SYNC", {})
+    monkeypatch.setattr(stepping, "STEPS_PER_SYNC", {})
     model, clean = toys.linear(classes=2), toys.images(24)
     labels = toys.predictions(model, clean)
     result = fp.attack(model, clean, labels, fp.Budget(None, 0.2, "value"), passes=400, minimize=True)

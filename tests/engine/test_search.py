@@ -9,7 +9,7 @@ from scipy import stats
 import fewpixels as fp
 from fewpixels.attacks import local_search
 from fewpixels.core.batch import Batch
-from fewpixels.engine import randomness, search
+from fewpixels.engine import randomness, search, stepping
 from fewpixels.engine.classifier import Chunks, Classifier
 from fewpixels.engine.engine import prepared
 from fewpixels.engine.job import Job
@@ -134,7 +134,7 @@ def test_a_find_that_the_judge_rejects_goes_back_into_the_search(head_start, fou
 def test_judging_every_few_steps_as_on_a_gpu_fools_the_same_images(method, monkeypatch):
     arguments = toys.convnet(), toys.images(24), None, fp.Budget(1), method
     eager = fp.attack(*arguments, passes=100)
-    monkeypatch.setattr(search, "STEPS_PER_SYNC", {})
+    monkeypatch.setattr(stepping, "STEPS_PER_SYNC", {})
     lazy = fp.attack(*arguments, passes=100)
     assert torch.equal(lazy.success, eager.success) and lazy.success.any()
     assert eager.passes.sum() < lazy.passes.sum() and lazy.passes.max() <= 100

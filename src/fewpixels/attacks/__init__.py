@@ -1,33 +1,63 @@
 """The attacks, and the one table of their names."""
 
+import re
 from dataclasses import dataclass
 
 from fewpixels.attacks.auto import Auto
+from fewpixels.attacks.corner_search import CornerSearch
 from fewpixels.attacks.exhaustive import Exhaustive
 from fewpixels.attacks.frank_wolfe import FrankWolfe
-from fewpixels.attacks.fsaa import FSAA
+from fewpixels.attacks.generators import FSAA, Trained, TSAAHe, load_generator
+from fewpixels.attacks.greedyfool import GreedyFool
+from fewpixels.attacks.homotopy import Homotopy
+from fewpixels.attacks.in_target import TRPG, TSAAPeng
+from fewpixels.attacks.jsma import JSMA
+from fewpixels.attacks.laa import LAA
 from fewpixels.attacks.local_search import LocalSearch
+from fewpixels.attacks.one_pixel import OnePixel
+from fewpixels.attacks.pgd0 import PGD0
+from fewpixels.attacks.sa_moo import SAMOO
 from fewpixels.attacks.saif import SAIF
+from fewpixels.attacks.sapf import SAPF
 from fewpixels.attacks.sigma_zero import SigmaZero
 from fewpixels.attacks.sparse_pgd import SparsePGD
 from fewpixels.attacks.sparse_rs import SparseRS
+from fewpixels.attacks.sparsefool import SparseFool
+from fewpixels.attacks.strattack import StrAttack
 from fewpixels.attacks.vertex import Vertex
 from fewpixels.core.errors import InputError
 from fewpixels.engine.search import Attack, minimises
 
 __all__ = [
     "FSAA",
+    "JSMA",
+    "LAA",
     "METHODS",
+    "PGD0",
     "SAIF",
+    "SAMOO",
+    "SAPF",
+    "TRPG",
     "Attack",
     "Auto",
+    "CornerSearch",
     "Exhaustive",
     "FrankWolfe",
+    "GreedyFool",
+    "Homotopy",
     "LocalSearch",
+    "OnePixel",
     "SigmaZero",
+    "SparseFool",
     "SparsePGD",
     "SparseRS",
+    "StrAttack",
+    "TSAAHe",
+    "TSAAPeng",
+    "Trained",
     "Vertex",
+    "label",
+    "load_generator",
     "name_of",
     "names",
     "resolve",
@@ -41,6 +71,8 @@ class Method:
     gradients: str
     sparse: bool = True
     needs_generator: bool = False
+    reconstruction: bool = False
+    """Built from a short description, so it is not the authors' algorithm."""
 
 
 METHODS = {
@@ -54,6 +86,29 @@ METHODS = {
     "local-search": Method(LocalSearch, "Random search, mostly near the changes that work", "no"),
     "exhaustive": Method(Exhaustive, "Every change of one unit to a corner of the box", "no"),
     "frank-wolfe": Method(FrankWolfe, "SAIF with no mask; changes every pixel", "yes", sparse=False),
+    "sparsefool": Method(SparseFool, "Crosses DeepFool's boundary with the steepest values", "yes"),
+    "greedyfool": Method(GreedyFool, "Adds the steepest units, then drops the needless ones", "yes"),
+    "pgd0": Method(PGD0, "Gradient steps, each projected on k units", "yes"),
+    "homotopy": Method(Homotopy, "Proximal gradient with a falling price for each unit", "yes"),
+    "sapf": Method(SAPF, "ADMM on a binary mask, between fits of the magnitudes", "yes"),
+    "sa-moo": Method(SAMOO, "Evolves k units, then lowers their L2 norm", "no"),
+    "jsma": Method(JSMA, "Raises the most salient pair of units at each step", "yes"),
+    "one-pixel": Method(OnePixel, "Differential evolution on places and colours", "no"),
+    "corner-search": Method(CornerSearch, "Ranks changes of one unit, then combines the best", "no"),
+    "strattack": Method(StrAttack, "ADMM for faint changes in few blocks", "yes", sparse=False),
+    "tsaa-he": Method(
+        TSAAHe,
+        "One step of a generator with a quantised mask; untargeted",
+        "in training",
+        needs_generator=True,
+    ),
+    "tsaa-peng": Method(
+        TSAAPeng, "Reconstruction: Adam on the brightest pixels", "yes", sparse=False, reconstruction=True
+    ),
+    "laa": Method(LAA, "Reconstruction: evolves a cluster in the Otsu region", "no", reconstruction=True),
+    "trpg": Method(
+        TRPG, "Reconstruction: Adam on the Gabor region", "yes", sparse=False, reconstruction=True
+    ),
 }
 
 
@@ -79,6 +134,12 @@ def name_of(attack: Attack) -> str:
     return next(known, type(attack).__name__)
 
 
+def label(name: str) -> str:
+    """A name from a run's results, as it is shown to people."""
+    method = METHODS.get(re.sub(r"-[0-9]+$", "", name))
+    return f"{name} (reconstruction)" if method and method.reconstruction else name
+
+
 def fallback_for(attack: Attack) -> Attack:
     """What takes over where gradients fail. It must go on to the same small counts."""
     return LocalSearch() if minimises(attack) else SparseRS()
@@ -86,5 +147,5 @@ def fallback_for(attack: Attack) -> Attack:
 
 def check_supported(attack: Attack, shape: tuple[int, ...], targeted: bool) -> None:
     """Refuse before anything is computed or written."""
-    if isinstance(attack, FSAA):
+    if isinstance(attack, Trained):
         attack.check(shape, targeted)

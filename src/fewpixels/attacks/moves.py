@@ -14,11 +14,40 @@ REACH = 12.0
 # Strided layers treat even and odd places differently, so this share of nearby units keep their parity.
 SAME_PARITY = 0.7
 ANY_CHANNEL = 0.2
+# No search gets through more corners than these channels have, and their number must fit an integer.
+MOST_CHANNELS = 30
+# Examples tried for each image in a step, so that even one image fills a call of the model.
+AT_ONCE = 32
 
 
 def corners(search: Search, units: Tensor, up: Tensor) -> Tensor:
     """N x G x m values: the upper end where `up`, and the lower end elsewhere."""
     return torch.where(up, search.at(search.upper, units), search.at(search.lower, units))
+
+
+def count_moves(search: Search, movable: Tensor) -> Tensor:
+    return movable * (1 << min(search.clean.shape[1], MOST_CHANNELS))
+
+
+def numbered(search: Search, order: Tensor, movable: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
+    """The values and units of moves by their numbers, which go round the first `movable` of `order`.
+
+    The first round takes each unit to its farthest corner.
+    """
+    units = order.gather(1, numbers % movable)
+    lower, middle, upper = (search.at(part, units) for part in (search.lower, search.clean, search.upper))
+    bits = (torch.arange(middle.shape[1], device=units.device) % MOST_CHANNELS).view(1, -1, 1)
+    near_end = (((numbers // movable).unsqueeze(1) >> bits) & 1).bool()
+    # Where both ends are equally far, as under a small eps, the units take turns.
+    far_up = upper + lower - 2 * middle > torch.where(units % 2 == 0, 1e-6, -1e-6).unsqueeze(1)
+    return torch.where(far_up ^ near_end, upper, lower), units
+
+
+def shuffled(search: Search) -> tuple[Tensor, Tensor]:
+    """Every unit in random order, with those that can move first; and how many can, N x 1."""
+    movable = (search.lower < search.upper).any(1)
+    order = (search.random(movable.shape[1]) - 2.0 * movable).argsort(dim=1, stable=True)
+    return order, movable.sum(1, keepdim=True)
 
 
 def draws(search: Search, kinds: int, columns: int) -> tuple[Tensor, ...]:

@@ -11,10 +11,9 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from fewpixels.attacks.adam import adam_step
 from fewpixels.core.errors import InputError, positive_number
 from fewpixels.engine.search import Search
-
-BETAS = 0.9, 0.999
 
 
 @dataclass
@@ -61,10 +60,7 @@ class SigmaZero:
             gradient = gradient.mul_(eps * ~fooled).add_(count_slope, alpha=2 * self.sigma / units)
             gradient /= gradient.abs().amax((1, 2), keepdim=True).clamp(min=1e-12)
 
-            it.mean.lerp_(gradient, 1 - BETAS[0])
-            it.square.lerp_(gradient.square(), 1 - BETAS[1])
-            spread = (it.square / (1 - BETAS[1] ** (step + 1))).sqrt_().add_(1e-8)
-            it.delta.addcdiv_(it.mean * rate, spread, value=-1 / (1 - BETAS[0] ** (step + 1)))
+            adam_step(it.delta, gradient, it.mean, it.square, rate, step)
             it.delta.clamp_((search.lower - search.clean) / eps, (search.upper - search.clean) / eps)
 
             it.tau = (it.tau + self.threshold_rate * self._annealed(search) * (2 * fooled - 1)).clamp(0, 1)

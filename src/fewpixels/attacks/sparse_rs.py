@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fewpixels.core.errors import InputError
+from fewpixels.attacks.moves import shuffled
+from fewpixels.core.errors import positive_share
 from fewpixels.engine.losses import Loss, check_loss
 from fewpixels.engine.search import Search
 
@@ -39,25 +40,22 @@ class SparseRS:
     """By default the margin, or cross-entropy if targeted."""
 
     def __post_init__(self) -> None:
-        if not 0 < self.alpha <= 1:
-            raise InputError(f"alpha must be above 0 and at most 1, not {self.alpha!r}.")
+        positive_share("alpha", self.alpha)
         if self.loss is not None:
             check_loss(self.loss)
 
     def run(self, search: Search) -> None:
         k, device = search.k, search.clean.device
         loss_name = self.loss or ("ce" if search.targeted else "cw")
-        milestones, divisors = torch.tensor(MILESTONES, device=device), torch.tensor(DIVISORS, device=device)
         slots = torch.arange(k, device=device)
 
-        movable = (search.lower < search.upper).any(1)
-        pool = (search.random(movable.shape[1]) - 2.0 * movable).argsort(dim=1, stable=True)
+        pool, movable = shuffled(search)
         units = pool[:, :k].clone()
         worst = torch.full((len(pool),), torch.inf, device=device)
-        best = _Best(units, _corners(search, units), worst, pool, movable.sum(1, keepdim=True) - k)
+        best = _Best(units, _corners(search, units), worst, pool, movable - k)
 
         for _ in search.steps(best):
-            share = self.alpha / divisors[torch.bucketize(search.progress, milestones)]
+            share = swapped_share(self.alpha, search.progress)
             usable = (k + best.spare).clamp(max=k)
             rank = (search.random(k) + (slots >= usable)).argsort(dim=1, stable=True).argsort(dim=1)
             chosen = rank < (share.unsqueeze(1) * usable).long().clamp(min=1)
@@ -75,6 +73,13 @@ class SparseRS:
             best.units = torch.where(accept, units, best.units)
             best.values = torch.where(accept.unsqueeze(2), values, best.values)
             best.loss = torch.minimum(loss, best.loss)
+
+
+def swapped_share(alpha: float, progress: Tensor) -> Tensor:
+    divisor = torch.full_like(progress, DIVISORS[0])
+    for milestone, later in zip(MILESTONES, DIVISORS[1:], strict=True):
+        divisor.masked_fill_(progress > milestone, later)
+    return alpha / divisor
 
 
 def _corners(search: Search, units: Tensor) -> Tensor:

@@ -6,12 +6,21 @@ from typing import Annotated
 import typer
 
 from fewpixels import __version__
-from fewpixels.cli import attacks, demo, evaluate, export, report, train, verify
+from fewpixels.cli import attacks, demo, evaluate, export, localise, report, reproduce, train, verify
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for verb in (demo.demo, evaluate.evaluate, report.report, export.export, verify.verify, attacks.attacks):
+for verb in (
+    demo.demo,
+    evaluate.evaluate,
+    report.report,
+    export.export,
+    verify.verify,
+    localise.localise,
+    attacks.attacks,
+):
     app.command()(verb)
 app.add_typer(train.train, name="train")
+app.add_typer(reproduce.reproduce, name="reproduce")
 
 
 def _print_version(asked: bool) -> None:

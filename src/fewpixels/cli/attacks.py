@@ -9,7 +9,7 @@ def attacks() -> None:
         for name, method in fp.attacks.METHODS.items()
     ]
     print_table(["Name", "Gradients", "k", "Method"], rows)
-    print("Each takes pixels or values, any eps and regions. All but fsaa take targets.")
+    print("Each takes pixels or values, any eps and regions. All but the generators take targets.")
 
 
 def _how_k(method: "fp.attacks.Method") -> str:
@@ -17,6 +17,6 @@ def _how_k(method: "fp.attacks.Method") -> str:
 
     if method.needs_generator:
         return "a generator for each k"
-    if minimises(method.settings):
-        return "one search for all k"
-    return "a search for each k" if method.sparse else "free, or cut to k"
+    if not method.sparse:
+        return "free, or cut to k"
+    return "one search for all k" if minimises(method.settings) else "a search for each k"

@@ -14,7 +14,11 @@ from fewpixels.core.findings import Code
 
 DEFAULT_KS = "1,2,4,8,16,32,64"
 # With one of these findings, the attack has not done its job.
-UNSUITED = {"fsaa": {Code.GENERATOR_MISMATCH}, "exhaustive": {Code.ONE_UNIT_ONLY, Code.NOT_EXHAUSTED}}
+UNSUITED = {
+    **{name: {Code.GENERATOR_MISMATCH} for name in ("fsaa", "tsaa-he")},
+    **{name: {Code.DENSE_METHOD_CUT} for name in ("strattack", "trpg", "tsaa-peng")},
+    "exhaustive": {Code.ONE_UNIT_ONLY, Code.NOT_EXHAUSTED},
+}
 
 
 def evaluate(
@@ -37,7 +41,7 @@ def evaluate(
     ] = None,
     generator: Annotated[
         Path | None,
-        option("Search", "From `train generator`, for fsaa. It sets the default k, eps and unit."),
+        option("Search", "From `train generator`. It sets the default k, eps and unit."),
     ] = None,
     passes: Annotated[int, option("Search", "The most passes for each image and search.")] = 2000,
     seed: Annotated[int, option("Search", "For the search, --limit and random targets.")] = 0,
@@ -72,15 +76,19 @@ def evaluate(
     with working():
         if fail_under is not None and target is not None:
             raise InputError("--fail-under gates robust accuracy, which a targeted run does not give.")
-        names = attack or ["auto" if generator is None else "fsaa"]
-        if generator is not None and "fsaa" not in names:
-            raise InputError("--generator is for fsaa. Add --attack fsaa, or leave it out.")
-        trained = None if generator is None else fp.attacks.FSAA(generator)
+        trained = None if generator is None else fp.attacks.load_generator(generator)
+        names = attack or ["auto" if trained is None else trained.method]
+        if trained is not None and trained.method not in names:
+            raise InputError(
+                f"This --generator is for {trained.method}. Add --attack {trained.method}, or leave it out."
+            )
         usual = fp.Budget() if trained is None else trained.budget
         ks = options.parse_ks(k) if k is not None else [usual.k] if trained else _default_ks(names)
         reaches = [usual.eps] if eps is None else options.parse_eps(eps)
         budgets = [fp.Budget(each, reach, cast(Any, unit or usual.unit)) for reach in reaches for each in ks]
-        methods = [trained if trained and name == "fsaa" else fp.attacks.resolve(name) for name in names]
+        methods = [
+            trained if trained and name == trained.method else fp.attacks.resolve(name) for name in names
+        ]
         classifier = options.load_model(model, weights, mean, std)
         images = options.load_data(data, classifier, size, fit, channels, classes, scale, split, depression)
 

@@ -62,7 +62,7 @@ def print_figures(run: "Run") -> None:
     print(clean_line(run.figures))
     for table in tables(run.figures):
         print()
-        _print(table)
+        print_titled(table)
 
 
 def say_warnings(run: "Run") -> None:
@@ -73,10 +73,10 @@ def say_warnings(run: "Run") -> None:
 def print_confusion(title: str, pairs: list[list[int]], classes: list[str] | None) -> None:
     from fewpixels.report.tables import confusion_table
 
-    _print(confusion_table(title, pairs, classes))
+    print_titled(confusion_table(title, pairs, classes))
 
 
-def _print(table: "Table") -> None:
+def print_titled(table: "Table") -> None:
     print(table.title)
     print_table(table.header, table.rows)
     print(table.note, flush=True)

@@ -48,6 +48,12 @@ def classifier(
     pretrained: Annotated[
         bool, option("Training", "Start from timm's published weights.", "--pretrained")
     ] = False,
+    bfloat16: Annotated[
+        bool,
+        option(
+            "Training", "Mixed precision: faster for large networks, on devices that have it.", "--bfloat16"
+        ),
+    ] = False,
     seed: Seed = 0,
     test: Annotated[
         Path | None,
@@ -75,7 +81,7 @@ def classifier(
         model = fp.train_classifier(
             architecture, images, out, epochs=epochs, batch_size=batch_size, learning_rate=learning_rate,
             augment=augment, paper=paper, pretrained=pretrained, fit=cast(Any, fit), limit=limit, seed=seed,
-            size=None if size is None else options.parse_size(size), device=device,
+            size=None if size is None else options.parse_size(size), bfloat16=bfloat16, device=device,
         )  # fmt: skip
         say(f"Saved in {out}.")
         record = dict(model.record or {})
@@ -99,7 +105,7 @@ def generator(
     eps: Annotated[str, option("Threat", "The largest change of a value in 0..1, such as 10/255.")] = "1",
     unit: Annotated[str, option("Threat", "What k counts: pixel, or value.")] = "pixel",
     region: options.Region = None,
-    method: Annotated[str, option("Generator", "How it is trained: fsaa.")] = "fsaa",
+    method: Annotated[str, option("Generator", "How it is trained: fsaa or tsaa-he.")] = "fsaa",
     paper: Annotated[
         bool, option("Generator", "The paper's network and loss. It is slow on a CPU.", "--paper")
     ] = False,
@@ -137,9 +143,9 @@ def generator(
     device: options.Device = "auto",
     as_json: AsJson = False,
 ) -> None:
-    """Train a generator that makes a sparse example in one step, for `evaluate --attack fsaa`."""
+    """Train a generator that makes a sparse example in one step, for `evaluate --generator`."""
     with working():
-        from fewpixels.training.fsaa_loss import describe
+        from fewpixels.training.generator_task import describe
 
         ks, reaches = options.parse_ks(k), options.parse_eps(eps)
         if len(ks) > 1 or len(reaches) > 1:

@@ -42,3 +42,8 @@ def whole_number(name: str, value: object, least: int = 1) -> int:
 def positive_number(name: str, value: object) -> None:
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
         raise InputError(f"{name} must be a number above 0, not {value!r}.")
+
+
+def positive_share(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) <= 1:
+        raise InputError(f"{name} must be above 0 and at most 1, not {value!r}.")

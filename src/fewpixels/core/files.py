@@ -40,3 +40,8 @@ def write_tensors(path: Path, tensors: dict[str, Tensor], key: str, text: str) -
     """As safetensors, with `text` under `key` and a checksum of both under "sha256"."""
     plain = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
     write_atomically(path, save(plain, {key: text, "sha256": checksum(text, plain)}))
+
+
+def as_cell(cell: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula."""
+    return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell

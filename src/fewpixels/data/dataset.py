@@ -124,6 +124,10 @@ class ImageData(Dataset[tuple[Tensor, int]]):
         labels = None if self.labels is None else self.labels[list(rows)]
         return type(self)(self._stored.select(rows), labels, self.origin, self.lists_all_classes)
 
+    @property
+    def has_boxes(self) -> bool:
+        return self._stored.boxes is not None
+
     def box_mask(self, index: int) -> NDArray[Any]:
         """Bool H x W: the image's boxes, carried through its resize and crop."""
         if self._stored.boxes is None:

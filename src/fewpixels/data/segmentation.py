@@ -19,11 +19,14 @@ _PIXELS_AT_ONCE = 2**19
 
 def segment(images: Tensor, method: str) -> Tensor:
     """Bool N x 1 x H x W: one connected piece of each image, or nothing of a constant one."""
+    return target_by(SEGMENTERS[method], images)
+
+
+def target_by(cut: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
+    """The same for any `cut` from N x H x W grey images to masks."""
     parts = images.cpu().split(max(1, _PIXELS_AT_ONCE // images[0, 0].numel()))
     greys = (part.double().mean(1) for part in parts)
-    return torch.cat([_largest_piece(SEGMENTERS[method](grey) & _varies(grey)) for grey in greys]).unsqueeze(
-        1
-    )
+    return torch.cat([_largest_piece(cut(grey) & _varies(grey)) for grey in greys]).unsqueeze(1)
 
 
 def above_otsu(grey: Tensor) -> Tensor:
@@ -35,6 +38,12 @@ def above_otsu(grey: Tensor) -> Tensor:
     dark, moment = shares.cumsum(1), (shares * torch.arange(BINS)).cumsum(1)
     between = (moment[:, -1:] * dark - moment).square() / (dark * (1 - dark))
     return (bins > between[:, :-1].nan_to_num(0, 0, 0).argmax(1, keepdim=True)).view_as(grey)
+
+
+def brightest(grey: Tensor, share: float) -> Tensor:
+    smooth = _despeckled(grey)
+    least = smooth.flatten(1).topk(math.ceil(share * grey[0].numel())).values[:, -1]
+    return smooth >= least.view(-1, 1, 1)
 
 
 def _otsu(grey: Tensor) -> Tensor:

@@ -17,6 +17,14 @@ def at(images: Tensor, units: Tensor) -> Tensor:
     return images.gather(2, units.unsqueeze(1).expand(-1, images.shape[1], -1))
 
 
+def with_repeats_alike(values: Tensor, units: Tensor) -> Tensor:
+    """The N x G x m values, where a unit that repeats has its first value each time."""
+    if units.shape[1] == 1:
+        return values
+    ordered, columns = units.sort(stable=True)
+    return at(values, columns.gather(1, torch.searchsorted(ordered, units.contiguous())))
+
+
 class Active:
     """One row for each image, on the device. Faults are noted here, and read when the host next waits."""
 
@@ -31,7 +39,8 @@ class Active:
         self.last_logits = self.last_lead.unsqueeze(1)
         no = partial(torch.zeros_like, self.last_lead, dtype=torch.bool)
         self.moved, self.over_budget, self.nan_output = no(), no(), no()
-        self.zero_gradient, self.nan_gradient = no(), no()
+        self.zero_gradient, self.nan_gradient, self.done = no(), no(), no()
+        self.draft: Tensor | None = None
 
     def examples(self, values: Tensor, units: Tensor | None, used: Tensor | None) -> tuple[Tensor, Tensor]:
         """The whole images that a proposal stands for, and the units that each changes."""
@@ -71,7 +80,8 @@ class Active:
         self.last_logits, self.last_lead = logits, ahead
         return nan
 
-    def note_gradient(self, gradient: Tensor) -> None:
-        low, high = gradient.flatten(1).amin(1), gradient.flatten(1).amax(1)
+    def note_gradients(self, gradients: Tensor) -> None:
+        """Any number x N x G x U."""
+        low, high = gradients.flatten(2).amin(2).amin(0), gradients.flatten(2).amax(2).amax(0)
         self.nan_gradient |= ~(low.isfinite() & high.isfinite())
         self.zero_gradient |= (low == 0) & (high == 0)

@@ -11,10 +11,10 @@ from fewpixels.core.errors import RAISED_BY_MODEL
 from fewpixels.core.judge import HUGE
 from fewpixels.engine.isolation import true_float32
 from fewpixels.engine.outputs import Model, plain_logits, scores_in, two_sided
-from fewpixels.engine.smoothing import smooth_slopes
+from fewpixels.engine.smoothing import smooth_slopes, uncompiled
 
 Objective = Callable[[Tensor, Tensor], Tensor]
-"""From logits and the classes of each image to one loss per image."""
+"""From logits and the classes of each image to one loss per image, or to several."""
 
 
 @dataclass
@@ -93,6 +93,25 @@ class Classifier:
 
         logits, gradient = self.chunks.map(run, images, classes)
         return logits, gradient
+
+    def gradients(self, images: Tensor, classes: Tensor, objective: Objective) -> tuple[Tensor, ...]:
+        """Logits, the objective's N x m values, and a gradient for each of them, from one forward pass."""
+        if not self.differentiable:
+            logits = self.logits(images)
+            values = objective(logits, classes)
+            return logits, values, images.new_zeros(*values.shape, *images.shape[1:])
+
+        @torch.enable_grad()
+        def run(chunk: Tensor, classes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            chunk = chunk.detach().requires_grad_()
+            # A compiled backward pass overwrites what the forward pass saved, so it can run only once.
+            with uncompiled():
+                logits = self._logits(chunk)
+            values = objective(logits, classes)
+            parts = [torch.autograd.grad(total, chunk, retain_graph=True)[0] for total in values.sum(0)]
+            return logits.detach(), values.detach(), torch.stack(parts, 1).contiguous()
+
+        return self.chunks.map(run, images, classes)
 
     def _logits(self, images: Tensor) -> Tensor:
         logits = two_sided(self.read_logits(self.model, self.feed(images))).to(images.device)

@@ -87,6 +87,8 @@ class Engine:
         wanted = wanted & room
 
         native = down_to is not None and self.descends(attack)
+        if native:
+            ledger.watch_by_default(passes)
 
         def report(enough: Budget) -> None:
             if on_progress is not None:

@@ -47,8 +47,8 @@ class Finds:
             self.sparsest_lead = torch.where(self.succeeded, lead, self.sparsest_lead)
             self.goal = torch.where(self.succeeded, (changed - 1).clamp(min=1), self.goal)
 
-    def judge(self, rows: Tensor, waiting: Tensor) -> None:
-        """Enter the finds that hold in the ledger. The rest stay in the search."""
+    def judge(self, rows: Tensor, waiting: Tensor) -> Tensor:
+        """Enter the finds that hold in the ledger, and return which did. The rest stay in the search."""
         apart = (self.sparsest_lead > -torch.inf) & (self.sparsest_lead != self.nearest_lead)
         passed = self._decide(rows, apart.cpu(), self.sparsest, self.sparsest_lead)
         self.nearest = _where(passed.to(apart.device), self.sparsest, self.nearest)
@@ -60,6 +60,7 @@ class Finds:
         self.nearest_lead = self.nearest_lead.masked_fill(again, -torch.inf)
         self.sparsest_lead = torch.full_like(self.sparsest_lead, -torch.inf)
         self.goal = self._judged_goal = self.judged_goal(rows).to(apart.device)
+        return passed
 
     def _decide(self, rows: Tensor, among: Tensor, examples: Tensor, lead: Tensor) -> Tensor:
         """Which of the examples in the CPU mask `among` the judge passes."""

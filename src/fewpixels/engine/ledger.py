@@ -41,6 +41,8 @@ class Ledger:
         self.flags: defaultdict[Code, Tensor] = defaultdict(lambda: torch.zeros(count, dtype=torch.bool))
         self.diagnostics: dict[str, Tensor] = {}
         self._watches: list[_Watch] = []
+        self._default_watch = False
+        self._drafts: Tensor | None = None
         self._clean = batch.images
         self._reserve = self.examples.clone(), self.changed.clone(), self.predicted.clone()
         """The example before the sparsest, with its count and class; or the clean image."""
@@ -61,6 +63,28 @@ class Ledger:
             passes, changed = self.passes[rows], self.changed[rows]
             watch.before[rows] = torch.where(passes <= watch.start[rows], changed, watch.before[rows])
             watch.after[rows] = torch.where(passes <= watch.end[rows], changed, watch.after[rows])
+
+    def keep_drafts(self, rows: Tensor, drafts: Tensor) -> None:
+        if self._drafts is None:
+            self._drafts = self._clean.clone()
+        self._drafts[rows] = drafts
+
+    def draft_of(self, rows: Tensor) -> Tensor:
+        """The judged example, or else the last stage's draft, or else the clean image."""
+        if self._drafts is None:
+            return self.examples[rows]
+        found = self.found[rows].to(self._drafts.device).view(-1, 1, 1, 1)
+        return torch.where(found, self.examples[rows], self._drafts[rows])
+
+    def watch_by_default(self, passes: int) -> None:
+        """Report late gains of a search that minimises, unless it has stages, which know best."""
+        limit = torch.full_like(self.passes, passes)
+        self.watch(Code.STILL_RISING, torch.arange(self.count), limit // 2, limit)
+        self._default_watch = True
+
+    def drop_default_watch(self) -> None:
+        if self._default_watch:
+            self._watches, self._default_watch = [], False
 
     def watch(self, code: Code, rows: Tensor, start: Tensor, end: Tensor) -> None:
         """Set apart what these images gain between two counts of their passes."""

@@ -5,7 +5,7 @@ A large change carries many activations across the kink, so the exact slope is a
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -55,7 +55,11 @@ class _SmoothSlopes(TorchFunctionMode):
 @contextmanager
 def smooth_slopes() -> Iterator[None]:
     """Applies to every ReLU that Python code calls inside the block. All else keeps its exact gradient."""
-    # The compiler cannot trace this. If it was never imported, which takes seconds, nothing is compiled.
-    eager = torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
-    with eager, _SmoothSlopes():
+    # The compiler cannot trace this.
+    with uncompiled(), _SmoothSlopes():
         yield
+
+
+def uncompiled() -> AbstractContextManager[None]:
+    # If the compiler was never imported, which takes seconds, nothing is compiled.
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()

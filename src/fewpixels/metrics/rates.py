@@ -1,8 +1,11 @@
-"""A count out of a total, with its 95% interval."""
+"""A count out of a total, or a mean, with its 95% interval."""
 
+import math
+import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from scipy.stats import binomtest
+from scipy.stats import binomtest, t
 
 # The share of the way from chance to perfect below which accuracy is near chance.
 NEAR_CHANCE = 0.15
@@ -30,6 +33,26 @@ class Rate:
             return "n/a (0 of 0)"
         low, high = self.interval
         return f"{self.value:.1%} ({self.count} of {self.total}; {100 * low:.1f}-{100 * high:.1f})"
+
+
+@dataclass(frozen=True)
+class Mean:
+    value: float | None
+    interval: tuple[float, float] | None
+    """Student's, kept within 0 and 1 if the values are."""
+    total: int
+
+    @staticmethod
+    def of(values: Sequence[float]) -> "Mean":
+        count = len(values)
+        if count < 2:
+            return Mean(values[0] if values else None, None, count)
+        mean, reach = (
+            statistics.fmean(values),
+            float(t.ppf(0.975, count - 1)) * statistics.stdev(values) / count**0.5,
+        )
+        low, high = (0.0, 1.0) if min(values) >= 0 and max(values) <= 1 else (-math.inf, math.inf)
+        return Mean(mean, (max(mean - reach, low), min(mean + reach, high)), count)
 
 
 def near_chance(accuracy: Rate, classes: int) -> bool:

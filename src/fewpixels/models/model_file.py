@@ -18,7 +18,7 @@ from fewpixels.core.files import checksum, write_tensors
 from fewpixels.core.images import check_size
 from fewpixels.core.preprocessing import Preprocessing
 
-FORMAT = 1
+FORMAT = 2
 MAX_CHANNELS = 4096
 MAX_CLASSES = 100_000
 _CARD = "fewpixels"
@@ -35,7 +35,7 @@ class Card:
     classes: list[str] | None
     preprocessing: Preprocessing
     settings: dict[str, Any]
-    """A classifier's `mean` and `std`; a generator's `budget` and `threshold`."""
+    """A classifier's `mean` and `std`; a generator's `budget`, `threshold` and, unless fsaa, `method`."""
     training: dict[str, Any]
     """How it was trained and how it did. Loading depends on none of it."""
 
@@ -55,7 +55,7 @@ def read_model_file(path: Path, kind: str) -> tuple[Card, dict[str, Tensor]]:
     with blamed_on(f"{path} is damaged, or is not a file from `fewpixels train {kind}`"):
         metadata = _metadata(path)
         stored = json.loads(metadata[_CARD])
-        if (found := stored.pop("format")) != FORMAT:
+        if (found := stored.pop("format")) not in range(1, FORMAT + 1):
             raise InputError(f"{path} has format {found!r}. Upgrade fewpixels to open it.")
         state = load_file(path)
         if checksum(metadata[_CARD], state) != metadata["sha256"]:

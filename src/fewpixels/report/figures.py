@@ -11,6 +11,7 @@ from matplotlib.ticker import NullLocator, PercentFormatter
 from PIL import Image
 from torch import Tensor
 
+from fewpixels.attacks import label
 from fewpixels.core.images import to_uint8
 from fewpixels.runs.summary import WORST_CASE, Row
 
@@ -44,7 +45,7 @@ def success_chart(curves: Mapping[str, Sequence[Row]]) -> str | None:
         )
         low, high = zip(*(row.success.interval for row in rows), strict=True)
         axes.vlines(ks, low, high, color=colour, alpha=0.35)
-        labels.append(f"{name}, eps {eps}" + f", {unit}s" * (len(units) > 1))
+        labels.append(f"{label(name)}, eps {eps}" + f", {unit}s" * (len(units) > 1))
     ticks = sorted({row.budget.k or 0 for rows in lines.values() for row in rows})
     ticks = ticks[:: math.ceil(len(ticks) / 12)]
     axes.set(

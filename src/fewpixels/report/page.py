@@ -6,6 +6,7 @@ from pathlib import Path, PureWindowsPath
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from fewpixels.attacks import label
 from fewpixels.core.files import write_atomically
 from fewpixels.report.figures import picture, success_chart
 from fewpixels.report.tables import clean_line, tables
@@ -38,6 +39,7 @@ def write_report(run: Run | str | Path, *others: Run | str | Path) -> Path:
     ]
     worst = {name: each.figures.worst_case for name, each in zip(names, runs, strict=True)}
     page = environment.get_template("report.html.jinja").render(
+        label=label,
         comparison=success_chart(worst) if others else None,
         sections=[_section(name, each) for name, each in zip(names, runs, strict=True)],
     )

@@ -3,8 +3,11 @@
 from collections import Counter
 from dataclasses import dataclass
 
+from fewpixels import attacks
+from fewpixels.core.findings import Code
 from fewpixels.data.labels import class_name
 from fewpixels.metrics.rates import Rate
+from fewpixels.runs.localise import Localisation
 from fewpixels.runs.summary import WORST_CASE, Row, Summary
 
 MOST_COLUMNS = 20
@@ -38,8 +41,8 @@ def _shown(summary: Summary) -> list[Row]:
     return [row for row in summary.rows if len(attacks) > 1 or row.attack != WORST_CASE]
 
 
-def _named(row: Row) -> list[str]:
-    return [row.attack, row.budget.k_text, row.budget.eps_text]
+def _named(row: Row | Localisation) -> list[str]:
+    return [attacks.label(row.attack), row.budget.k_text, row.budget.eps_text]
 
 
 def _results(summary: Summary) -> Table:
@@ -57,7 +60,7 @@ def _results(summary: Summary) -> Table:
         [*_named(row), str(row.success), *([str(row.robust)] if row.robust else [])]
         for row in _shown(summary)
     ]
-    if {row.attack for row in summary.rows} == {"fsaa", WORST_CASE}:
+    if Code.GENERATOR_ONLY in {finding.code for finding in summary.findings}:
         note += " A generator tries one example for each image; a search such as 'auto' may fool many more."
     return Table("Verified results", header, cells, f"{note} In brackets: the count, and the 95% interval.")
 
@@ -97,7 +100,7 @@ def _predictions(summary: Summary) -> Table:
     ]
     return Table(
         f"Predicted classes under attack, at {summary.rows[-1].budget}",
-        ["Class", *(row.attack for row in rows)],
+        ["Class", *(attacks.label(row.attack) for row in rows)],
         cells,
         "Of all images; an unbroken one keeps its clean prediction."
         + f" These are the {MOST_COLUMNS} commonest classes." * (len(totals) > len(shown)),
@@ -122,6 +125,22 @@ def _relaxed(summary: Summary) -> Table:
         ["k", "eps", "Fooled", "Median really changed"],
         cells,
         "The paper's relaxed mask can change more than k. These are not verified, and are not results.",
+    )
+
+
+def localisation_table(scores: list[Localisation]) -> Table:
+    def cells(row: Localisation) -> list[str]:
+        figures = (row.score.value, ".4f"), (row.highest, ".4f"), (row.inside, ".0%"), (row.by_chance, ".0%")
+        score, *others = ("" if value is None else format(value, form) for value, form in figures)
+        interval = " ({:.4f}-{:.4f})".format(*row.score.interval) if row.score.interval else ""
+        return [*_named(row), str(row.score.total), score + interval, *others]
+
+    return Table(
+        "Localisation",
+        ["Attack", "k", "eps", "Images", "Score", "Highest that k allows", "Changes in the box", "By chance"],
+        [cells(row) for row in scores],
+        "The score is the changed pixels in the box, over the pixels that are changed or in the box. Means "
+        "over the fooled images that have a box; in brackets, the 95% interval.",
     )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fewpixels.attacks import FSAA, Attack, check_supported, fallback_for, resolve
+from fewpixels.attacks import Attack, Trained, check_supported, fallback_for, resolve
 from fewpixels.core.batch import as_classes
 from fewpixels.core.budget import Budget, check_budget
 from fewpixels.core.errors import whole_number
@@ -104,7 +104,7 @@ def attack(
                         whole[name] = given.new_zeros(count, *values.shape[1:], dtype=values.dtype)
                     whole[name][rows] = values.to(given.device)
 
-    codes = engine.health.codes | ({Code.GENERATOR_ONLY} if isinstance(chosen, FSAA) else set())
+    codes = engine.health.codes | ({Code.GENERATOR_ONLY} if isinstance(chosen, Trained) else set())
     flagged.update(notable(gains, int(columns["attacked"].sum())))
     if labels is None:
         codes.add(Code.UNLABELLED)

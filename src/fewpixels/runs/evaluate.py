@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fewpixels import __version__
-from fewpixels.attacks import FSAA, Attack, check_supported, name_of, resolve
+from fewpixels.attacks import Attack, Trained, check_supported, name_of, resolve
 from fewpixels.core.budget import Budget, check_budget
 from fewpixels.core.errors import InputError, whole_number
 from fewpixels.core.files import hash_of, write_atomically
@@ -92,7 +92,7 @@ def evaluate(
             tuning=tuning,
         )
         steps = None if images.files is None else images.files.origin.preprocessing
-        generators = [each for each in attacks.values() if isinstance(each, FSAA)]
+        generators = [each for each in attacks.values() if isinstance(each, Trained)]
         weights = hash_of(engine.weights)
         if not all(each.suits(weights, steps, settings.region) for each in generators):
             codes.add(Code.GENERATOR_MISMATCH)

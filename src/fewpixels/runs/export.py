@@ -5,8 +5,9 @@ import io
 import re
 from pathlib import Path, PureWindowsPath
 
+from fewpixels.attacks import label
 from fewpixels.core.errors import InputError
-from fewpixels.core.files import write_atomically
+from fewpixels.core.files import as_cell, write_atomically
 from fewpixels.core.images import on_grid, to_uint8
 from fewpixels.data.image_files import write_image
 from fewpixels.runs.run import Run
@@ -32,12 +33,9 @@ def export(run: Run | str | Path, out: str | Path) -> int:
         stem = re.sub(r"[^A-Za-z0-9_-]+", "_", PureWindowsPath(example.source).stem)[:60]
         path = write_image(pixels.numpy(), out / f"{example.index:06d}_{stem}".rstrip("_"))
         numbers = example.index, example.label, example.predicted, example.target, example.changed
-        table.writerow([path.name, _as_text(example.source), *numbers, run.unit, _as_text(example.attack)])
+        table.writerow(
+            [path.name, as_cell(example.source), *numbers, run.unit, as_cell(label(example.attack))]
+        )
         count += 1
     write_atomically(out / "index.csv", text.getvalue().encode(errors="backslashreplace"))
     return count
-
-
-def _as_text(cell: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
-    return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell

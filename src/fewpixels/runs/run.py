@@ -9,7 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fewpixels.data.dataset import ImageData
 from fewpixels.data.labels import class_name
+from fewpixels.data.loading import load_data
+from fewpixels.data.selection import Selection
 from fewpixels.runs.folder import RunFolder
 from fewpixels.runs.shard import Shard
 from fewpixels.runs.summary import Summary, summarise
@@ -73,6 +76,30 @@ class Run:
 
     def class_name(self, number: int) -> str:
         return class_name(number, self.manifest.data.class_names)
+
+    def load_data(self, path: str | Path | None = None) -> ImageData | None:
+        """As the run read it, from there or from `path`. None if it is not at hand."""
+        source = self.manifest.data.source
+        if source is None or (path is None and not (source.path and Path(source.path).exists())):
+            return None
+        return load_data(
+            path or str(source.path), preprocessing=source.preprocessing, classes=source.classes,
+            split=source.split, depression=source.depression,
+        )  # fmt: skip
+
+    def was_made_from(self, data: Any) -> bool:
+        settings = self.manifest.settings
+        return Selection(data, settings.limit, settings.seed).scan()[0] == self.manifest.data.sha256
+
+    def confusion(self) -> Tensor:
+        """How many clean images of each label, by row, are given each class."""
+        counts = torch.zeros(2 * (self.manifest.model.classes,), dtype=torch.long)
+        for shard in self.shards():
+            known = shard.clean_predicted >= 0
+            counts.index_put_(
+                (shard.labels[known], shard.clean_predicted[known]), torch.tensor(1), accumulate=True
+            )
+        return counts
 
     def finished_shards(self) -> list[int]:
         return [number for number in range(self.manifest.shards) if self.folder.shard_path(number).exists()]

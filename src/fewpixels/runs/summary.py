@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from fewpixels.attacks import label
 from fewpixels.core.budget import Budget
 from fewpixels.core.findings import Code, Finding, listed, notable
 from fewpixels.metrics.rates import Rate
@@ -55,6 +56,8 @@ class Row:
             **asdict(self.changes),
             "predicted": {str(number): count for number, count in self.changes.predicted.items()},
         }
+        if label(self.attack) != self.attack:
+            entry["reconstruction"] = True
         if self.relaxed is not None:
             entry["diagnostic_not_within_k"] = {
                 "raw_iterate_fooled": self.relaxed.success.count,

@@ -11,8 +11,6 @@ from fewpixels.core.batch import Batch
 from fewpixels.core.budget import Budget
 from fewpixels.core.errors import InputError
 from fewpixels.core.files import hash_of
-from fewpixels.data.loading import load_data
-from fewpixels.data.selection import Selection
 from fewpixels.engine.engine import Engine, prepared
 from fewpixels.engine.outputs import Model
 from fewpixels.models.code import named_before
@@ -142,18 +140,14 @@ def _figures(summary: dict[str, list[dict[str, object]]]) -> list[object]:
 
 
 def _check_data(run: Run, outcome: Verification) -> None:
-    source, settings = run.manifest.data.source, run.manifest.settings
-    if source is None or source.path is None or not Path(source.path).exists():
-        outcome.skipped.append(
-            "The data is not at hand, so only the run's own copies of the images were used."
-        )
-        return
     try:
-        data = load_data(
-            source.path, preprocessing=source.preprocessing, classes=source.classes,
-            split=source.split, depression=source.depression,
-        )  # fmt: skip
-        if Selection(data, settings.limit, settings.seed).scan()[0] != run.manifest.data.sha256:
-            outcome.mismatches.append(f"The images or labels in {source.path} have changed since the run.")
+        if (data := run.load_data()) is None:
+            outcome.skipped.append(
+                "The data is not at hand, so only the run's own copies of the images were used."
+            )
+        elif not run.was_made_from(data):
+            outcome.mismatches.append(
+                f"The images or labels in {data.origin.path} have changed since the run."
+            )
     except InputError as error:
         outcome.mismatches.append(f"The data no longer loads: {error}")

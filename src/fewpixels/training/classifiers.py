@@ -143,7 +143,7 @@ class _Classifying(Task):
     ) -> None:
         super().__init__()
         self.network = Model(Network(network, **card.settings), ModelSource("in training"))
-        self.smoothing, self.bfloat16 = smoothing, bfloat16
+        self.smoothing, self.mixed = smoothing, bfloat16
         # The user's own code may call `view`, which refuses channels-last tensors.
         last = card.architecture is not None and device.type != "mps"
         self.layout = torch.channels_last if last else torch.contiguous_format
@@ -157,7 +157,7 @@ class _Classifying(Task):
             raise InputError(f"The network has {outputs} outputs, but the data has {card.outputs} classes.")
 
     def forward(self, batch: Batch, progress: float) -> Tensor:
-        with torch.autocast(batch.images.device.type, torch.bfloat16, enabled=self.bfloat16):
+        with torch.autocast(batch.images.device.type, torch.bfloat16, enabled=self.mixed):
             logits = self._logits(batch.images)
         return F.cross_entropy(logits.float(), batch.labels, label_smoothing=self.smoothing)
 

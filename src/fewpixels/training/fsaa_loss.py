@@ -12,16 +12,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fewpixels.attacks.fsaa import Rule
+from fewpixels.attacks.generators import Rule
 from fewpixels.core.batch import Batch
 from fewpixels.engine.classifier import Classifier
 from fewpixels.engine.losses import loss_of
 from fewpixels.engine.search import Search
 from fewpixels.engine.selection import top
-from fewpixels.metrics.similarity import C2, SIGMA, global_ssim, windowed_ssim
+from fewpixels.metrics.similarity import C2, SIGMA
 from fewpixels.models.generators import Generator, Maps
 from fewpixels.training.examples import Examples
-from fewpixels.training.loop import Task
+from fewpixels.training.generator_task import GeneratorTask
 from fewpixels.training.steering import Steering, collapsed
 
 LAST_NOISE = 0.3
@@ -53,12 +53,11 @@ class _Draw(NamedTuple):
     fooled: Tensor
 
 
-class Fooling(Task):
+class Fooling(GeneratorTask):
     def __init__(
         self, network: Generator, classifier: Classifier, rule: Rule, steering: Steering, footprint: bool
     ) -> None:
-        super().__init__()
-        self.network, self.classifier, self.rule = network, classifier, rule
+        super().__init__(network, classifier, rule)
         self.steering = steering
         self.footprint = footprint and rule.budget.k is not None
 
@@ -163,34 +162,14 @@ class Fooling(Task):
             self.steering.start_over()
 
     def validate(self, examples: Examples, rows: Tensor, device: torch.device) -> dict[str, Any]:
-        budget, parts = self.rule.budget, []
-        for batch in examples.batches(rows, device):
-            copies = batch.images.clone(memory_format=torch.contiguous_format)
-            changed = self.rule.apply(self.network(batch.images), budget, copies, batch.region)
-            figures = {
-                "accuracy": self.classifier.logits(changed).argmax(1) == batch.labels,
-                "changed": budget.count(batch.images, changed),
-                "largest_change": (changed - batch.images).abs().amax((1, 2, 3)),
-                "global_ssim": global_ssim(batch.images, changed),
-                "windowed_ssim": windowed_ssim(batch.images, changed),
-            }
-            parts.append(torch.stack([each.cpu().double() for each in figures.values()]))
-        means = dict(zip(figures, torch.cat(parts, 1).mean(1).tolist(), strict=True))
+        means, budget = self.measure(examples, rows, device), self.rule.budget
         alive = not collapsed(
             self.steering.fooled(1 - means["accuracy"]), means["largest_change"] / budget.eps
         )
         return means | {"steered_weight": float(self.steering.pressure), "merit": int(alive)}
 
-    def describe(self, figures: dict[str, Any]) -> str:
-        return describe(figures, self.rule.budget.unit)
-
-
-def describe(figures: dict[str, Any], unit: str) -> str:
-    return (
-        f"held-out accuracy under attack {figures['accuracy']:.1%}, {figures['changed']:.1f} "
-        f"{unit}s changed, SSIM {figures['global_ssim']:.4f} global and "
-        f"{figures['windowed_ssim']:.4f} windowed"
-    )
+    def remarks(self) -> dict[str, Any]:
+        return {"collapses": int(self.steering.collapses)}
 
 
 _odds = partial(loss_of, name="ce", targeted=False)

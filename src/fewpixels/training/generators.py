@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fewpixels.attacks.fsaa import FSAA, Rule
+from fewpixels.attacks.generators import FSAA, TRAINED, Rule, Trained, TSAAHe
 from fewpixels.core.budget import Budget, check_budget
 from fewpixels.core.errors import InputError, whole_number
 from fewpixels.core.files import hash_of
@@ -26,9 +26,11 @@ from fewpixels.models.model_file import Card, check_dimensions
 from fewpixels.training.augmentation import augmentation_for
 from fewpixels.training.examples import Examples
 from fewpixels.training.fsaa_loss import Fooling
+from fewpixels.training.generator_task import GeneratorTask
 from fewpixels.training.loop import Schedule, fit
 from fewpixels.training.output import Output, claimed, output_path
 from fewpixels.training.steering import Steering, Weights
+from fewpixels.training.tsaa_loss import Quantising
 
 DEFAULT_BUDGET = Budget(7)
 FOOLING_RATE = 0.95
@@ -67,12 +69,13 @@ def train_generator(
     device: str | torch.device | None = None,
     allow_low_accuracy: bool = False,
     progress: bool = True,
-) -> FSAA:
+) -> Trained:
     """Train a generator against `model`, and write it to `out`. Repeat the call to resume.
 
     The result is a `method` for `fp.attack` and `fp.evaluate`, with this model or another.
 
     Args:
+        method: "fsaa", or "tsaa-he" for He et al.'s loss on the same networks.
         architecture: "compact"; "paper", the FSAA paper's network and loss; or "fixed", one pattern for all.
         fooling_rate: Once this share of the training images is fooled, the changes are made fainter.
         amplitude_weight, sparsity_weight: Fixed weights in place of steered ones; 0 is the paper's ablation.
@@ -80,13 +83,18 @@ def train_generator(
             a `sparsity_weight` above 0 is given.
     """
     check_budget(budget)
-    if method != "fsaa":
-        raise InputError(f"There is no generator method named {method!r}. The only one is fsaa.")
+    if method not in TRAINED:
+        raise InputError(f"There is no generator method named {method!r}. They are {' and '.join(TRAINED)}.")
+    kind = TRAINED[method]
+    if kind is TSAAHe and (amplitude_weight is not None or fooling_rate != FOOLING_RATE):
+        raise InputError(
+            "tsaa-he has no amplitude term, so it takes no amplitude weight and no fooling rate."
+        )
     path, seed, paper = output_path(out), whole_number("seed", seed, 0), architecture == "paper"
     weights = Weights(attack_weight, amplitude_weight, sparsity_weight, fooling_rate)
     usual_rate = PAPER_LEARNING_RATE if paper else LEARNING_RATE
-    gated = paper or budget.k is None or bool(sparsity_weight)
-    rule = Rule(budget, THRESHOLD if threshold is None and gated else threshold)
+    gated = paper or budget.k is None or bool(sparsity_weight) or kind is TSAAHe
+    rule = kind.rule_kind(budget, THRESHOLD if threshold is None and gated else threshold)
 
     with Bars(progress) as bars:
         examples = Examples(data, limit, seed, bars, region, model)
@@ -110,7 +118,8 @@ def train_generator(
                 outputs=engine.classes,
                 classes=None if files is None else files.classes,
                 preprocessing=Preprocessing() if files is None else files.origin.preprocessing,
-                settings={"budget": asdict(budget), "threshold": rule.threshold},
+                settings={"budget": asdict(budget), "threshold": rule.threshold}
+                | ({} if kind is FSAA else {"method": method}),
                 training={},
             )
             target = hash_of(engine.weights)
@@ -119,7 +128,7 @@ def train_generator(
             with claimed(path, card, schedule, weights, target, predictions, examples.identity) as output:
                 if not output.finished(card.kind):
                     _train(engine, examples, card, rule, weights, schedule, output, bars)
-    return _announced(FSAA(path))
+    return _announced(kind(path))
 
 
 def _train(
@@ -140,13 +149,12 @@ def _train(
     sample = rows[:: math.ceil(len(rows) / CLEAN_SAMPLE)]
     usual, clean = (_clean_accuracy(engine, examples, each) for each in (sample, held_out))
     bars.say(f"Held-out accuracy when clean: {clean:.1%}")
-    task = Fooling(
-        network,
-        classifier,
-        rule,
-        Steering(weights, rule.budget.k is not None, usual),
-        footprint=card.architecture != "paper",
-    )
+    task: GeneratorTask
+    if card.settings.get("method") == TSAAHe.method:
+        task = Quantising(network, classifier, rule, weights.attack_weight, weights.sparsity_weight)
+    else:
+        steering = Steering(weights, rule.budget.k is not None, usual)
+        task = Fooling(network, classifier, rule, steering, footprint=card.architecture != "paper")
     record = fit(task, examples, schedule, engine.device, output, bars)
     if not record.history[record.kept_epoch - 1]["merit"]:
         output.checkpoint.unlink()
@@ -161,7 +169,7 @@ def _train(
         "region": examples.regions and examples.regions.identity,
         "images": len(examples),
         "seconds": round(record.seconds, 1),
-        "collapses": int(task.steering.collapses),
+        **task.remarks(),
         "kept_epoch": record.kept_epoch,
         "held_out_clean_accuracy": clean,
         "held_out": record.history,
@@ -169,7 +177,7 @@ def _train(
     output.finish(replace(card, training=training), network.state_dict())
 
 
-def _announced(generator: FSAA) -> FSAA:
+def _announced(generator: Trained) -> Trained:
     record = generator.record
     if (
         record["held_out"][record["kept_epoch"] - 1]["accuracy"]

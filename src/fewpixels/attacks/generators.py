@@ -1,9 +1,13 @@
-"""FSAA (Wan, Liu, Niu, Lu and Li, 2024): a trained generator makes each example in one step."""
+"""Trained generators, which make each example in one step.
+
+FSAA is by Wan, Liu, Niu, Lu and Li (2024). TSAA is by He, Wang, Dong and Tan, "Transferable Sparse
+Adversarial Attack", CVPR 2022.
+"""
 
 import math
 from dataclasses import InitVar, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -69,8 +73,24 @@ class Rule:
 
 
 @dataclass(frozen=True)
-class FSAA:
+class LargestFirst(Rule):
+    """TSAA's rule: of the units above the threshold, the k of largest amplitude, which is a tanh."""
+
+    def changes(
+        self, maps: Maps, budget: Budget, box: tuple[Tensor, Tensor, Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        amplitude = maps.amplitude.tanh()
+        sizes = amplitude.abs().mean(1, keepdim=True) if budget.unit == "pixel" else amplitude.abs()
+        scores = (self.least_score + sizes).where(maps.scores > self.least_score, -torch.inf)
+        return super().changes(Maps(amplitude, scores), budget, box)
+
+
+@dataclass(frozen=True)
+class Trained:
     """A generator from `fp.train_generator`, given by its file. It sees neither the labels nor the model."""
+
+    method: ClassVar[str]
+    rule_kind: ClassVar[type[Rule]]
 
     file: InitVar[str | Path | None] = None
     architecture: str = field(init=False)
@@ -80,13 +100,16 @@ class FSAA:
     def __post_init__(self, file: str | Path | None) -> None:
         if file is None:
             raise InputError(
-                "fsaa needs a trained generator. Make one with `fewpixels train generator`, and give it as "
-                "--generator FILE or as method=fp.attacks.FSAA(FILE)."
+                f"{self.method} needs a trained generator. Make one with `fewpixels train generator --method "
+                f"{self.method}`, and give it as --generator FILE or as "
+                f"method=fp.attacks.{type(self).__name__}(FILE)."
             )
         path = Path(file).expanduser()
         card, state = read_model_file(path, "generator")
+        if _method_of(card) != self.method:
+            raise InputError(f"{path} holds a generator for {_method_of(card)}, not for {self.method}.")
         with blamed_on(f"{path} is damaged"), seeded(0, torch.device("cpu")):
-            rule = Rule(Budget(**card.settings["budget"]), card.settings["threshold"])
+            rule = self.rule_kind(Budget(**card.settings["budget"]), card.settings["threshold"])
             network = build_generator(card.architecture, card.shape, card.outputs, rule.budget)
         load_weights(network, state, path)
         sha256 = hash_of(network.state_dict().values())
@@ -110,7 +133,7 @@ class FSAA:
 
     def check(self, shape: tuple[int, ...], targeted: bool) -> None:
         if targeted:
-            raise InputError("fsaa is untargeted. Leave out the target, or use another attack.")
+            raise InputError(f"{self.method} is untargeted. Leave out the target, or use another attack.")
         if shape[0] != self.card.shape[0]:
             raise InputError(
                 f"The generator takes {self.card.shape[0]} channels, but the images have {shape[0]}."
@@ -156,3 +179,31 @@ class FSAA:
             network.to(images.device)
         parts = [network(part.float()) for part in images.split(chunk_size(images[0].numel(), images.device))]
         return Maps(torch.cat([part.amplitude for part in parts]), torch.cat([part.scores for part in parts]))
+
+
+@dataclass(frozen=True)
+class FSAA(Trained):
+    method = "fsaa"
+    rule_kind = Rule
+
+
+@dataclass(frozen=True)
+class TSAAHe(Trained):
+    method = "tsaa-he"
+    rule_kind = LargestFirst
+
+
+TRAINED: dict[str, type[Trained]] = {kind.method: kind for kind in (FSAA, TSAAHe)}
+
+
+def load_generator(file: str | Path) -> Trained:
+    """For whichever method it was trained."""
+    method = _method_of(read_model_file(Path(file).expanduser(), "generator")[0])
+    if method not in TRAINED:
+        raise InputError(f"{file} holds a generator for {method!r}. Upgrade fewpixels to open it.")
+    return TRAINED[method](file)
+
+
+def _method_of(card: Card) -> str:
+    with blamed_on("The generator's file is damaged"):
+        return str(card.settings.get("method", FSAA.method))

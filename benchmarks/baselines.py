@@ -1,0 +1,112 @@
+"""Our baselines beside the same methods in the installed peers, on the same images and under our judge.
+
+Each pair is untargeted, with eps 1, and ours gets the passes that the peer spends on an image that it never
+fools. Times are taken as in peers.py.
+"""
+
+import sys
+import time
+from types import SimpleNamespace
+
+import common
+import torch
+from peers import PEER_BATCH, Counted
+
+import fewpixels as fp
+from fewpixels.core.batch import Batch
+from fewpixels.core.images import from_levels, to_levels
+from fewpixels.core.judge import Judge
+from fewpixels.metrics.rates import Rate
+
+
+def sparsefool(model, images, labels):
+    import torchattacks
+
+    return torchattacks.SparseFool(model)(images, labels)
+
+
+def jsma(model, images, labels):
+    """At most 20 values, and aimed at the runner-up class like ours."""
+    import torchattacks
+
+    aims = model(images).scatter(1, labels[:, None], -torch.inf).argmax(1)
+    attack = torchattacks.JSMA(model, gamma=19.5 / images[0].numel())
+    attack.set_mode_targeted_by_label(quiet=True)
+    return attack(images, aims)
+
+
+def one_pixel(model, images, labels):
+    """50 members and 19 generations."""
+    import torchattacks
+
+    return torchattacks.OnePixel(model, pixels=3, steps=19, popsize=50, inf_batch=50)(images, labels)
+
+
+def strattack(model, images, labels):
+    from adv_lib.attacks import str_attack
+
+    return str_attack(model, images, labels, binary_search_steps=4, max_iterations=50, retrain=False)
+
+
+# The peer, its function, the budget, and our pass limit.
+PAIRS = {
+    "sparsefool": ("torchattacks", sparsefool, fp.Budget(20, unit="value"), 2000),
+    "jsma": ("torchattacks", jsma, fp.Budget(20, unit="value"), 120),
+    "one-pixel": ("torchattacks", one_pixel, fp.Budget(3), 1000),
+    "strattack": ("adv-lib", strattack, fp.Budget(unit="value"), 600),
+}
+
+
+def show(name, library, budget, model, images, labels, examples, passes, seconds) -> None:
+    examples = from_levels(to_levels(examples.detach().clamp(0, 1)))
+    with torch.no_grad():
+        success, _ = Judge(model).decide(Batch(images, labels), examples, fp.Budget())
+    changed = budget.count(images, examples)
+    success &= changed <= (budget.k or torch.inf)
+    norms = (examples - images).flatten(1).norm(dim=1)
+    medians = f"{changed[success].float().median():g}", f"{norms[success].median():.2f}"
+    rate, each = Rate(int(success.sum()), len(images)), f"{passes / len(images):,.0f}"
+    common.print_row(name, budget.k_text, library, rate, *medians, each, f"{seconds:.1f}")
+
+
+def main() -> None:
+    parser = common.parser(__doc__)
+    parser.add_argument("--images", type=int, default=50)
+    parser.add_argument("--methods", nargs="+", default=list(PAIRS), choices=list(PAIRS))
+    arguments = parser.parse_args()
+    sys.modules.setdefault("visdom", SimpleNamespace(Visdom=None))
+    model, data = common.load("resnet20", arguments.root)
+    images, labels = common.first_correct(model, data, arguments.images)
+    images, labels, model = (part.to(arguments.device) for part in (images, labels, model))
+    model.requires_grad_(False)
+    print(common.machine(arguments.device))
+    common.print_row("Method", "k", "Library", "Success", "Median changed", "Median L2", "Passes", "Seconds")
+    for name in arguments.methods:
+        library, peer, budget, limit = PAIRS[name]
+        # Imports and first calls stay out of the times.
+        peer(model, images[:1], labels[:1])
+        fp.attack(model, images[:2], labels[:2], budget, name, passes=9)
+
+        torch.manual_seed(0)
+        counted, began = Counted(model), time.perf_counter()
+        batches = zip(images.split(PEER_BATCH), labels.split(PEER_BATCH), strict=True)
+        examples = torch.cat([peer(counted, *batch) for batch in batches])
+        show(
+            name,
+            library,
+            budget,
+            model,
+            images,
+            labels,
+            examples,
+            counted.passes,
+            time.perf_counter() - began,
+        )
+        began = time.perf_counter()
+        result = fp.attack(model, images, labels, budget, name, passes=limit)
+        spent = int(result.passes.sum()), time.perf_counter() - began
+        show(name, "fewpixels", budget, model, images, labels, result.adversarial, *spent)
+
+
+if __name__ == "__main__":
+    main()
