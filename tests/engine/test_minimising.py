@@ -88,3 +88,35 @@ def test_a_stage_may_run_inside_a_loop_of_steps():
 
     result = fp.attack(toys.linear(), toys.images(24), None, fp.Budget(1), Rounds(), passes=100)
     assert 0 < result.success.sum() < 24 and (result.passes[~result.success] == 30 + 21 + 14).all()
+
+
+@pytest.mark.parametrize(
+    ("counts", "late"), [((9, 8, 7, 6, 5, 4, 3, 2), True), ((9, 5, 2, 2, 2, 2, 2, 2), False)]
+)
+def test_any_minimising_search_reports_that_its_counts_were_still_falling(counts, late):
+    class Lighting(Lights):
+        minimises = True
+
+        def run(self, search):
+            for step in search.steps():
+                units = torch.arange(self.counts[step]).expand(len(search.clean), -1)
+                search.propose(torch.ones_like(units).unsqueeze(1), units)
+
+    clean = torch.zeros(3, 1, 4, 4)
+    result = fp.attack(lit(1.5), clean, [0] * 3, fp.Budget(9), Lighting(counts), passes=8, minimize=True)
+    assert (result.changed == 2).all() and ("still-rising" in toys.codes(result)) == late
+
+
+def test_a_unit_that_repeats_in_one_of_many_examples_takes_its_first_value():
+    class Repeats:
+        def run(self, search):
+            values, units = (
+                torch.tensor([[0.2, 0.4, 0.6], [1.0, 0.8, 0.2]]),
+                torch.tensor([[1, 2, 3], [5, 0, 5]]),
+            )
+            losses.append(search.propose_many(values.view(1, 2, 1, 3), units[None], "cw").loss)
+
+    losses = []
+    result = fp.attack(lit(1.5), torch.zeros(1, 1, 4, 4), [0], fp.Budget(3), Repeats())
+    assert losses[0][0].tolist() == pytest.approx([0.003, -0.003], abs=1e-6)
+    assert result.changed == 2 and result.passes == 2 and result.adversarial.flatten()[5] == 1

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import fewpixels as fp
-from fewpixels.attacks import local_search
+from fewpixels.attacks import greedyfool, local_search
+from fewpixels.attacks.drafts import Part
 from fewpixels.core.batch import Batch
 from fewpixels.engine import randomness, search, stepping
 from fewpixels.engine.classifier import Chunks, Classifier
@@ -151,6 +152,14 @@ def test_judging_every_few_steps_as_on_a_gpu_fools_the_same_images(method, monke
         ("sigma-zero", 2),
         ("sparse-pgd", 2),
         ("local-search", 1),
+        ("pgd0", 2),
+        ("sa-moo", 2),
+        ("one-pixel", 12),
+        (Part(fp.attacks.SparseFool()._cross), 3),
+        (Part(greedyfool._grow), 2),
+        (Part(fp.attacks.Homotopy()._follow), 3),
+        (Part(fp.attacks.JSMA()._add_pairs), 4),
+        (Part(fp.attacks.StrAttack()._solve), 3),
     ],
 )
 def test_no_step_reads_a_value_from_the_device(method, cost, targeted, monkeypatch):
@@ -184,7 +193,8 @@ def test_no_step_reads_a_value_from_the_device(method, cost, targeted, monkeypat
     )
     with pytest.raises(StopAsyncIteration):
         search.run_stage(attack, job, torch.arange(4), torch.full((4,), 99), torch.arange(4))
-    assert steps == [8 * cost]
+    # JSMA first looks for the runner-up.
+    assert steps == [8 * cost + (cost == 4 and not targeted)]
 
 
 def test_out_of_memory_shrinks_the_batch_and_changes_nothing_else():

@@ -5,6 +5,7 @@ Weights follow a formula of their names, so that no checkpoint has to be stored.
 
 import hashlib
 import json
+import math
 import zlib
 
 import pytest
@@ -87,3 +88,14 @@ def test_a_generator_makes_the_same_changes(tmp_path, name, changes):
     assert {place: float(moves[place]) for place in moves.nonzero().flatten().tolist()} == pytest.approx(
         changes, abs=1e-3
     )
+
+
+def test_format_2_adds_the_method_of_a_generator(tmp_path):
+    """From release 0.4.0. A fixed pattern, so the two largest amplitudes follow from the weights' formula."""
+    settings = {"budget": {"k": 2, "eps": 0.5, "unit": "pixel"}, "threshold": 0.5, "method": "tsaa-he"}
+    network = build_generator("fixed", (1, 96, 96), 2, fp.Budget(2))
+    card = {"format": 2, "kind": "generator", "architecture": "fixed", "settings": settings}
+    generator = fp.attacks.load_generator(write(tmp_path / "a", network, **card))
+    moves = generator.perturb(IMAGE) - IMAGE
+    assert isinstance(generator, fp.attacks.TSAAHe) and moves.count_nonzero() == 2
+    assert moves[moves != 0].tolist() == pytest.approx([0.5 * math.tanh(0.7 + 3 * 2 / 96)] * 2, abs=1e-4)

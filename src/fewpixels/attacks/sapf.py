@@ -99,7 +99,7 @@ class SAPF:
         *rhos, count_rho = (
             min(first * 1.01**number, last) for first, last in zip(FIRST_RHOS, LAST_RHOS, strict=True)
         )
-        rho, units = it.mask.new_tensor(rhos).view(1, 3, 1), it.mask.shape[2]
+        rho, units = torch.cat([it.mask.new_full((1, 1, 1), each) for each in rhos], 1), it.mask.shape[2]
         box, sphere, grouped = (it.mask + it.duals / rho).unbind(1)
         radius = (sphere - 0.5).norm(dim=1, keepdim=True).clamp(min=1e-12)
         norms = grouped.new_zeros(len(box), groups).scatter_add_(1, it.groups, grouped.square()).sqrt()

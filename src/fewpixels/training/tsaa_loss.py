@@ -64,8 +64,7 @@ class Quantising(GeneratorTask):
 
     def validate(self, examples: Examples, rows: Tensor, device: torch.device) -> dict[str, Any]:
         means = self.measure(examples, rows, device)
-        merit = 2 - means["accuracy"] if means["changed"] else 0
-        return means | {"steered_weight": float(self.weight), "merit": merit}
+        return means | {"steered_weight": float(self.weight), "merit": int(means["changed"] > 0)}
 
 
 _margin = partial(loss_of, name="cw", targeted=False)
