@@ -23,6 +23,7 @@ from fewpixels.attacks import (
     TSAAPeng,
 )
 from fewpixels.data.segmentation import segment
+from fewpixels.engine import stepping
 from tests import toys
 
 VALUES = fp.Budget(unit="value")
@@ -308,3 +309,29 @@ def test_a_reconstruction_is_labelled_wherever_it_is_shown(tmp_path):
     assert page.count("laa (reconstruction)") >= 3 and "laa<" not in page and "pgd0 (" not in page
     fp.export(run, tmp_path / "out")
     assert "laa (reconstruction)" in (tmp_path / "out/index.csv").read_text()
+
+
+@pytest.mark.parametrize("method", ["sparsefool", "jsma", "greedyfool", "trpg"])
+def test_judging_every_few_steps_returns_the_same_first_success(method, monkeypatch):
+    arguments = toys.linear(), toys.images(8), None, fp.Budget(), method
+    eager = fp.attack(*arguments, passes=200)
+    monkeypatch.setattr(stepping, "STEPS_PER_SYNC", {})
+    assert eager.success.any() and torch.equal(
+        fp.attack(*arguments, passes=200).adversarial, eager.adversarial
+    )
+
+
+@pytest.mark.parametrize("method", ["sparsefool", "homotopy"])
+def test_the_cut_keeps_the_most_useful_of_equally_large_changes(method):
+    model, clean, budget = toys.linear(classes=2), toys.images(48), fp.Budget(40, 16 / 255, "value")
+    possible = toys.breakable(model, clean, toys.predictions(model, clean), budget)
+    assert fp.attack(model, clean, None, budget, method, passes=40).success.sum() >= possible.sum() - 1 > 10
+
+
+def test_a_dense_method_that_fails_is_not_replaced_by_a_loud_change():
+    clean = chip()
+    result = fp.attack(plane(gaussian(clean), clean, 20.0), clean, [0], fp.Budget(), TRPG(steps=2, rate=1e-3))
+    assert (
+        not result.success
+        and fp.attack(plane(gaussian(clean), clean, 20.0), clean, [0], fp.Budget(99), "trpg").success
+    )

@@ -138,7 +138,8 @@ def test_judging_every_few_steps_as_on_a_gpu_fools_the_same_images(method, monke
     monkeypatch.setattr(stepping, "STEPS_PER_SYNC", {})
     lazy = fp.attack(*arguments, passes=100)
     assert torch.equal(lazy.success, eager.success) and lazy.success.any()
-    assert eager.passes.sum() < lazy.passes.sum() and lazy.passes.max() <= 100
+    # A step of exhaustive is so long that it is always judged.
+    assert eager.passes.sum() + (method != "exhaustive") <= lazy.passes.sum() and lazy.passes.max() <= 100
 
 
 @pytest.mark.parametrize("targeted", [False, True])
@@ -193,8 +194,7 @@ def test_no_step_reads_a_value_from_the_device(method, cost, targeted, monkeypat
     )
     with pytest.raises(StopAsyncIteration):
         search.run_stage(attack, job, torch.arange(4), torch.full((4,), 99), torch.arange(4))
-    # JSMA first looks for the runner-up.
-    assert steps == [8 * cost + (cost == 4 and not targeted)]
+    assert len(steps) == 1 and min(8 * cost, 32) <= steps[0] < min(8 * cost, 32) + cost
 
 
 def test_out_of_memory_shrinks_the_batch_and_changes_nothing_else():

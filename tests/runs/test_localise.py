@@ -38,9 +38,9 @@ def test_a_mean_has_students_interval():
 @pytest.fixture
 def boxed(tmp_path):
     """The files are 32 x 16, and the model sees their central half at half the size."""
-    for number in range(3):
+    for number in range(4):
         Image.fromarray(np.full((16, 32), 10 + number, np.uint8)).save(tmp_path / f"{number}.png")
-    rows = ["0.png,0,8,0,15,7", "1.png,0,16,8,23,15", "1.png,0,8,0,9,1", "2.png,0,0,0,5,15"]
+    rows = ["0.png,0,8,0,15,7", "1.png,0,16,8,23,15", "1.png,0,8,0,9,1", "2.png,0,0,0,5,15", "3.png,0,,,,"]
     (tmp_path / "boxes.csv").write_text("\n".join(["file,label,x0,y0,x1,y1", *rows]))
     data = fp.load_data(tmp_path / "boxes.csv", size=8, fit="resize-crop")
     model = toys.binary(lambda x: x[:, 0, 0, 0] + x[:, 0, 1, 1] + x[:, 0, 7, 0], 2.5)
@@ -50,7 +50,7 @@ def boxed(tmp_path):
 def test_boxes_are_carried_through_the_resize_and_the_crop(boxed):
     none, three = fp.localise(boxed)
     assert none.score.total == 0 and none.highest is None
-    # The boxes are 16 and 17 pixels, and hold two and one of the three changes. The third is cropped away.
+    # The boxes are 16 and 17 pixels, and hold two and one of the three changes. The others have none in view.
     assert three.score.total == 2 and three.score.value == pytest.approx((2 / 17 + 1 / 19) / 2)
     assert three.highest == pytest.approx((3 / 16 + 3 / 17) / 2)
     assert (three.inside, three.by_chance) == pytest.approx((0.5, 33 / 128))

@@ -58,7 +58,7 @@ def chips(tmp_path_factory):
 @pytest.fixture(scope="module")
 def fsaa_out(chips, tmp_path_factory):
     out = tmp_path_factory.mktemp("fsaa")
-    fp.plan_fsaa(chips, out, protocol=TOY_FSAA, device="cpu").run(progress=False)
+    fp.plan_fsaa(chips, out, protocol=TOY_FSAA, device="cpu").run()
     return out
 
 
@@ -109,9 +109,7 @@ def test_a_repeat_does_only_what_is_missing(chips, fsaa_out, tmp_path):
     kept = {path: path.stat().st_mtime_ns for path in out.rglob("*.safetensors")}
     plan = fp.plan_fsaa([chips / "Test", chips / "TRAIN"], out, protocol=TOY_FSAA, device="cpu")
     assert list(plan.estimate().seconds) == ["shufflenet/attack/trpg"]
-    assert (
-        plan.only("*/trpg", "*/fsaa").run(progress=False).read_text() == (fsaa_out / "tables.md").read_text()
-    )
+    assert plan.only("*/trpg", "*/fsaa").run().read_text() == (fsaa_out / "tables.md").read_text()
     assert kept == {path: path.stat().st_mtime_ns for path in kept}
 
 
@@ -165,7 +163,7 @@ def test_saif_tables_on_cifar_and_imagenet(tmp_path, monkeypatch):
     (tmp_path / "photos.csv").write_text("\n".join(lines))
     data, out = [tmp_path / "photos.csv", cifar_folder(tmp_path / "cifar", cifar_model)], tmp_path / "out"
     plan = fp.plan_saif(data, out, protocol=TOY_SAIF, cifar_model=cifar_model, device="cpu")
-    plan.only("cifar/*", "resnet50/*/saif", "*/frank-wolfe", "*/saif-cw", "loc*/saif", "time/sapf").run(False)
+    plan.only("cifar/*", "resnet50/*/saif", "*/frank-wolfe", "*/saif-cw", "loc*/saif", "time/sapf").run()
 
     table, block = cells(out, 7), "CIFAR-10, eps 255/255"
     for method in ("saif", "sparsefool", "tsaa-he", "strattack"):

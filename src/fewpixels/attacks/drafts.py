@@ -1,4 +1,4 @@
-"""For methods with no k of their own: a pace that fits the passes, and the cut of their result to k."""
+"""For methods with no k of their own: a pace that fits the passes, and the draft that is cut to k."""
 
 import math
 from collections.abc import Callable
@@ -8,6 +8,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from fewpixels.attacks.cut import Cut
 from fewpixels.attacks.moves import leading
 from fewpixels.core.findings import Code
 from fewpixels.engine.search import Search
@@ -33,62 +34,13 @@ class Part:
 
 def cut_after(search: Search, *parts: Callable[[Search], None], dense: bool = False) -> None:
     """Run the parts, which share the passes and leave a `search.draft`, and then cut that to k."""
-    reserve = max(1, min(search.most_passes // 8, 2 * search.k.bit_length()))
+    reserve = max(1, min(search.most_passes // 8, 2 * search.k.bit_length() + 2))
     for number, part in enumerate(parts):
         passes = max(1, search.most_passes)
         # The half keeps a share from rounding down to a pass less.
         share = (passes - reserve + 0.5) / passes / (len(parts) - number)
         search.stage(Part(part), share, None if number or dense else {Code.STILL_RISING: LATE})
     search.stage(Cut(dense))
-
-
-@dataclass
-class _Bracket:
-    order: Tensor
-    """The draft's units, largest change first."""
-    count: Tensor
-    """How many of them are tried next."""
-    failed: Tensor
-    fooled: Tensor
-    """The most that are known to fail, and the fewest that are known to fool or not worth trying."""
-    stretched: Tensor
-
-
-@dataclass(frozen=True)
-class Cut:
-    """Try the draft's k largest changes, and then bisect on their number, so that every k gets its cut."""
-
-    minimises: ClassVar[bool] = True
-
-    dense: bool
-    """The changes are many and faint, so a few of them are pushed to the ends of their range."""
-
-    def run(self, search: Search) -> None:
-        sizes = (search.draft - search.clean).abs().sum(1)
-        changed = sizes.count_nonzero(1)
-        count = changed.clamp(max=search.k)
-        # An image that the method left as it was has nothing to cut.
-        search.spend_at_most(search.left * (changed > 0))
-        if self.dense:
-            search.warn(Code.DENSE_METHOD_CUT, (changed > search.k).cpu() | search.minimising)
-        order = sizes.argsort(dim=1, descending=True, stable=True)[:, : search.k]
-        it = _Bracket(order, count, torch.zeros_like(count), count + 1, (changed > count) & self.dense)
-
-        for step in search.steps(it):
-            lower, clean, upper, draft = (
-                search.at(part, it.order) for part in (search.lower, search.clean, search.upper, search.draft)
-            )
-            ends = torch.where(draft > clean, upper, torch.where(draft < clean, lower, clean))
-            values = torch.where(it.stretched.view(-1, 1, 1), ends, draft)
-            search.propose(values, it.order, used=leading(it.count, search.k))
-            fooled = search.lead > 0
-            it.fooled = torch.where(fooled, it.count, it.fooled)
-            # Stretched, the same number may still succeed.
-            if step or not self.dense:
-                it.failed = torch.where(fooled, it.failed, it.count)
-            it.stretched = it.stretched | self.dense
-            search.finish(it.fooled - it.failed <= 1)
-            it.count = ((it.failed + 1) * it.fooled).sqrt().long().clamp(max=(it.fooled - 1).clamp(min=1))
 
 
 def pace(search: Search) -> tuple[Tensor, int]:

@@ -98,8 +98,10 @@ class Homotopy:
             worth = (gain - 2 * (size * it.price).unsqueeze(1)) * it.allowed
             trial = trial * best_units(worth, it.most, bound).unsqueeze(1)
 
+            # If it succeeds, the image leaves with this draft.
+            search.draft = search.clean + trial
             there = search.probe(search.clean + trial, loss) + it.price * _used(trial).sum(1)
-            stride = (trial - point).square().sum((1, 2))
+            stride = (trial - point).square().sum((1, 2)) / size.clamp(min=1)
             accept = search.clear | (there <= torch.maximum(here, it.average) - DESCENT * stride)
             it.before, it.change = it.change, torch.where(accept.view(-1, 1, 1), trial, it.change)
             it.point, it.gradient = point, gradient

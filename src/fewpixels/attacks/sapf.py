@@ -57,7 +57,7 @@ class SAPF:
         steps = search.most_passes // 2
         solves = min(MOST_SOLVES, max(1, steps // LEAST_STEPS))
         length = max(1, steps // solves)
-        phase = min(PHASE_STEPS, 2 * length // 5)
+        phase, free = min(PHASE_STEPS, max(1, 2 * (length - 2) // 5)), search.k == search.clean.shape[2]
         groups, none = self._superpixels(search), torch.zeros_like(search.clean)
         it, group_count = _Iterate(none, none, none, none, groups, aim), int(groups.max()) + 1
 
@@ -71,7 +71,7 @@ class SAPF:
                 units = top(it.mask[:, 0].masked_fill(~movable, -torch.inf), search.k)[1]
                 it.mask = torch.zeros_like(it.mask).scatter_(2, units.unsqueeze(1), 1)
             image = (search.clean + it.e * it.mask).clamp(search.lower, search.upper)
-            slope = search.attempt(image, loss="cw", rival=it.aim).gradient
+            slope = search.attempt(image, loss="cw", rival=it.aim, offer=now >= 2 * phase or free).gradient
             weight = self.last_weight / 10 ** (solves - 1 - solve) * ~search.clear.view(-1, 1, 1)
 
             # The authors' step number at this point of the phase.

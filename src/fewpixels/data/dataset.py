@@ -128,10 +128,15 @@ class ImageData(Dataset[tuple[Tensor, int]]):
     def has_boxes(self) -> bool:
         return self._stored.boxes is not None
 
+    def has_box(self, index: int) -> bool:
+        return self._stored.boxes is not None and bool(self._stored.boxes(index))
+
     def box_mask(self, index: int) -> NDArray[Any]:
         """Bool H x W: the image's boxes, carried through its resize and crop."""
         if self._stored.boxes is None:
             raise InputError("The data has no boxes. They come from a CSV with the columns x0, y0, x1, y1.")
+        if not self.has_box(index):
+            raise InputError(f"{self.origin.path} gives no box for {self.source(index)}.")
         _, height, width = self.stored_shape(index)
         mask = np.zeros((height, width), bool)
         for box in self._stored.boxes(index):

@@ -47,9 +47,7 @@ def read_table(path: Path, channels: int | None) -> Stored:
     files = list(labels)
 
     def boxes(row: int) -> list[Box]:
-        if files[row] not in corners:
-            raise InputError(f"{path} gives no box for {files[row].name}.")
-        return [_box(cells, f"{path}, line {line}") for line, cells in corners[files[row]].items()]
+        return [_box(cells, f"{path}, line {line}") for line, cells in corners.get(files[row], {}).items()]
 
     return replace(stored_files(files, given or None, channels), boxes=boxes if corners else None)
 

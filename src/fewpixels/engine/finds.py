@@ -39,6 +39,9 @@ class Finds:
 
     def offer(self, examples: Tensor, lead: Tensor, changed: Tensor) -> None:
         nearer = (changed <= self._judged_goal) & (lead > self.nearest_lead)
+        if not self._job.minimising:
+            # A clear find waits for the judge, or a later step's larger change would take its place.
+            nearer &= ~(self.waiting & (self.nearest_lead > self._job.margin))
         self.nearest = _where(nearer, examples, self.nearest)
         self.nearest_lead = torch.where(nearer, lead, self.nearest_lead)
         if self._job.minimising:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from fewpixels.core.batch import Batch
 from fewpixels.core.budget import Budget
-from fewpixels.core.judge import Judge
+from fewpixels.core.judge import ROUNDING_CAP, Judge
 from fewpixels.engine.ledger import Ledger
 from fewpixels.engine.tuning import Tuned
 
@@ -20,6 +20,10 @@ class Job:
     judge: Judge
     ledger: Ledger
     on_progress: Callable[[], None]
+
+    @property
+    def margin(self) -> float:
+        return self.tuned.error + ROUNDING_CAP
 
     @property
     def minimising(self) -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fewpixels.core.errors import BudgetError
 from fewpixels.core.findings import Code
-from fewpixels.core.judge import ROUNDING_CAP, own_and_others
+from fewpixels.core.judge import own_and_others
 from fewpixels.engine import randomness
 from fewpixels.engine.active import Active
 from fewpixels.engine.finds import Finds
@@ -21,6 +21,8 @@ State = TypeVar("State")
 # Reading a result makes the host wait for an accelerator, so there finds are judged every few steps.
 STEPS_PER_SYNC = {"cpu": 1}
 ACCELERATOR_STEPS_PER_SYNC = 8
+# Or sooner, after so many passes, beside which the wait is short.
+PASSES_PER_SYNC = 32
 
 
 class OutOfPassesError(Exception):
@@ -47,7 +49,7 @@ class Stepping:
         self._has_region = batch.region is not None
         self._steps_per_sync = STEPS_PER_SYNC.get(self.clean.device.type, ACCELERATOR_STEPS_PER_SYNC)
         self._finds = Finds(job, rows, self.k)
-        self.margin = job.tuned.error + ROUNDING_CAP
+        self.margin = job.margin
         """The lead on the search's copy from which the judge can be expected to agree."""
 
     @property
@@ -183,7 +185,8 @@ class Stepping:
         self._until_fooled = until_fooled
         for step in count():
             over = (self._limit < self._spent + cost) | (step == most)
-            if over.any() or (step and step % self._steps_per_sync == 0):
+            due = step % self._steps_per_sync == 0 or self._spent - self._booked >= PASSES_PER_SYNC
+            if over.any() or (step and due):
                 rows = self._rows
                 leaving = self._settle(over)
                 if state is not None and leaving.any():

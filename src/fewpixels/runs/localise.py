@@ -52,11 +52,15 @@ def localise(run: Run | str | Path, data: ImageData | None = None) -> list[Local
     if not run.was_made_from(data):
         raise InputError(f"These images or labels are not the ones that {run.path} was made from.")
 
+    def box_of(index: int) -> Tensor:
+        boxless = torch.zeros(run.manifest.data.shape[1:], dtype=torch.bool)
+        return torch.tensor(data.box_mask(index)) if data.has_box(index) else boxless
+
     settings = run.manifest.settings
     cells = list(product(enumerate(settings.attacks), enumerate(settings.budgets)))
     figures: defaultdict[tuple[str, Budget], list[Tensor]] = defaultdict(lambda: [torch.zeros(0, 4)])
     for shard in run.shards():
-        boxes = torch.stack([torch.tensor(data.box_mask(index)) for index in shard.indices.tolist()])
+        boxes = torch.stack([box_of(index) for index in shard.indices.tolist()])
         boxed = boxes.any((1, 2))[shard.example_row]
         for (which, name), (place, budget) in cells:
             counts = shard.example_values if budget.unit == "value" else shard.example_pixels

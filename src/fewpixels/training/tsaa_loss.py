@@ -21,6 +21,8 @@ from fewpixels.training.generator_task import GeneratorTask
 
 # The authors' weight of both penalties, on ImageNet.
 PAPER_WEIGHT = 1e-4
+# The rounding error's weight beside the mask's. At equal weights, a unit that is on settles at 0.75 for good.
+ROUNDING_SHARE = 0.25
 # Under a k, the count that the weight is steered to comes down from all units over this share of the steps.
 NARROWING = 0.5
 # In one step, the steered weight changes by this factor at most, and it stays within these bounds.
@@ -53,7 +55,7 @@ class Quantising(GeneratorTask):
         unfooled = _margin(logits, batch.labels) > 0
         # This has the gradient of the margin, with its floor at 0.
         attack = unfooled * (slope.float().nan_to_num(0, 0, 0) * changed).sum((1, 2, 3))
-        penalties = (mask + (rho - hard).square()).sum((1, 2, 3))
+        penalties = (mask + ROUNDING_SHARE * (rho - hard).square()).sum((1, 2, 3))
         loss: Tensor = (self.attack_weight * attack + self.weight.clone() * penalties).mean()
         if self.steered and budget.k is not None:
             units = rho[0].numel()

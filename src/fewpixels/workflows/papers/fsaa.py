@@ -30,6 +30,7 @@ from fewpixels.workflows.papers.fsaa_tables import CHIP_COUNTS, results
 from fewpixels.workflows.papers.plan import (
     TRAINING_PASSES,
     Bench,
+    Common,
     Job,
     Network,
     Plan,
@@ -51,6 +52,7 @@ def plan_fsaa(
     scale: str | None = None,
     seed: int = 0,
     device: str | torch.device = "auto",
+    progress: bool = True,
 ) -> Plan:
     """Plan the FSAA paper's study on MSTAR. `run` the plan, and again to resume it.
 
@@ -61,8 +63,9 @@ def plan_fsaa(
     """
     chosen, seed = chosen_protocol(protocol, names.PROTOCOLS), whole_number("seed", seed, 0)
     folder, where = Folder(Path(out).expanduser()), usable_device(device)
+    common = Common(seed=seed, device=where, progress=progress)
     train, test = _split(as_paths(data), chosen.side, scale)
-    study = _Study(folder, chosen, train, test, seed, where)
+    study = _Study(folder, chosen, train, test, common)
     settings = {
         "paper": "fsaa",
         "protocol": asdict(chosen),
@@ -73,7 +76,7 @@ def plan_fsaa(
     # Times come last and together, so that they can be taken alone on an idle machine.
     jobs.sort(key=lambda job: job.name.startswith("time/"))
     counting = Job(CHIP_COUNTS, folder.measure_path(CHIP_COUNTS), {}, study.count_chips)
-    return Plan(folder, settings, [counting, *jobs], partial(results, folder, chosen), where)
+    return Plan(folder, settings, [counting, *jobs], partial(results, folder, chosen), where, progress)
 
 
 def _split(paths: list[Path], side: int, scale: str | None) -> tuple[ImageData, ImageData]:
@@ -100,8 +103,7 @@ class _Study:
     protocol: FSAAProtocol
     train: ImageData
     test: ImageData
-    seed: int
-    device: torch.device
+    common: Common
 
     def count_chips(self) -> None:
         counts = {
@@ -117,13 +119,13 @@ class _Study:
         @cache
         def model() -> Model:
             return train_classifier(
-                recipe.architecture, self.train, folder.model(name), seed=self.seed, device=self.device,
+                recipe.architecture, self.train, folder.model(name), **self.common,
                 **recipe.options,
             )  # fmt: skip
 
         classes = len(self.train.classes or range(10))
         network = Network(partial(build, recipe.architecture, shape, classes), shape)
-        bench = Bench(folder, network, model, lambda: self.test, len(self.test), self.seed, self.device)
+        bench = Bench(folder, network, model, lambda: self.test, len(self.test), self.common)
         cost = len(self.train) * recipe.options["epochs"] * TRAINING_PASSES
         yield Job(f"{name}/train/classifier", folder.model(name), {network: cost}, model)
 
@@ -150,14 +152,17 @@ class _Study:
         budget, options = names.VARIANTS[variant]
         return train_generator(
             model(), self.train, budget, out=out, architecture=self.protocol.generator, epochs=epochs,
-            seed=self.seed, device=self.device, **options,
+            **self.common, **options,
         )  # fmt: skip
 
     def _time(self, job: str, trained: Callable[[], Trained]) -> None:
         """The generator alone, as in the paper, on the batch of chips that the baselines are timed on."""
         if self.folder.measure(job) is None:
-            sample, generator = Selection(self.test, self.protocol.timed_images, self.seed), trained()
-            images, times = sample.read(sample.indices.tolist())[0].to(self.device), []
+            sample, generator = (
+                Selection(self.test, self.protocol.timed_images, self.common["seed"]),
+                trained(),
+            )
+            images, times = sample.read(sample.indices.tolist())[0].to(self.common["device"]), []
             for _ in range(TIMED_CALLS):
                 began = time.perf_counter()
                 generator.perturb(images).cpu()

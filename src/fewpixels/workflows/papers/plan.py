@@ -2,13 +2,13 @@
 
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypedDict, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -34,6 +34,14 @@ Protocol = TypeVar("Protocol")
 
 # What one image costs besides its search, and in a step of training.
 JUDGE_PASSES, TRAINING_PASSES = 4, 3
+
+
+class Common(TypedDict):
+    """What every training and every run of a study is given."""
+
+    seed: int
+    device: torch.device
+    progress: bool
 
 
 class Network(NamedTuple):
@@ -79,6 +87,7 @@ class Plan:
     jobs: list[Job]
     results: Callable[[], Results]
     device: torch.device
+    progress: bool
 
     def only(self, *patterns: str) -> Self:
         """The jobs whose names match one of these, in which * stands for anything."""
@@ -96,26 +105,22 @@ class Plan:
         seconds = {job.name: sum(timed(each) * passes for each, passes in job.passes.items()) for job in left}
         return Estimate(seconds, len(self.jobs) - len(left), self.device)
 
-    def run(self, progress: bool = True) -> Path:
+    def run(self) -> Path:
         """Do the jobs, and write the tables and pictures of all that the folder holds. Returns the page."""
         self.folder.claim(self.settings)
-        bars = Bars(progress)
-        if progress:
+        bars = Bars(self.progress)
+        if self.progress:
             bars.say(self.estimate().text())
-        with self._writing_results():
+        try:
             for number, job in enumerate(self.jobs, 1):
                 bars.say(f"Job {number} of {len(self.jobs)}: {job.name}")
                 job.do()
-        return self.folder.write(self.results())
-
-    @contextmanager
-    def _writing_results(self) -> Iterator[None]:
-        """A long study that is stopped still shows what it has."""
-        try:
-            yield
-        except KeyboardInterrupt:
-            self.folder.write(self.results())
+        except BaseException:
+            # A long study that fails or is stopped still shows what it has. Its own error matters more.
+            with suppress(InputError, OSError):
+                self.folder.write(self.results())
             raise
+        return self.folder.write(self.results())
 
 
 @dataclass(frozen=True)
@@ -127,8 +132,7 @@ class Bench:
     model: Callable[[], Model]
     data: Callable[[], ImageData]
     available: int
-    seed: int
-    device: torch.device
+    common: Common
 
     def attack(
         self,
@@ -145,8 +149,8 @@ class Bench:
         def do() -> None:
             run = evaluate(
                 self.model(), self.data(), budgets, self.folder.run_path(name),
-                method=method if isinstance(method, Attack) else method(), passes=passes, seed=self.seed,
-                targets=targets, limit=images, device=self.device,
+                method=method if isinstance(method, Attack) else method(), passes=passes,
+                targets=targets, limit=images, **self.common,
             )  # fmt: skip
             then(run)
 

@@ -16,7 +16,7 @@ from fewpixels.core.images import LEVELS
 from fewpixels.data import cifar
 from fewpixels.data.dataset import ImageData
 from fewpixels.data.loading import load_data
-from fewpixels.data.selection import sample_across_classes
+from fewpixels.data.selection import Selection, sample_across_classes
 from fewpixels.engine.engine import prepared, usable_device
 from fewpixels.engine.outputs import Model
 from fewpixels.models.architectures import build
@@ -31,6 +31,7 @@ from fewpixels.workflows.papers.folder import Folder, fingerprint
 from fewpixels.workflows.papers.plan import (
     TRAINING_PASSES,
     Bench,
+    Common,
     Job,
     Network,
     Plan,
@@ -59,6 +60,7 @@ def plan_saif(
     cifar_model: Model | None = None,
     seed: int = 0,
     device: str | torch.device = "auto",
+    progress: bool = True,
 ) -> Plan:
     """Plan the SAIF paper's study on CIFAR-10, ImageNet or both. `run` the plan, and again to resume it.
 
@@ -69,6 +71,7 @@ def plan_saif(
     """
     chosen, seed = chosen_protocol(protocol, names.PROTOCOLS), whole_number("seed", seed, 0)
     folder, where = Folder(Path(out).expanduser()), usable_device(device)
+    common = Common(seed=seed, device=where, progress=progress)
     paths = as_paths(data)
     kinds = {_is_cifar(path): path for path in paths}
     if len(kinds) < len(paths):
@@ -80,12 +83,17 @@ def plan_saif(
     settings: dict[str, Any] = {"paper": "saif", "protocol": asdict(chosen), "seed": seed}
     jobs: list[Job] = []
     if True in kinds:
-        jobs += _cifar_jobs(kinds[True], cifar_model, chosen, folder, seed, where, settings)
+        jobs += _cifar_jobs(kinds[True], cifar_model, chosen, folder, common, settings)
     if False in kinds:
-        benches = {name: _imagenet_bench(name, kinds[False], folder, seed, where) for name in IMAGENET_MODELS}
+        benches = {name: _imagenet_bench(name, kinds[False], folder, common) for name in IMAGENET_MODELS}
         settings["ImageNet data"] = fingerprint(benches[RESNET].data())
+        # A bad box should stop the study now, not after hours.
+        photos = benches[RESNET].data()
+        for index in Selection(photos, chosen.imagenet.images, seed).indices.tolist():
+            if photos.has_box(index):
+                photos.box_mask(index)
         jobs += _imagenet_jobs(benches, chosen)
-    return Plan(folder, settings, jobs, partial(results, folder, chosen), where)
+    return Plan(folder, settings, jobs, partial(results, folder, chosen), where, progress)
 
 
 def _is_cifar(path: Path) -> bool:
@@ -101,8 +109,7 @@ def _cifar_jobs(
     given: Model | None,
     protocol: SAIFProtocol,
     folder: Folder,
-    seed: int,
-    device: torch.device,
+    common: Common,
     settings: dict[str, Any],
 ) -> Iterator[Job]:
     """Also adds what they depend on to `settings`."""
@@ -115,14 +122,14 @@ def _cifar_jobs(
         if given is not None:
             return given
         out, epochs = folder.model(CIFAR), protocol.classifier_epochs
-        return train_classifier(protocol.classifier, train, out, epochs=epochs, seed=seed, device=device)
+        return train_classifier(protocol.classifier, train, out, epochs=epochs, **common)
 
     shape = tuple(test[0][0].shape)
     network = Network(
         model if given is not None else partial(build, protocol.classifier, shape, CIFAR_CLASSES), shape
     )
     if given is not None:
-        with prepared(given, test[0][0][None], seed, device) as engine:
+        with prepared(given, test[0][0][None], common["seed"], common["device"]) as engine:
             settings["CIFAR-10 model"] = hash_of(engine.weights)
     elif train is None:
         raise InputError(f"{path} has no training batches to train a classifier on. Give a --model.")
@@ -131,7 +138,7 @@ def _cifar_jobs(
         cost = len(train) * protocol.classifier_epochs * TRAINING_PASSES
         yield Job(f"{CIFAR}/train/classifier", folder.model(CIFAR), {network: cost}, model)
 
-    bench, scale = Bench(folder, network, model, lambda: test, len(test), seed, device), protocol.cifar
+    bench, scale = Bench(folder, network, model, lambda: test, len(test), common), protocol.cifar
     for eps in scale.epsilons:
         yield from _rows(CIFAR, bench, scale, eps)
     yield from _target_classes(CIFAR, bench, scale)
@@ -144,28 +151,27 @@ def _cifar_jobs(
         )
         if train is not None:
             out, seen = folder.model(f"{CIFAR}-tsaa-he-{eps}"), len(train) * protocol.generator_epochs
-            trained = cache(partial(_tsaa, model, train, eps, out, protocol, seed, device))
+            trained = cache(partial(_tsaa, model, train, eps, out, protocol, common))
             costs = {network: 2 * seen, generator: TRAINING_PASSES * seen}
             yield Job(f"{CIFAR}/train/eps-{eps}/tsaa-he", out, costs, trained)
             yield _row(CIFAR, bench, scale, UNTARGETED, eps, "tsaa-he", trained)
 
 
 def _tsaa(
-    model: Callable[[], Model], train: ImageData, eps: int, out: Path, protocol: SAIFProtocol, seed: int,
-    device: torch.device,
+    model: Callable[[], Model], train: ImageData, eps: int, out: Path, protocol: SAIFProtocol, common: Common,
 ) -> Attack:  # fmt: skip
     """One generator for each eps, as in the paper. It is trained for the largest k, and cut to the others."""
     return train_generator(
         model(), train, _budget(paper.ks(CIFAR, UNTARGETED, eps)[-1], eps), out=out, method="tsaa-he",
-        architecture=protocol.generator, epochs=protocol.generator_epochs, seed=seed, device=device,
+        architecture=protocol.generator, epochs=protocol.generator_epochs, **common,
     )  # fmt: skip
 
 
-def _imagenet_bench(name: str, path: Path, folder: Folder, seed: int, device: torch.device) -> Bench:
+def _imagenet_bench(name: str, path: Path, folder: Folder, common: Common) -> Bench:
     model = load_model(IMAGENET_MODELS[name])
     data = load_data(path, model)
     network = Network(lambda: model, tuple(data[0][0].shape))
-    return Bench(folder, network, lambda: model, lambda: data, len(data), seed, device)
+    return Bench(folder, network, lambda: model, lambda: data, len(data), common)
 
 
 def _imagenet_jobs(benches: dict[str, Bench], protocol: SAIFProtocol) -> Iterator[Job]:
@@ -236,7 +242,9 @@ def _target_classes(name: str, bench: Bench, scale: Scale) -> Iterator[Job]:
     rows = animals.nonzero().squeeze(1)
     if len(rows):
         count = min(TARGET_IMAGES, scale.images, len(rows))
-        few = data.select(rows[sample_across_classes(data.labels[rows], count, bench.seed)].tolist())
+        few = data.select(
+            rows[sample_across_classes(data.labels[rows], count, bench.common["seed"])].tolist()
+        )
         # The path would lead `verify` to the whole data set.
         few.origin = replace(few.origin, path=None)
         small, budgets = replace(bench, data=lambda: few, available=count), [_budget(TARGET_K[name], 255)]

@@ -60,13 +60,13 @@ def _success(
             used += [(bench, method, run)] if run else []
             for k, theirs in zip(paper.ks(bench, goal, eps), published.get(method, [None] * 5), strict=True):
                 row, column = _row_at(run, k), f"k = {k}"
-                cells.append(Cell(block, method, column, _rate(row), theirs, ".0f"))
+                cells.append(Cell(block, method, column, _rate(row), theirs))
                 if method == "saif":
                     raw = row.relaxed if row else None
                     rate, median = (
                         (Figure.percent(raw.success), Figure(raw.median_changed)) if raw else (None, None)
                     )
-                    cells.append(Cell(block, RAW, column, rate, theirs, ".0f"))
+                    cells.append(Cell(block, RAW, column, rate, theirs))
                     cells.append(Cell(block, REALLY_CHANGED, column, median, form=".0f"))
     notes = [_RELAXED, *_set_up(used)]
     if CIFAR in benches:
@@ -92,11 +92,11 @@ def _set_up(used: list[tuple[str, str, Run]]) -> list[str]:
 
 
 def _localisation(folder: Folder) -> Comparison:
-    cells, used = [], dict[str, Run]()
+    cells, used = [], list[tuple[str, Run]]()
     for k, ((method, goal), theirs) in product(paper.LOCALISATION_KS, paper.LOCALISATION.items()):
         job, place = names.localisation_job(goal, k, method), (f"k = {k}", f"{method}, {goal}")
         found = folder.measure(job)
-        used |= folder.runs({method: job})
+        used += folder.runs({method: job}).items()
         score = found and Figure(found["score"], found["score_interval"], found["images"])
         cells.append(Cell(*place, "Score", score, theirs, ".4f"))
         for column, key, form in (
@@ -110,7 +110,7 @@ def _localisation(folder: Folder) -> Comparison:
         "ResNet-50 with eps 1. Means over the fooled images that have a box, counting pixels. The paper's "
         "caption has k = 200 and its text k = 2000, so its figures stand beside both."
     )
-    return Comparison("table-3", "Table 3: localisation", cells, [note, *findings_note(used.items())])
+    return Comparison("table-3", "Table 3: localisation", cells, [note, *findings_note(used)])
 
 
 def _time(folder: Folder) -> Comparison:
@@ -121,7 +121,7 @@ def _time(folder: Folder) -> Comparison:
         cells += [
             Cell("Method", method, "Seconds", Figure(row.seconds) if row else None, theirs, ".2f"),
             Cell("Method", method, "Passes spent", passes, form=".0f"),
-            Cell("Method", method, "Success, %", _rate(row), form=".0f"),
+            Cell("Method", method, "Success, %", _rate(row)),
         ]
     notes = [
         f"Untargeted, at {names.TIMED_BUDGET}. Each image stops at its first success, and the judge "
@@ -138,7 +138,7 @@ def _dense(folder: Folder) -> Comparison:
         row, place = _row_at(run, None), ("Inception-v3", f"{goal}, eps {eps}/255")
         used += [(INCEPTION, "frank-wolfe", run)] if run else []
         share = Figure(row.changes.sparsity, images=row.success.count) if row else None
-        cells.append(Cell(*place, "Success, %", _rate(row), paper.DENSE_SUCCESS, ".0f"))
+        cells.append(Cell(*place, "Success, %", _rate(row), paper.DENSE_SUCCESS))
         cells.append(Cell(*place, "Share of values changed", share, paper.DENSE_SHARE, ".3f"))
     note = "These rows also stand in for the remark that AutoAttack changes about 98% of the values."
     notes = [note, *_set_up(used)]
@@ -156,7 +156,7 @@ def _loss(folder: Folder) -> Comparison:
             run = folder.run(names.row_job(INCEPTION, TARGETED, eps, method))
             used += [(INCEPTION, method, run)] if run else []
             row = f"eps {eps}/255, k = {k}"
-            cells.append(Cell("Inception-v3", row, column, _rate(_row_at(run, k)), figure, ".0f"))
+            cells.append(Cell("Inception-v3", row, column, _rate(_row_at(run, k)), figure))
     note = "Cross-entropy is from Table 1, where an example found at a smaller k counts too."
     notes = [note, *_set_up(used)]
     return Comparison(
