@@ -10,12 +10,9 @@ from types import SimpleNamespace
 
 import common
 import torch
-from peers import PEER_BATCH, Counted
+from peers import PEER_BATCH, Counted, judged
 
 import fewpixels as fp
-from fewpixels.core.batch import Batch
-from fewpixels.core.images import from_levels, to_levels
-from fewpixels.core.judge import Judge
 from fewpixels.metrics.rates import Rate
 
 
@@ -58,9 +55,7 @@ PAIRS = {
 
 
 def show(name, library, budget, model, images, labels, examples, passes, seconds) -> None:
-    examples = from_levels(to_levels(examples.detach().clamp(0, 1)))
-    with torch.no_grad():
-        success, _ = Judge(model).decide(Batch(images, labels), examples, fp.Budget())
+    examples, success = judged(model, images, labels, examples)
     changed = budget.count(images, examples)
     success &= changed <= (budget.k or torch.inf)
     norms = (examples - images).flatten(1).norm(dim=1)

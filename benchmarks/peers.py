@@ -85,6 +85,13 @@ class Counted(torch.nn.Module):
         self.passes += len(rows)
 
 
+def judged(model, images, labels, examples) -> tuple[torch.Tensor, torch.Tensor]:
+    """The examples rounded to 8 bits, and which of them fool the model."""
+    examples = from_levels(to_levels(examples.detach().to(images.device).clamp(0, 1)))
+    with torch.no_grad():
+        return examples, Judge(model).decide(Batch(images, labels), examples, BUDGET)[0]
+
+
 def measure(attack, limit, model, images, labels, ks) -> dict:
     counted, began = Counted(model), time.perf_counter()
     if isinstance(attack, str):
@@ -95,9 +102,7 @@ def measure(attack, limit, model, images, labels, ks) -> dict:
         examples = torch.cat([attack(counted, *batch, limit).detach().cpu() for batch in batches])
         passes = counted.passes
     seconds = time.perf_counter() - began
-    examples = from_levels(to_levels(examples.to(images.device).clamp(0, 1)))
-    with torch.no_grad():
-        success, _ = Judge(model).decide(Batch(images, labels), examples, BUDGET)
+    examples, success = judged(model, images, labels, examples)
     changed = BUDGET.count(images, examples)[success]
     rates = [100 * int((changed <= k).sum()) / len(images) for k in ks]
     return {"limit": limit, "passes": passes / len(images), "seconds": seconds, "success": rates}

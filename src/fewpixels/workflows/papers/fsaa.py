@@ -150,8 +150,10 @@ class _Study:
 
     def _trained(self, model: Callable[[], Model], variant: str, epochs: int, out: Path) -> Trained:
         budget, options = names.VARIANTS[variant]
+        # As `train generator` would read them, so that either command finds the other's work done.
+        chips = self.train.with_preprocessing(model().preprocessing)
         return train_generator(
-            model(), self.train, budget, out=out, architecture=self.protocol.generator, epochs=epochs,
+            model(), chips, budget, out=out, architecture=self.protocol.generator, epochs=epochs,
             **self.common, **options,
         )  # fmt: skip
 
