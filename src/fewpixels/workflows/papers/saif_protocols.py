@@ -69,7 +69,7 @@ PROTOCOLS = {
         SAIFProtocol(
             "medium",
             Scale(200, _passes(300, 600)),
-            Scale(16, _passes(100, 240, saif=120, pgd0=60), baseline_epsilons=(255, 10)),
+            Scale(16, _passes(100, 240, saif=120, pgd0=60), baseline_epsilons=(255,)),
             timed_images=4,
             classifier="chip",
             classifier_epochs=30,
