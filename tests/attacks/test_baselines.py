@@ -307,6 +307,7 @@ def test_a_reconstruction_is_labelled_wherever_it_is_shown(tmp_path):
     assert [row.get("reconstruction") for row in run.summary["results"]] == [True, None, None]
     page = fp.write_report(run).read_text()
     assert page.count("laa (reconstruction)") >= 3 and "laa<" not in page and "pgd0 (" not in page
+    assert "Baselines are for comparison" in page
     fp.export(run, tmp_path / "out")
     assert "laa (reconstruction)" in (tmp_path / "out/index.csv").read_text()
 

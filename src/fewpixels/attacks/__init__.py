@@ -86,6 +86,9 @@ METHODS = {
     "local-search": Method(LocalSearch, "Random search, mostly near the changes that work", "no"),
     "exhaustive": Method(Exhaustive, "Every change of one unit to a corner of the box", "no"),
     "frank-wolfe": Method(FrankWolfe, "SAIF with no mask; changes every pixel", "yes", sparse=False),
+}
+# What the SAIF and FSAA papers compare with.
+BASELINES = {
     "sparsefool": Method(SparseFool, "Crosses DeepFool's boundary with the steepest values", "yes"),
     "greedyfool": Method(GreedyFool, "Adds the steepest units, then drops the needless ones", "yes"),
     "pgd0": Method(PGD0, "Gradient steps, each projected on k units", "yes"),
@@ -110,6 +113,7 @@ METHODS = {
         TRPG, "Reconstruction: Adam on the Gabor region", "yes", sparse=False, reconstruction=True
     ),
 }
+METHODS |= BASELINES
 
 
 def names() -> list[str]:

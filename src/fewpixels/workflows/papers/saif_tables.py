@@ -69,6 +69,7 @@ def _success(
                     cells.append(Cell(block, RAW, column, rate, theirs))
                     cells.append(Cell(block, REALLY_CHANGED, column, median, form=".0f"))
     notes = [_RELAXED, *_set_up(used)]
+    notes.append("A baseline that has fewer passes than its authors gave it is weaker than theirs.")
     if CIFAR in benches:
         notes.append("The published figures are of VGG-16, on 10,000 images.")
     else:
