@@ -18,7 +18,7 @@ from fewpixels.workflows.papers.fsaa_protocols import FSAAProtocol, attack_job, 
 CHIP_COUNTS = "chips"
 METHODS = (*paper.BASELINES, "fsaa")
 ABLATIONS = {"no-amplitude": "no amplitude loss", "no-sparsity": "no sparsity loss", "fsaa": "fsaa"}
-_OVER_FOOLED = "Means over the fooled chips; the paper's are over all."
+_OVER_FOOLED = "Means over the fooled chips."
 
 Reading = Callable[[str, str], Figure | None]
 """From the names of a classifier and a method."""
