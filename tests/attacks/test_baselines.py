@@ -336,3 +336,11 @@ def test_a_dense_method_that_fails_is_not_replaced_by_a_loud_change():
         not result.success
         and fp.attack(plane(gaussian(clean), clean, 20.0), clean, [0], fp.Budget(99), "trpg").success
     )
+
+
+def test_sparsefool_lengthens_its_stride_when_the_passes_run_short():
+    clean = torch.full((1, 1, 32, 32), 0.5001)
+    weights = 1 + 0.1 * gaussian(clean)
+    # Each value saturates at once, so every plane promises twenty times what it gives.
+    model = toys.binary(lambda x: (weights * (40 * (x - clean)).tanh()).sum((1, 2, 3)), 400)
+    assert fp.attack(model, clean, [0], fp.Budget(), "sparsefool", passes=40).success

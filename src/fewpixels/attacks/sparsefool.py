@@ -21,6 +21,8 @@ MOST_ROUNDS = 50
 # Under a short limit, rivals are dropped to leave about so many steps, and DeepFool is cut short to
 # leave so many planes.
 LEAST_STEPS, LEAST_PLANES = 30, 8
+# Over the second half of the passes lambda doubles so many times, or a hard image would never get across.
+DOUBLINGS = 6
 
 
 @dataclass
@@ -68,7 +70,8 @@ class SparseFool:
             it.r, it.rounds = it.r - stride.view(-1, 1, 1) * free[which], it.rounds + 1
 
             solve = crossed | (it.rounds >= most_rounds)
-            beyond = self.lam * ((it.base + it.r).clamp(0, 1) - it.base)
+            lam = self.lam * 2 ** (DOUBLINGS * (2 * search.progress - 1).clamp(min=0))
+            beyond = lam.view(-1, 1, 1) * ((it.base + it.r).clamp(0, 1) - it.base)
             solved = _across_plane(search, it.base, -slopes[which], beyond)
             it.base = torch.where(solve.view(-1, 1, 1), solved, it.base)
             it.r, it.rounds = it.r * ~solve.view(-1, 1, 1), it.rounds * ~solve

@@ -34,6 +34,8 @@ Protocol = TypeVar("Protocol")
 
 # What one image costs besides its search, and in a step of training.
 JUDGE_PASSES, TRAINING_PASSES = 4, 3
+# On a smaller sample, accuracy near chance may be bad luck, so it does not stop the study.
+FEW_IMAGES = 10
 
 
 class Common(TypedDict):
@@ -146,16 +148,18 @@ class Bench:
     ) -> Job:
         """`method` may be a function that gives a trained generator."""
 
+        count = min(images or self.available, self.available)
+
         def do() -> None:
             run = evaluate(
                 self.model(), self.data(), budgets, self.folder.run_path(name),
                 method=method if isinstance(method, Attack) else method(), passes=passes,
-                targets=targets, limit=images, **self.common,
+                targets=targets, limit=images, allow_low_accuracy=count < FEW_IMAGES, **self.common,
             )  # fmt: skip
             then(run)
 
         searches = 1 if minimises(method) and passes >= LEAST_SHARED_PASSES else len(budgets)
-        cost = min(images or self.available, self.available) * searches * (passes + JUDGE_PASSES)
+        cost = count * searches * (passes + JUDGE_PASSES)
         return Job(name, self.folder.summary_path(name), {self.network: cost}, do)
 
 
