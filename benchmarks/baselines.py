@@ -1,7 +1,8 @@
 """Our baselines beside the same methods in the installed peers, on the same images and under our judge.
 
-Each pair is untargeted, with eps 1, and ours gets the passes that the peer spends on an image that it never
-fools. Times are taken as in peers.py.
+Each pair is untargeted, with eps 1, and ours gets about the passes that the peer spends on an image that it
+never fools; SparseFool has no such limit, and gets our default.
+Times are taken as in peers.py.
 """
 
 import sys

@@ -39,4 +39,6 @@ def test_one_short_search_gives_a_strong_curve_on_cifar():
     model, data = common.load("resnet20", toys.SHARED)
     images, labels = common.first_correct(model, data, 40)
     result = fp.attack(model, images, labels, fp.Budget(20, unit="value"), "vertex", passes=90, minimize=True)
-    assert result.success.all() and not result.warnings and (result.changed <= 5).float().mean() >= 0.6
+    assert result.success.all() and (result.changed <= 5).float().mean() >= 0.6
+    # More passes would lower the counts further, and it says so.
+    assert toys.codes(result) == {"still-rising"}
