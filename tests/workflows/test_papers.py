@@ -17,7 +17,7 @@ from fewpixels.models.model import Model, ModelSource, Network
 from fewpixels.workflows.papers import fsaa_protocols, saif, saif_protocols
 from fewpixels.workflows.papers.fsaa_protocols import FSAAProtocol, Recipe
 from fewpixels.workflows.papers.saif_protocols import Scale
-from tests import toys
+from tests import radar, toys
 
 TOY_FSAA = FSAAProtocol(
     "toy",
@@ -191,3 +191,16 @@ def test_saif_tables_on_cifar_and_imagenet(tmp_path, monkeypatch):
         other.only("*/jsma").run()
     with pytest.raises(fp.InputError, match="Give a --model"):
         fp.plan_saif(data[1] / "test_batch.bin", out)
+
+
+def test_raw_chips_are_split_by_their_depression(tmp_path):
+    vehicles = [("t72_tank", "132", 17)] * 3 + [("t72_tank", "132", 15), ("bmp2_tank", "9563", 17)]
+    for number, (target, serial, depression) in enumerate([*vehicles, ("t72_tank", "132", 30)]):
+        radar.write_chip(
+            tmp_path / f"raw/HB{number}.000", target=target, serial=serial, depression=depression
+        )
+    fp.plan_fsaa(tmp_path / "raw", tmp_path / "out", protocol=TOY_FSAA, scale="db").only("chips").run()
+    counts = cells(tmp_path / "out", 2)
+    assert [
+        counts["Class", name, split]["ours"] for name in ("T72", "BMP2") for split in ("Training", "Test")
+    ] == [*"3110"]
