@@ -15,6 +15,7 @@ from fewpixels.attacks.moves import AT_ONCE, count_moves, numbered, shuffled
 from fewpixels.core.errors import whole_number
 from fewpixels.core.findings import Code
 from fewpixels.core.judge import lead
+from fewpixels.engine.active import by_example
 from fewpixels.engine.search import Search
 
 RIVALS = 9
@@ -96,4 +97,4 @@ class CornerSearch:
         ranks = (length.unsqueeze(2) * (1 - (1 - search.random(len(numbers), count)).sqrt())).long()
         moves = it.moves[:, numbers % it.moves.shape[1]].gather(2, ranks)
         values, units = numbered(search, it.order, it.movable, moves.flatten(1))
-        search.propose_many(values.unflatten(2, moves.shape[1:]).transpose(1, 2), units.view_as(moves))
+        search.propose_many(by_example(values, len(numbers)), units.view_as(moves))

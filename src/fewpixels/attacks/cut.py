@@ -40,7 +40,7 @@ class Cut:
     """The changes are many and faint, so a few of them are pushed to the ends of their range."""
 
     def run(self, search: Search) -> None:
-        changed = _sizes(search).count_nonzero(1)
+        changed = draft_sizes(search).count_nonzero(1)
         count, over = changed.clamp(max=search.k), changed > search.k
         # An image that the method left as it was has nothing to cut.
         search.spend_at_most(search.left * (changed > 0))
@@ -70,7 +70,7 @@ class Cut:
 
     def _ranked(self, search: Search) -> Tensor:
         """Under an eps most changes are equally large, so a gradient half way along them breaks the ties."""
-        sizes = _sizes(search)
+        sizes = draft_sizes(search)
         cuts = search.minimising or search.k < sizes.shape[1]
         if self.dense or not cuts or search.budget.eps == 1 or search.passes_left < 3:
             return sizes.argsort(dim=1, descending=True, stable=True)[:, : search.k]
@@ -80,5 +80,5 @@ class Cut:
         return by_worth.gather(1, levels.argsort(dim=1, descending=True, stable=True)[:, : search.k])
 
 
-def _sizes(search: Search) -> Tensor:
+def draft_sizes(search: Search) -> Tensor:
     return (search.draft - search.clean).abs().sum(1)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fewpixels.attacks.moves import AT_ONCE
+from fewpixels.engine.active import by_example
 from fewpixels.engine.search import Search
 
 # A mutant is a base member plus a share of the difference of two more.
@@ -82,8 +83,7 @@ def _edits(search: Search, genes: Tensor) -> tuple[Tensor, Tensor]:
     if search.budget.unit == "value":
         units = units + _whole(genes[..., CHANNEL], channels) * height * width
     lower, upper = (
-        search.at(end, units.flatten(1)).unflatten(2, units.shape[1:]).transpose(1, 2)
-        for end in (search.lower, search.upper)
+        by_example(search.at(end, units.flatten(1)), units.shape[1]) for end in (search.lower, search.upper)
     )
     return lower.lerp(upper, genes[..., COLOURS:].transpose(2, 3).to(lower.dtype)), units
 

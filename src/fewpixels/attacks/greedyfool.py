@@ -10,6 +10,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from fewpixels.attacks.cut import draft_sizes
 from fewpixels.attacks.drafts import best_units, cut_after, pace
 from fewpixels.attacks.moves import leading
 from fewpixels.core.errors import whole_number
@@ -54,7 +55,7 @@ class GreedyFool:
         cut_after(search, _grow, *[self._prune] * (self.amplitudes > 0))
 
     def _prune(self, search: Search) -> None:
-        sizes = (search.draft - search.clean).abs().sum(1)
+        sizes = draft_sizes(search)
         count = sizes.count_nonzero(1)
         left = search.spend_at_most(search.left * (count > 1)).to(count.device).clamp(min=1)
         order = sizes.masked_fill(sizes == 0, torch.inf).argsort(dim=1, stable=True)[:, : int(count.max())]

@@ -46,7 +46,7 @@ class JSMA:
         cut_after(search, self._add_pairs)
 
     def _add_pairs(self, search: Search) -> None:
-        aim = search.classes if search.targeted else search.runners_up(1)[:, 0]
+        aim = search.aim()
         it = _Iterate(search.clean, torch.zeros_like(search.clean[:, 0], dtype=torch.bool), aim)
         for _ in search.steps(it, cost=4, until_fooled=True):
             moved = (search.clean + self.theta * search.budget.eps).clamp(search.lower, search.upper)

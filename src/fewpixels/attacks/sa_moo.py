@@ -12,6 +12,7 @@ from torch import Tensor
 from fewpixels.attacks.moves import shuffled
 from fewpixels.attacks.sparse_rs import swapped_share
 from fewpixels.core.errors import InputError, positive_share, whole_number
+from fewpixels.engine.active import by_example
 from fewpixels.engine.search import Search
 
 CHILDREN = 2
@@ -68,7 +69,7 @@ class SAMOO:
             values[:, 0] = torch.where(parent.unsqueeze(2), it.values, values[:, 0])
             trials = search.propose_many(values, units, "ce" if search.targeted else "cw", offer=ripe)
 
-            clean = _by_child(search.at(search.clean, units.flatten(1)), count)
+            clean = by_example(search.at(search.clean, units.flatten(1)), count)
             sizes = (values - clean).square().sum((2, 3)).where(trials.clear, torch.inf)
             for child in range(count):
                 loss, size = trials.loss[:, child], sizes[:, child].float()
@@ -87,8 +88,4 @@ class SAMOO:
         draws = search.random(channels, count * k)
         new = torch.where(draws < self.idle, clean, torch.where(draws < (1 + self.idle) / 2, lower, upper))
         units = torch.where(fresh, drawn.view_as(fresh), it.units.unsqueeze(1))
-        return units, torch.where(fresh.unsqueeze(2), _by_child(new, count), it.values.unsqueeze(1))
-
-
-def _by_child(values: Tensor, count: int) -> Tensor:
-    return torch.unflatten(values, 2, (count, -1)).transpose(1, 2)
+        return units, torch.where(fresh.unsqueeze(2), by_example(new, count), it.values.unsqueeze(1))

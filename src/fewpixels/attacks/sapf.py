@@ -53,7 +53,7 @@ class SAPF:
         whole_number("groups", self.groups)
 
     def run(self, search: Search) -> None:
-        aim = search.classes if search.targeted else search.runners_up(1)[:, 0]
+        aim = search.aim()
         steps = search.most_passes // 2
         solves = min(MOST_SOLVES, max(1, steps // LEAST_STEPS))
         length = max(1, steps // solves)

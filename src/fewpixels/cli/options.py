@@ -63,6 +63,14 @@ def load_model(spec: str, weights: Path | None, mean: str | None, std: str | Non
     return fp.load_model(spec, weights=weights, mean=means, std=stds)
 
 
+def load_model_if_named(
+    spec: str | None, weights: Path | None, mean: str | None, std: str | None
+) -> "LoadedModel | None":
+    if spec is None and (weights or mean or std):
+        raise InputError("--weights, --mean and --std go with --model.")
+    return None if spec is None else load_model(spec, weights, mean, std)
+
+
 def load_data(
     path: Path, model: object, size: str | None, fit: str | None, channels: int | None, classes: str | None,
     scale: str | None, split: str | None, depression: str | None,

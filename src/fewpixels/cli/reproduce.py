@@ -8,7 +8,6 @@ import fewpixels as fp
 from fewpixels.cli import options
 from fewpixels.cli.options import option
 from fewpixels.cli.output import say, working
-from fewpixels.core.errors import InputError
 
 reproduce = typer.Typer(
     no_args_is_help=True,
@@ -51,9 +50,7 @@ def saif(
 ) -> None:
     """The SAIF paper's Tables 1 to 8, and its pictures."""
     with working():
-        if model is None and (weights or mean or std):
-            raise InputError("--weights, --mean and --std go with --model.")
-        classifier = None if model is None else options.load_model(model, weights, mean, std)
+        classifier = options.load_model_if_named(model, weights, mean, std)
         plan = fp.plan_saif(data, out, protocol=protocol, cifar_model=classifier, seed=seed, device=device)
     _carry_out(plan, only, estimate)
 

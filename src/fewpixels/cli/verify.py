@@ -6,7 +6,6 @@ from typer import Option
 import fewpixels as fp
 from fewpixels.cli import options
 from fewpixels.cli.output import CHECK_FAILED, say, working
-from fewpixels.core.errors import InputError
 
 MISMATCHES_SHOWN = 20
 
@@ -27,11 +26,7 @@ def verify(
 ) -> None:
     """Judge every stored example again. Exits 1 on a mismatch."""
     with working():
-        opened, classifier = fp.open_run(run), None
-        if model is not None:
-            classifier = options.load_model(model, weights, mean, std)
-        elif weights or mean or std:
-            raise InputError("--weights, --mean and --std go with --model.")
+        opened, classifier = fp.open_run(run), options.load_model_if_named(model, weights, mean, std)
         outcome = fp.verify(opened, classifier, trust=trust, device=device)
     for note in outcome.skipped:
         say(f"Note: {note}")

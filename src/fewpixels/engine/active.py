@@ -17,6 +17,11 @@ def at(images: Tensor, units: Tensor) -> Tensor:
     return images.gather(2, units.unsqueeze(1).expand(-1, images.shape[1], -1))
 
 
+def by_example(values: Tensor, count: int) -> Tensor:
+    """From the N x G x (count m) values of `count` examples in a row to N x count x G x m."""
+    return torch.unflatten(values, 2, (count, -1)).transpose(1, 2)
+
+
 def with_repeats_alike(values: Tensor, units: Tensor) -> Tensor:
     """The N x G x m values, where a unit that repeats has its first value each time."""
     if units.shape[1] == 1:

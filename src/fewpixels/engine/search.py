@@ -12,7 +12,7 @@ from fewpixels.core.errors import InputError
 from fewpixels.core.findings import Code
 from fewpixels.core.judge import lead
 from fewpixels.engine import randomness
-from fewpixels.engine.active import at, with_repeats_alike
+from fewpixels.engine.active import at, by_example, with_repeats_alike
 from fewpixels.engine.classifier import Objective
 from fewpixels.engine.finds import Finds
 from fewpixels.engine.job import Job
@@ -173,6 +173,10 @@ class Search(Stepping):
         self._active.note_logits(self._logits(self.clean))
         return self.rivals(most)
 
+    def aim(self) -> Tensor:
+        """For a method that needs a target: that, or else the clean image's runner-up, for one pass."""
+        return self.classes if self.targeted else self.runners_up(1)[:, 0]
+
     def propose_many(
         self, values: Tensor, units: Tensor, loss: Loss = "ce", *, offer: Tensor | None = None
     ) -> Trials:
@@ -186,7 +190,7 @@ class Search(Stepping):
         active, classifier = self._active, self._job.tuned.classifier
         active.over_budget |= width > self.k
         values = active.admit(values.transpose(1, 2).flatten(2), units.flatten(1))
-        values = values.unflatten(2, (population, width)).transpose(1, 2).flatten(0, 1)
+        values = by_example(values, population).flatten(0, 1)
         units = units.flatten(0, 1)
         values = with_repeats_alike(values, units)
 

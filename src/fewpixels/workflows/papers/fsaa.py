@@ -125,14 +125,14 @@ class _Study:
 
         classes = len(self.train.classes or range(10))
         network = Network(partial(build, recipe.architecture, shape, classes), shape)
-        bench = Bench(folder, network, model, lambda: self.test, len(self.test), self.common)
+        bench = Bench(folder, network, model, self.test, self.common)
         cost = len(self.train) * recipe.options["epochs"] * TRAINING_PASSES
         yield Job(f"{name}/train/classifier", folder.model(name), {network: cost}, model)
 
         seen = len(self.train) * recipe.generator_epochs
         costs = {
             network: seen * GENERATOR_PASSES,
-            _generator(protocol.generator, shape, classes): seen * TRAINING_PASSES,
+            generator_network(protocol.generator, shape, classes): seen * TRAINING_PASSES,
         }
         for variant in list(names.VARIANTS) if recipe.ablate else ["fsaa"]:
             out, timed = folder.model(f"{name}-{variant}"), names.time_job(name, variant)
@@ -170,6 +170,3 @@ class _Study:
                 generator.perturb(images).cpu()
                 times.append((time.perf_counter() - began) / len(images))
             self.folder.save_measure(job, {"seconds": statistics.median(times), "images": len(images)})
-
-
-_generator = cache(generator_network)

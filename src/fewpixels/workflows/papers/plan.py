@@ -127,13 +127,12 @@ class Plan:
 
 @dataclass(frozen=True)
 class Bench:
-    """One classifier and its test images. Both are made when a job first needs them."""
+    """Test images, and a classifier that is made when a job first needs it."""
 
     folder: Folder
     network: Network
     model: Callable[[], Model]
-    data: Callable[[], ImageData]
-    available: int
+    data: ImageData
     common: Common
 
     def attack(
@@ -148,11 +147,11 @@ class Bench:
     ) -> Job:
         """`method` may be a function that gives a trained generator."""
 
-        count = min(images or self.available, self.available)
+        count = min(images or len(self.data), len(self.data))
 
         def do() -> None:
             run = evaluate(
-                self.model(), self.data(), budgets, self.folder.run_path(name),
+                self.model(), self.data, budgets, self.folder.run_path(name),
                 method=method if isinstance(method, Attack) else method(), passes=passes,
                 targets=targets, limit=images, allow_low_accuracy=count < FEW_IMAGES, **self.common,
             )  # fmt: skip
@@ -163,6 +162,7 @@ class Bench:
         return Job(name, self.folder.summary_path(name), {self.network: cost}, do)
 
 
+@cache
 def generator_network(architecture: str, shape: tuple[int, ...], classes: int) -> Network:
     class Scores(nn.Module):
         def __init__(self) -> None:

@@ -86,9 +86,9 @@ def plan_saif(
         jobs += _cifar_jobs(kinds[True], cifar_model, chosen, folder, common, settings)
     if False in kinds:
         benches = {name: _imagenet_bench(name, kinds[False], folder, common) for name in IMAGENET_MODELS}
-        settings["ImageNet data"] = fingerprint(benches[RESNET].data())
+        settings["ImageNet data"] = fingerprint(benches[RESNET].data)
         # A bad box should stop the study now, not after hours.
-        photos = benches[RESNET].data()
+        photos = benches[RESNET].data
         for index in Selection(photos, chosen.imagenet.images, seed).indices.tolist():
             if photos.has_box(index):
                 photos.box_mask(index)
@@ -138,7 +138,7 @@ def _cifar_jobs(
         cost = len(train) * protocol.classifier_epochs * TRAINING_PASSES
         yield Job(f"{CIFAR}/train/classifier", folder.model(CIFAR), {network: cost}, model)
 
-    bench, scale = Bench(folder, network, model, lambda: test, len(test), common), protocol.cifar
+    bench, scale = Bench(folder, network, model, test, common), protocol.cifar
     for eps in scale.epsilons:
         yield from _rows(CIFAR, bench, scale, eps)
     yield from _target_classes(CIFAR, bench, scale)
@@ -171,7 +171,7 @@ def _imagenet_bench(name: str, path: Path, folder: Folder, common: Common) -> Be
     model = load_model(IMAGENET_MODELS[name])
     data = load_data(path, model)
     network = Network(lambda: model, tuple(data[0][0].shape))
-    return Bench(folder, network, lambda: model, lambda: data, len(data), common)
+    return Bench(folder, network, lambda: model, data, common)
 
 
 def _imagenet_jobs(benches: dict[str, Bench], protocol: SAIFProtocol) -> Iterator[Job]:
@@ -192,10 +192,10 @@ def _imagenet_jobs(benches: dict[str, Bench], protocol: SAIFProtocol) -> Iterato
                 )
 
     def score(job: str, run: Run) -> None:
-        resnet.folder.save_measure(job, localise(run, resnet.data())[0].to_dict())
+        resnet.folder.save_measure(job, localise(run, resnet.data)[0].to_dict())
 
     # Each k has a run of its own, or the examples of the smaller would stand for the larger.
-    for k in paper.LOCALISATION_KS if resnet.data().has_boxes else ():
+    for k in paper.LOCALISATION_KS if resnet.data.has_boxes else ():
         for method, goal in paper.LOCALISATION:
             if method != "tsaa-he":
                 job, passes = names.localisation_job(goal, k, method), scale.passes_of(method)
@@ -236,7 +236,7 @@ def _row(
 
 def _target_classes(name: str, bench: Bench, scale: Scale) -> Iterator[Job]:
     """The same few animals, sent towards a thing and towards another animal."""
-    data = bench.data()
+    data = bench.data
     assert data.labels is not None
     animals = torch.isin(data.labels, torch.tensor(ANIMALS[name])) & (data.labels != TARGETS[name]["animate"])
     rows = animals.nonzero().squeeze(1)
@@ -247,7 +247,7 @@ def _target_classes(name: str, bench: Bench, scale: Scale) -> Iterator[Job]:
         )
         # The path would lead `verify` to the whole data set.
         few.origin = replace(few.origin, path=None)
-        small, budgets = replace(bench, data=lambda: few, available=count), [_budget(TARGET_K[name], 255)]
+        small, budgets = replace(bench, data=few), [_budget(TARGET_K[name], 255)]
         for kind, target in TARGETS[name].items():
             yield small.attack(
                 names.target_job(name, kind), SAIF(), budgets, scale.passes_of("saif"), None, target
