@@ -89,7 +89,8 @@ def _changes(example: Example) -> Tensor:
     sizes = (example.adversarial - example.clean).abs().amax(0, keepdim=True)
     reach = int(DOT * min(sizes.shape[1:]) / 2)
     sizes = torch.where(sizes > 0, 0.3 + 0.7 * sizes / sizes.max(), 0)
-    return F.max_pool2d(sizes, 2 * reach + 1, 1, reach)
+    # In amber, since a map that is white all over would vanish on the page.
+    return F.max_pool2d(sizes, 2 * reach + 1, 1, reach) * torch.tensor([1.0, 0.75, 0.1]).view(3, 1, 1)
 
 
 def _draw(panel: Any, image: Tensor, caption: str, colour: str = "black") -> None:
