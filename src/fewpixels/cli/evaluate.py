@@ -52,6 +52,7 @@ def evaluate(
     weights: options.Weights = None,
     mean: options.Mean = None,
     std: options.Std = None,
+    trust: options.Trust = False,
     size: options.Size = None,
     fit: options.Fit = None,
     channels: options.Channels = None,
@@ -89,7 +90,7 @@ def evaluate(
         methods = [
             trained if trained and name == trained.method else fp.attacks.resolve(name) for name in names
         ]
-        classifier = options.load_model(model, weights, mean, std)
+        classifier = options.load_model(model, weights, mean, std, trust)
         images = options.load_data(data, classifier, size, fit, channels, classes, scale, split, depression)
 
         from fewpixels.data.labels import class_number

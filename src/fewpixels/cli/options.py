@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from fewpixels.data.dataset import ImageData
     from fewpixels.models.model import Model as LoadedModel
 
-MODEL_HELP = "timm:NAME, torchvision:NAME, file.py:function, module:function or a file from `train`."
+MODEL_HELP = "timm:NAME, torchvision:NAME, file.py:function, module:function, or an ONNX, .pt2, TorchScript or `train` file."
 
 
 def option(panel: str, text: str, *names: str) -> Any:
@@ -55,20 +55,26 @@ Mean = Annotated[
 Std = Annotated[
     str | None, typer.Option(help="As --mean, such as 0.229,0.224,0.225.", rich_help_panel="Model")
 ]
+Trust = Annotated[
+    bool,
+    option("Model", "Load a file that can run code: TorchScript, .pt2 or a pickled model.", "--trust"),
+]
 
 
-def load_model(spec: str, weights: Path | None, mean: str | None, std: str | None) -> "LoadedModel":
+def load_model(
+    spec: str, weights: Path | None, mean: str | None, std: str | None, trust: bool
+) -> "LoadedModel":
     means = None if mean is None else parse_numbers(mean, "--mean")
     stds = None if std is None else parse_numbers(std, "--std")
-    return fp.load_model(spec, weights=weights, mean=means, std=stds)
+    return fp.load_model(spec, weights=weights, mean=means, std=stds, trust=trust)
 
 
 def load_model_if_named(
-    spec: str | None, weights: Path | None, mean: str | None, std: str | None
+    spec: str | None, weights: Path | None, mean: str | None, std: str | None, trust: bool
 ) -> "LoadedModel | None":
     if spec is None and (weights or mean or std):
         raise InputError("--weights, --mean and --std go with --model.")
-    return None if spec is None else load_model(spec, weights, mean, std)
+    return None if spec is None else load_model(spec, weights, mean, std, trust)
 
 
 def load_data(

@@ -46,11 +46,12 @@ def saif(
     weights: options.Weights = None,
     mean: options.Mean = None,
     std: options.Std = None,
+    trust: options.Trust = False,
     device: options.Device = "auto",
 ) -> None:
     """The SAIF paper's Tables 1 to 8, and its pictures."""
     with working():
-        classifier = options.load_model_if_named(model, weights, mean, std)
+        classifier = options.load_model_if_named(model, weights, mean, std, trust)
         plan = fp.plan_saif(data, out, protocol=protocol, cifar_model=classifier, seed=seed, device=device)
     _carry_out(plan, only, estimate)
 

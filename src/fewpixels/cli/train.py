@@ -131,6 +131,7 @@ def generator(
     weights: options.Weights = None,
     mean: options.Mean = None,
     std: options.Std = None,
+    trust: options.Trust = False,
     size: options.Size = None,
     fit: options.Fit = None,
     channels: options.Channels = None,
@@ -153,7 +154,7 @@ def generator(
         if paper and fixed:
             raise InputError("--paper and --fixed are two different generators. Choose one.")
         budget = fp.Budget(ks[0], reaches[0], cast(Any, unit))
-        target = options.load_model(model, weights, mean, std)
+        target = options.load_model(model, weights, mean, std, trust)
         images = options.load_data(
             data, target, size, fit, channels, classes, scale, _split(data, split), depression
         )

@@ -20,13 +20,13 @@ def verify(
     mean: options.Mean = None,
     std: options.Std = None,
     trust: Annotated[
-        bool, Option("--trust", help="Run the model code that the run names, even if new to you.")
+        bool, Option("--trust", help="Load the model that the run names, even if that runs code.")
     ] = False,
     device: options.Device = "auto",
 ) -> None:
     """Judge every stored example again. Exits 1 on a mismatch."""
     with working():
-        opened, classifier = fp.open_run(run), options.load_model_if_named(model, weights, mean, std)
+        opened, classifier = fp.open_run(run), options.load_model_if_named(model, weights, mean, std, trust)
         outcome = fp.verify(opened, classifier, trust=trust, device=device)
     for note in outcome.skipped:
         say(f"Note: {note}")

@@ -29,8 +29,9 @@ def blamed_on(context: str) -> Iterator[None]:
 
 
 def one_line(error: BaseException) -> str:
-    first, _, _ = str(error).strip().partition("\n")
-    return f"{type(error).__name__}: {first}"
+    lines = str(error).strip().splitlines() or [""]
+    # TorchScript gives the cause last, under a traceback of its own.
+    return f"{type(error).__name__}: {lines[-1 if 'TorchScript interpreter' in lines[0] else 0]}"
 
 
 def whole_number(name: str, value: object, least: int = 1) -> int:

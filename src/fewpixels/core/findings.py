@@ -19,6 +19,7 @@ class Code(StrEnum):
     RANDOM_OUTPUTS = "random-outputs"
     SEVERAL_OUTPUTS = "several-outputs"
     MISSING_GRADIENTS = "missing-gradients"
+    NOT_CONVERTED = "not-converted"
     ZERO_GRADIENTS = "zero-gradients"
     NAN_GRADIENTS = "nan-gradients"
     NAN_OUTPUTS = "nan-outputs"
@@ -63,6 +64,10 @@ _TEXTS: dict[Code, tuple[str, str | None]] = {
     Code.MISSING_GRADIENTS: (
         f"Gradients are missing: the model cannot be differentiated. {_WEAKER}",
         "Remove no_grad, detach or NumPy steps from the model, or raise passes.",
+    ),
+    Code.NOT_CONVERTED: (
+        f"No copy of the ONNX model both has gradients and agrees with onnxruntime. {_WEAKER}",
+        "Raise passes, and also evaluate the float model that it was exported from.",
     ),
     Code.ZERO_GRADIENTS: (
         f"The gradient was zero. {_WEAKER}",

@@ -23,6 +23,7 @@ from fewpixels.engine.ledger import Ledger
 from fewpixels.engine.outputs import Model
 from fewpixels.engine.search import Attack, minimises, run_stage
 from fewpixels.engine.sizes import chunk_size
+from fewpixels.engine.stand_in import with_stand_in
 from fewpixels.engine.tuning import Tuned
 
 # With fewer passes than this, unchanged scores may be chance.
@@ -161,6 +162,7 @@ def prepared(
         borrowed = Borrowed(model)
         try:
             health = check_health(model, borrowed, images, where, chunk_size(images[0].numel(), where))
+            health = with_stand_in(health, images)
             judge = Judge(health.classifier.scores, Code.RANDOM_OUTPUTS in health.codes)
             yield Engine(health, judge, borrowed.tensors())
         finally:

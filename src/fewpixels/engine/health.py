@@ -31,6 +31,14 @@ class Health:
     logits: Tensor
     gradient: Tensor
     """Of `probe_loss` on the probe, for each image's top class."""
+    stand_in: "Health | None" = None
+    """Of the converted copy, where the model is a graph that the search cannot work on."""
+    error: float = 0.0
+    """A converted copy's largest gap from the model's own logits on the probe."""
+
+    @property
+    def searched(self) -> "Health":
+        return self.stand_in or self
 
 
 def check_health(

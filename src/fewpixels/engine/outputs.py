@@ -12,7 +12,7 @@ from fewpixels.core.errors import InputError
 
 Model = Callable[[Tensor], Any]
 
-_SCORE_KEYS = ("logits", "scores", "out", "output", "probs", "probabilities")
+SCORE_KEYS = ("logits", "scores", "out", "output", "probs", "probabilities")
 
 
 def scores_in(output: Any, count: int) -> Tensor:
@@ -20,8 +20,8 @@ def scores_in(output: Any, count: int) -> Tensor:
     if hasattr(output, "logits"):
         return scores_in(output.logits, count)
     if isinstance(output, Mapping):
-        keys = [key for key in _SCORE_KEYS if key in output] or list(output)
-        if not keys or (len(keys) > 1 and keys[0] not in _SCORE_KEYS):
+        keys = [key for key in SCORE_KEYS if key in output] or list(output)
+        if not keys or (len(keys) > 1 and keys[0] not in SCORE_KEYS):
             raise InputError(
                 f"The model returns a dict with the keys {keys}. Name the class scores 'logits'."
             )

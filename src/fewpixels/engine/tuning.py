@@ -33,11 +33,14 @@ class Recipe:
     channels_last: bool = False
     bfloat16: bool = False
     compiled: bool = False
+    converted: bool = False
+    """Whether it starts from the stand-in for a graph."""
 
     def __str__(self) -> str:
         if not self.copied:
-            return "the original model"
+            return "a converted copy" if self.converted else "the original model"
         steps = {
+            "converted": self.converted,
             "folded batch norm": self.folded,
             "channels-last": self.channels_last,
             "bfloat16": self.bfloat16,
@@ -58,6 +61,8 @@ def recipes_for(health: Health, tuning: Tuning) -> list[Recipe]:
     """What to try, fastest first. It depends on the model and the kind of device, never on a timing."""
     if tuning not in get_args(Tuning):
         raise InputError(f"tuning must be one of {', '.join(get_args(Tuning))}, not {tuning!r}.")
+    if health.stand_in and not (tuning == "off" and health.classifier.differentiable):
+        return [replace(each, converted=True) for each in (*recipes_for(health.stand_in, tuning), Recipe())]
     model, device = health.classifier.model, health.probe.device
     unfit = health.codes & {Code.RANDOM_OUTPUTS, Code.BATCH_DEPENDENT}
     if tuning == "off" or unfit or not isinstance(model, nn.Module):
@@ -94,9 +99,14 @@ def has_bfloat16(device: torch.device) -> bool:
 def tune(health: Health, recipes: list[Recipe]) -> Tuned:
     """The first recipe whose copy agrees with the original, or else the original."""
     for recipe in recipes:
+        base = health.stand_in if recipe.converted else health
+        if base is None:
+            continue
+        if not recipe.copied:
+            return Tuned(base.classifier, recipe, base.error)
         try:
-            classifier = _build(health, recipe)
-            return Tuned(classifier, recipe, _checked_error(classifier, health, recipe))
+            classifier = _build(base, recipe)
+            return Tuned(classifier, recipe, base.error + _checked_error(classifier, base, recipe))
         except Exception as error:  # Copying and tracing run the user's code, which may raise anything.
             logger.debug("Not searching on %s: %r", recipe, error)
     return Tuned(health.classifier, Recipe())

@@ -13,7 +13,7 @@ from torch import nn
 
 from fewpixels.core.errors import InputError, blamed_on
 from fewpixels.models.model import Network
-from fewpixels.models.weights import load_weights, read_weights
+from fewpixels.models.weights import load_weights, read_weights, search_too
 
 
 def absolute_spec(spec: str) -> str:
@@ -21,7 +21,7 @@ def absolute_spec(spec: str) -> str:
     return f"{Path(place).expanduser().resolve()}:{function}" if place.lower().endswith(".py") else spec
 
 
-def from_function(spec: str, weights: Path | None) -> Network:
+def from_function(spec: str, weights: Path | None, trust: bool = False) -> Network:
     """`spec` is file.py:function or module:function. A class serves as well as a function."""
     place, _, name = spec.rpartition(":")
     with blamed_on(f"{place} cannot be imported"):
@@ -35,7 +35,7 @@ def from_function(spec: str, weights: Path | None) -> Network:
     if weights is not None:
         if not isinstance(network, nn.Module):
             raise InputError(f"{spec} must return a torch.nn.Module to take weights.")
-        load_weights(network, read_weights(weights), weights)
+        load_weights(network, read_weights(weights, trust), weights)
     # Without a writable home, `verify` only has to be told the model again.
     with suppress(OSError):
         (mark := _mark_of(spec)).parent.mkdir(parents=True, exist_ok=True)
@@ -56,19 +56,14 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()
 
 
-def _search_too(folder: Path) -> None:
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))
-
-
 def _import_module(name: str) -> ModuleType:
-    _search_too(Path.cwd())
+    search_too(Path.cwd())
     return importlib.import_module(name)
 
 
 def _import_file(path: Path) -> ModuleType:
     # For the files that it imports from beside itself.
-    _search_too(path.parent)
+    search_too(path.parent)
     name = f"fewpixels_model_{_digest(str(path))[:12]}"
     spec = importlib.util.spec_from_file_location(name, path)
     if spec is None or spec.loader is None or not path.is_file():

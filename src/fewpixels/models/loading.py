@@ -6,18 +6,23 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fewpixels.core.errors import InputError
 from fewpixels.engine.isolation import seeded
+from fewpixels.engine.packaged import Packaged
 from fewpixels.models.architectures import build, canonical_architecture
 from fewpixels.models.code import absolute_spec, from_function
+from fewpixels.models.formats import Format, format_of, require_trust
 from fewpixels.models.model import Model, ModelSource, Network, per_channel
 from fewpixels.models.model_file import Card, has_card, read_model_file
-from fewpixels.models.weights import load_weights, read_weights
+from fewpixels.models.onnx_graphs import from_onnx
+from fewpixels.models.torch_graphs import from_exported, from_torchscript
+from fewpixels.models.weights import load_weights, read_weights, unpickled
 from fewpixels.models.zoo import from_timm, from_torchvision
 
 ZOOS = {"timm": from_timm, "torchvision": from_torchvision}
+_MODELS = "A model is timm:NAME, torchvision:NAME, file.py:function, module:function or a model file."
 
 
 def load_model(
@@ -26,11 +31,15 @@ def load_model(
     weights: str | Path | None = None,
     mean: float | Sequence[float] | None = None,
     std: float | Sequence[float] | None = None,
+    trust: bool = False,
 ) -> Model:
-    """Load `timm:NAME`, `torchvision:NAME`, `file.py:function`, `module:function` or a trained file.
+    """Load `timm:NAME`, `torchvision:NAME`, `file.py:function`, `module:function` or a model file.
 
     A name or a file from `fp.train_classifier` brings its weights, preprocessing, standardisation and class
     names. `weights`, `mean` and `std` override those. The result takes images in [0, 1].
+
+    A file may also be ONNX, which brings its input size. TorchScript, torch.export and pickled files can run
+    code as they load, so they need `trust=True`.
     """
     spec = str(spec)
     zoo, _, name = spec.partition(":")
@@ -41,18 +50,21 @@ def load_model(
     # Building a network draws its initial weights from the caller's generator.
     with seeded(0, torch.device("cpu")):
         if runs_code(spec):
-            network = from_function(spec := absolute_spec(spec), path)
+            network = from_function(spec := absolute_spec(spec), path, trust)
             if path is not None and has_card(path):
                 network = _as_trained(network.function, read_model_file(path, "classifier")[0])
         elif zoo not in ZOOS or not name:
             if path is not None:
                 raise InputError(f"Weights go with a name or a function, and {spec} is neither.")
-            network = _from_file(Path(spec := str(Path(spec).expanduser().absolute())))
+            network = _from_file(Path(spec := str(Path(spec).expanduser().absolute())), trust)
         elif path is not None and has_card(path):
-            network = _from_file(path, canonical_architecture(spec))
+            network = _from_card(path, canonical_architecture(spec))
         else:
-            network = ZOOS[zoo](name, path)
+            network = ZOOS[zoo](name, path, trust)
     network = replace(network, mean=means or network.mean, std=stds or network.std)
+    takes_levels = isinstance(graph := network.function, Packaged) and graph.signature.dtype == torch.uint8
+    if takes_levels and (means or stds):
+        raise InputError(f"{spec} takes 8-bit images and standardises them itself, so give no mean or std.")
     widths = {len(values) for values in (network.mean, network.std) if values and len(values) > 1}
     if len(widths | {network.preprocessing.channels or max(widths, default=1)}) > 1:
         raise InputError("mean and std must each be one number, or one for each of the model's channels.")
@@ -68,15 +80,28 @@ def runs_code(spec: str) -> bool:
     return named and spec.partition(":")[0] not in ZOOS and not Path(spec).is_file()
 
 
-def _from_file(path: Path, named: str | None = None) -> Network:
-    if not has_card(path):
-        if path.is_file():
-            # It names the cause if the file is cut off, a web page or a Git LFS pointer.
-            read_weights(path)
-        raise InputError(
-            f"{path} is not a model. Use timm:NAME, torchvision:NAME, file.py:function, module:function or a "
-            "file from `fewpixels train`, and give any other checkpoint as the weights of one of those."
-        )
+def _from_file(path: Path, trust: bool) -> Network:
+    if has_card(path):
+        return _from_card(path)
+    if not path.is_file():
+        raise InputError(f"{path} does not exist, or is not a file. {_MODELS}")
+    kind = format_of(path)
+    if kind is Format.ONNX:
+        return from_onnx(path)
+    if kind in (Format.TORCHSCRIPT, Format.EXPORTED):
+        require_trust(path, f"is a {kind} file", trust, "ONNX")
+        return from_torchscript(path) if kind is Format.TORCHSCRIPT else from_exported(path)
+    if kind is Format.PICKLE and isinstance(whole := unpickled(path, trust), nn.Module):
+        return Network(whole.module if isinstance(whole, nn.DataParallel) else whole)
+    # It names the cause if the file is cut off.
+    read_weights(path, trust)
+    raise InputError(
+        f"{path} holds weights, but not the network. Give it as --weights, and name the network as "
+        "timm:NAME, torchvision:NAME or file.py:function."
+    )
+
+
+def _from_card(path: Path, named: str | None = None) -> Network:
     card, state = read_model_file(path, "classifier")
     if card.architecture is None:
         raise InputError(

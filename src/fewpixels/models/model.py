@@ -34,6 +34,8 @@ class Network:
     std: Sequence[float] | None = None
     record: dict[str, Any] | None = None
     """How it was trained, if by fewpixels."""
+    declared: bool = False
+    """Whether its size is only what a graph takes, which says nothing of how images were brought to it."""
 
 
 class Model(nn.Module):
@@ -49,6 +51,7 @@ class Model(nn.Module):
         self.classes = network.classes
         self.source = source
         self.record = network.record
+        self.declared = network.declared
         self.standardises = network.mean is not None or network.std is not None
         for name, values in (("mean", network.mean or (0.0,)), ("std", network.std or (1.0,))):
             self.register_buffer(name, torch.tensor(values, dtype=torch.float32).view(1, -1, 1, 1))

@@ -1,8 +1,9 @@
-"""Reading a checkpoint without running its code, and fitting it to a network."""
+"""Reading a checkpoint without running its code unasked, and fitting it to a network."""
 
 import argparse
 import pickle
 import re
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from fewpixels.core.errors import InputError, blamed_on
+from fewpixels.models.formats import Format, format_of, require_trust
 
 _USUAL_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "net", "network", "weights")
 # Added by DataParallel, torch.compile and Lightning.
@@ -28,35 +30,45 @@ _HARMLESS: list[Any] = [
 ]
 
 
-def read_weights(path: Path) -> dict[str, Tensor]:
+def read_weights(path: Path, trust: bool = False) -> dict[str, Tensor]:
     """The tensors of a safetensors or torch.save file, however they are nested."""
+    kind = format_of(path)
+    if kind not in (Format.SAFETENSORS, Format.PICKLE):
+        raise InputError(f"{path} is a whole {kind} model, not weights. It is a MODEL by itself.")
     with blamed_on(f"{path} cannot be read as weights; it may be cut off"):
-        with path.open("rb") as file:
-            head = file.read(64)
-        if head.startswith(b"version https://git-lfs"):
-            raise InputError(f"{path} is a Git LFS pointer, not the weights. Fetch them with `git lfs pull`.")
-        if head[8:9] == b"{" and head[6:8] == b"\0\0":
-            return load_file(path)
-        if head.lstrip().startswith(b"<"):
-            raise InputError(f"{path} is a web page, not weights. Its download probably failed.")
+        return load_file(path) if kind is Format.SAFETENSORS else _unnest(unpickled(path, trust), path)
+
+
+def unpickled(path: Path, trust: bool) -> Any:
+    """What torch.save wrote. Anything beyond tensors and plain values needs `trust`."""
+    with blamed_on(f"{path} cannot be loaded; it may be cut off"):
         try:
             with torch.serialization.safe_globals(_HARMLESS), path.open("rb") as file:
-                checkpoint = torch.load(file, map_location="cpu", weights_only=True)
+                return torch.load(file, map_location="cpu", weights_only=True)
         except pickle.UnpicklingError as error:
-            raise InputError(
-                f"{path} is damaged, or holds Python objects that would run code on loading. "
-                "Save the weights alone: torch.save(model.state_dict(), FILE)."
-            ) from error
-    return _unnest(checkpoint, path)
+            if "GLOBAL" not in str(error):
+                raise InputError(f"{path} is damaged, or is not from torch.save.") from error
+    require_trust(path, "holds pickled Python objects", trust, "torch.save(model.state_dict(), FILE)")
+    with blamed_on(f"{path} cannot be unpickled; the code that it names must be importable"):
+        # For the modules that it names.
+        search_too(Path.cwd(), path.parent)
+        with path.open("rb") as file:
+            return torch.load(file, map_location="cpu", weights_only=False)
+
+
+def search_too(*folders: Path) -> None:
+    sys.path += [str(folder) for folder in dict.fromkeys(folders) if str(folder) not in sys.path]
 
 
 def _tensors_under(value: Any) -> int:
+    value = value.state_dict() if isinstance(value, nn.Module) else value
     return (
         sum(map(_tensors_under, value.values())) if isinstance(value, Mapping) else isinstance(value, Tensor)
     )
 
 
 def _unnest(checkpoint: Any, path: Path) -> dict[str, Tensor]:
+    checkpoint = checkpoint.state_dict() if isinstance(checkpoint, nn.Module) else checkpoint
     entries = (
         {str(key): value for key, value in checkpoint.items()} if isinstance(checkpoint, Mapping) else {}
     )

@@ -12,12 +12,12 @@ from fewpixels.models.model import Network
 from fewpixels.models.weights import bare, load_weights, read_weights
 
 
-def from_timm(name: str, weights: Path | None) -> Network:
+def from_timm(name: str, weights: Path | None, trust: bool = False) -> Network:
     import timm
     from timm.data.dataset_info import DatasetInfo
     from timm.data.imagenet_info import ImageNetInfo, infer_imagenet_subset
 
-    state = None if weights is None else bare(read_weights(weights))
+    state = None if weights is None else bare(read_weights(weights, trust))
     with blamed_on(f"timm cannot load {name!r}"):
         network: Any = timm.create_model(name, pretrained=state is None)
         config = dict(network.pretrained_cfg)
@@ -50,14 +50,14 @@ def from_timm(name: str, weights: Path | None) -> Network:
     )
 
 
-def from_torchvision(name: str, weights: Path | None) -> Network:
+def from_torchvision(name: str, weights: Path | None, trust: bool = False) -> Network:
     """`name` is an architecture, perhaps with a version of its weights: resnet50.IMAGENET1K_V1."""
     from torchvision import models
 
     architecture, _, version = name.partition(".")
     if architecture.lower() not in models.list_models(module=models):
         raise InputError(f"torchvision has no classifier named {architecture!r}.")
-    state = None if weights is None else bare(read_weights(weights))
+    state = None if weights is None else bare(read_weights(weights, trust))
     with blamed_on(f"torchvision cannot load {name!r}"):
         published = models.get_model_weights(architecture)[version.upper() or "DEFAULT"]
         names = list(published.meta["categories"])

@@ -105,7 +105,7 @@ def evaluate(
         with folder.locked():
             if folder.started:
                 manifest = _resumed(folder, manifest, shard_size)
-                recipes = [manifest.recipe] if manifest.recipe.copied else []
+                recipes = [manifest.recipe]
             missing = [number for number in range(manifest.shards) if not folder.shard_path(number).exists()]
             if missing:
                 tuned = tune(engine.health, recipes)

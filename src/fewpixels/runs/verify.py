@@ -45,8 +45,8 @@ def verify(
 ) -> Verification:
     """Recount and classify each example, and check the weights, the data and the stored summary.
 
-    Without `model`, the one that the run names is loaded. If that means running code that this user has
-    never loaded, it needs `trust=True`.
+    Without `model`, the one that the run names is loaded. If that means running a function that this user has
+    never loaded, or a file that can run code, it needs `trust=True`.
     """
     run = Run(run.path if isinstance(run, Run) else run)
     model = _load_recorded(run, trust) if model is None else model
@@ -84,7 +84,7 @@ def _load_recorded(run: Run, trust: bool) -> Model:
             f"{run.path} asks to run the code {source.spec}, which you have not loaded before. "
             "Pass --trust if you trust it, or name your own copy with --model."
         )
-    return load_model(source.spec, weights=source.weights, mean=source.mean, std=source.std)
+    return load_model(source.spec, weights=source.weights, mean=source.mean, std=source.std, trust=trust)
 
 
 def _mismatches(engine: Engine, shard: Shard, budgets: list[Budget]) -> Iterator[str]:

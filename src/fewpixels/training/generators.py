@@ -200,7 +200,7 @@ def _clean_accuracy(engine: Engine, examples: Examples, rows: Tensor) -> float:
 def _check_trainable(engine: Engine, examples: Examples, budget: Budget, allow_low_accuracy: bool) -> None:
     """Also gives unlabelled images the model's own predictions."""
     check_dimensions(examples.shape, engine.classes)
-    gradient = engine.health.gradient
+    gradient = engine.health.searched.gradient
     if Code.MISSING_GRADIENTS in engine.health.codes or not gradient.nan_to_num(0, 0, 0).any():
         raise InputError(
             "A generator learns from the model's gradients, and this model gives none. Train it against a "

@@ -204,7 +204,7 @@ def _seconds_per_pass(network: Network, device: torch.device) -> float:
         for _ in range(3):
             began = time.perf_counter()
             classes = images.new_zeros(count, dtype=torch.long)
-            engine.health.classifier.gradient(images, classes, probe_loss)[1].cpu()
+            engine.health.searched.classifier.gradient(images, classes, probe_loss)[1].cpu()
             times.append(time.perf_counter() - began)
     return statistics.median(times) / 2 / count
 

@@ -1,0 +1,89 @@
+"""Choosing what the search runs on in place of ONNX, TorchScript or an exported graph."""
+
+import copy
+import logging
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from fewpixels.core.findings import Code
+from fewpixels.engine.health import Health, check_health
+from fewpixels.engine.isolation import Borrowed
+from fewpixels.engine.packaged import Converted, Packaged
+from fewpixels.engine.retrace import retraced
+
+# Further below the top logit than this, a probability has too few digits left to compare.
+PROBABILITY_RANGE = 8.0
+
+logger = logging.getLogger("fewpixels")
+
+
+def with_stand_in(health: Health, images: Tensor) -> Health:
+    """Add the first differentiable copy whose scores agree with the model's, which stays the judge."""
+    model = health.classifier.model
+    graphs = list(_graphs_in(model)) if isinstance(model, nn.Module) else []
+    foreign = any(isinstance(graph, Packaged) and graph.convert for graph in graphs)
+    steady = not health.codes & {Code.RANDOM_OUTPUTS, Code.BATCH_DEPENDENT}
+    for retrace in [True] * (bool(graphs) and steady) + [False] * foreign:
+        try:
+            twins = {id(graph): _twin(graph, health.probe, retrace) for graph in graphs}
+            copied = copy.deepcopy(model, twins).to(health.probe.device)  # type: ignore[attr-defined]
+            chunk_size = health.classifier.chunks.size
+            found = check_health(copied, Borrowed(copied), images, health.probe.device, chunk_size)
+            # Only the copy shows whether a single output is a logit, a probability or its logarithm.
+            judged = replace(health.classifier, boundary=found.classifier.boundary)
+            found = replace(found, error=_checked_error(health, found, graphs))
+        except Exception as error:  # Converting and tracing may raise anything.
+            logger.debug("Not searching on a converted copy: %r", error)
+        else:
+            return replace(
+                health, classifier=judged, codes=health.codes - {Code.MISSING_GRADIENTS}, stand_in=found
+            )
+    if foreign:
+        return replace(health, codes=health.codes - {Code.MISSING_GRADIENTS} | {Code.NOT_CONVERTED})
+    return health
+
+
+def _graphs_in(module: nn.Module) -> Iterator[nn.Module]:
+    if isinstance(module, Packaged | torch.jit.ScriptModule):
+        yield module
+    else:
+        for child in module.children():
+            yield from _graphs_in(child)
+
+
+def _twin(graph: nn.Module, probe: Tensor, retrace: bool) -> nn.Module:
+    if not isinstance(graph, Packaged):
+        return retraced(graph, probe[:2].clone()) if retrace else graph
+    twin, signature = Converted(graph), graph.signature
+    count = min(max(2, signature.least), signature.most or signature.least + 1)
+    return retraced(twin.call, probe[:1].float().cpu().repeat(count, 1, 1, 1)) if retrace else twin
+
+
+def _checked_error(original: Health, twin: Health, graphs: list[nn.Module]) -> float:
+    """The largest gap between their logits. Raises unless it is small, and the twin has gradients."""
+    if not twin.gradient.nan_to_num(0, 0, 0).any():
+        raise ValueError("it has no gradients")
+    if twin.codes & {Code.BATCH_DEPENDENT} - original.codes:
+        raise ValueError("it mixes the images of a batch")
+    floor = -PROBABILITY_RANGE if Code.PROBABILITIES in original.codes | twin.codes else -torch.inf
+    theirs, ours = (
+        (logits - logits.amax(1, keepdim=True)).clamp(min=floor)
+        for logits in (_logits_as(twin, original), twin.logits)
+    )
+    error, spread = float((ours - theirs).abs().max()), -float(theirs.min())
+    dtypes = [graph.signature.dtype for graph in graphs if isinstance(graph, Packaged)]
+    coarse = original.probe.is_cuda or torch.float16 in dtypes
+    if not error <= (2e-2 if coarse else 1e-3) * spread:
+        raise ValueError(f"logits differ by {error:.3g} where they span {spread:.3g}")
+    return error
+
+
+def _logits_as(twin: Health, original: Health) -> Tensor:
+    """The original's logits. One output below 0 may be a log-probability, as only the twin can tell."""
+    if twin.classifier.boundary >= 0:
+        return original.logits
+    chance = original.logits[:, 1:].exp()
+    return torch.cat([1 - chance, chance], 1).log()

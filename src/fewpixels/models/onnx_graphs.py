@@ -1,0 +1,84 @@
+"""ONNX files. onnxruntime is the judge, and a copy converted to torch gives gradients. No code is run."""
+
+import hashlib
+import os
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fewpixels.core.errors import InputError, blamed_on
+from fewpixels.engine.outputs import SCORE_KEYS, Model
+from fewpixels.engine.packaged import Packaged
+from fewpixels.models.model import Network
+from fewpixels.models.signatures import read_input
+
+_DTYPES = {
+    "tensor(float)": torch.float32,
+    "tensor(double)": torch.float64,
+    "tensor(float16)": torch.float16,
+    "tensor(uint8)": torch.uint8,
+}
+
+
+def from_onnx(path: Path) -> Network:
+    # By default onnxruntime sends usage data to Microsoft. It reads this when it is imported.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    try:
+        import onnx
+        import onnx2fx
+        import onnxruntime
+    except ImportError as error:
+        raise InputError(
+            f"{path} is ONNX, which needs the extra 'onnx': pip install onnxruntime onnx2fx ({error})."
+        ) from error
+    onnxruntime.disable_telemetry_events()
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
+    # Its idle threads would otherwise spin on the cores that the search needs.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    with blamed_on(f"{path} cannot be loaded as ONNX"):
+        # This also refuses weights that are said to lie outside the file's folder.
+        stored = onnx.load(path, format="protobuf")
+        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    if len(inputs := session.get_inputs()) != 1:
+        names = ", ".join(each.name for each in inputs)
+        raise InputError(f"{path} takes {len(inputs)} inputs ({names}). A classifier takes one, the images.")
+    shape = [side if isinstance(side, int) and side > 0 else None for side in inputs[0].shape or [None] * 4]
+    signatures, steps = read_input(path, shape, _DTYPES.get(inputs[0].type, inputs[0].type))
+    every = [output.name for output in session.get_outputs()]
+    wanted = _scores_among(path, session.get_outputs())
+
+    def run(images: Tensor) -> tuple[Tensor, ...]:
+        return tuple(map(torch.from_numpy, session.run(wanted, {inputs[0].name: images.detach().numpy()})))
+
+    @cache
+    def convert() -> Model:
+        twin = onnx2fx.convert(stored)
+        if len(every) == 1:
+            return lambda images: twin.forward(images)
+        return lambda images: twin.forward(images)[every.index(wanted[0])]
+
+    return Network(Packaged(run, signatures, _digest(path, stored), convert), steps, declared=True)
+
+
+def _scores_among(path: Path, outputs: list[Any]) -> list[str]:
+    """Float outputs with one row for each image. A telling name settles which."""
+    floats = [output for output in outputs if _DTYPES.get(output.type, torch.uint8).is_floating_point]
+    rows = [output for output in floats if sum(side != 1 for side in output.shape[1:]) <= 1] or floats
+    if not rows:
+        raise InputError(f"{path} returns no float scores, only {', '.join(each.type for each in outputs)}.")
+    names = [output.name for output in rows]
+    return [name for key in SCORE_KEYS for name in names if name.lower() == key][:1] or names
+
+
+def _digest(path: Path, stored: Any) -> bytes:
+    """With the weights, which may lie in a file beside it."""
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256")
+    for weight in stored.graph.initializer:
+        digest.update(weight.raw_data)
+    return digest.digest()

@@ -1,0 +1,93 @@
+"""TorchScript and torch.export files. Loading either can run code."""
+
+import hashlib
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fewpixels.core.errors import InputError, blamed_on
+from fewpixels.core.preprocessing import Preprocessing
+from fewpixels.engine.packaged import Packaged, Signature
+from fewpixels.models.model import Network
+from fewpixels.models.signatures import read_input
+
+# A scripted model does not declare its input, so these are tried.
+_USUAL_BATCHES = (1, 2, 4, 8, 16, 32, 64)
+# The places of the `training` flag, and of the argument without which it changes nothing.
+_TRAINING_STEPS = {"aten::batch_norm": (5, 3), "aten::dropout": (2, 1), "aten::feature_dropout": (2, 1)}
+
+
+def from_torchscript(path: Path) -> Network:
+    with blamed_on(f"{path} cannot be loaded as TorchScript"), warnings.catch_warnings():
+        # It warns that TorchScript is deprecated, and where a file stores no example input.
+        warnings.simplefilter("ignore")
+        module = torch.jit.load(path, map_location="cpu", _restore_shapes=True).eval()
+        inputs = [each for each in module.forward.schema.arguments[1:] if not each.has_default_value()]
+        _check_count(path, len(inputs))
+        traced = list(module.graph.inputs())[1].type()
+        for node in module.inlined_graph.nodes():
+            if node.kind() in _TRAINING_STEPS:
+                # A constant shows as its value, and a tensor or a flag that eval() sets as None.
+                given = [each.toIValue() if str(each.type()) != "Tensor" else "tensor" for each in node.inputs()]
+                _check_mode(path, node.kind(), given)
+    if isinstance(traced, torch.TensorType) and traced.sizes():
+        fixed, steps = read_input(path, traced.sizes() or (), traced.dtype() or torch.float32)
+        signatures = [replace(fixed[0], least=1, most=None), *fixed]
+    else:
+        weights = [weight for weight in module.parameters() if weight.is_floating_point()]
+        dtype, steps = max(weights, key=Tensor.numel).dtype if weights else torch.float32, Preprocessing()
+        signatures = [
+            Signature(layout, dtype, batch or 1, batch)
+            for batch in (None, *_USUAL_BATCHES)
+            for layout in ("NCHW", "NHWC")
+        ]
+    return _network(path, module, signatures, steps)
+
+
+def from_exported(path: Path) -> Network:
+    from torch.export.passes import move_to_device_pass
+
+    with blamed_on(f"{path} cannot be loaded by torch {torch.__version__}"), path.open("rb") as file:
+        program = move_to_device_pass(torch.export.load(file), "cpu")
+        module = program.module()
+    for node in program.graph.nodes:
+        if (step := getattr(getattr(node.target, "_schema", None), "name", "").rstrip("_")) in _TRAINING_STEPS:
+            _check_mode(path, step, node.args)
+    names = program.graph_signature.user_inputs
+    _check_count(path, len(names))
+    (example,) = (node.meta["val"] for node in program.graph.nodes if node.name in names)
+    shape = [side if isinstance(side, int) else None for side in example.shape]
+    signatures, steps = read_input(path, shape, example.dtype)
+    if shape[0] is None and (allowed := program.range_constraints.get(example.shape[0].node.expr)):  # type: ignore[attr-defined]
+        most = int(allowed.upper) if allowed.upper < 2**31 else None
+        signatures = [replace(each, least=max(1, int(allowed.lower)), most=most) for each in signatures]
+    by_name = list(program.call_spec.in_spec.child(1).context)
+    if by_name:
+        return _network(path, lambda images: module.forward(**{by_name[0]: images}), signatures, steps)
+    return _network(path, module, signatures, steps)
+
+
+def _network(path: Path, module: Any, signatures: list[Signature], steps: Preprocessing) -> Network:
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").digest()
+    call = getattr(module, "forward", module)
+    return Network(Packaged(lambda images: call(images), signatures, digest), steps, declared=True)
+
+
+def _check_count(path: Path, inputs: int) -> None:
+    if inputs != 1:
+        raise InputError(f"{path} takes {inputs} inputs. A classifier takes one, the images.")
+
+
+def _check_mode(path: Path, step: str, arguments: Sequence[Any]) -> None:
+    flag, needed = _TRAINING_STEPS[step]
+    if arguments[flag] is True and arguments[needed] not in (None, 0):
+        raise InputError(
+            f"{path} was saved in training mode, with dropout or batch statistics built in, so its figures "
+            "would not be those of the deployed model. Call model.eval(), and save it again."
+        )
