@@ -1,6 +1,11 @@
+import os
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+# Some tests import onnxruntime themselves, which would otherwise send usage data.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 settings.register_profile(
     "quick",

@@ -74,7 +74,7 @@ def test_unclear_layouts_are_refused(tmp_path):
     [
         (lambda path: path.write_bytes(path.read_bytes()[:50]), "cannot be read"),
         (lambda path: Image.new("L", (5, 5)).save(path), "--size"),
-        (lambda path: Image.new("1", (10_000, 10_000)).save(path), "DecompressionBomb"),
+        (lambda path: Image.new("1", (10_000, 10_000)).save(path), "decompression bomb"),
     ],
 )
 def test_files_are_read_lazily_and_a_bad_one_is_named_before_the_work(tmp_path, spoil, hint):

@@ -140,8 +140,17 @@ def name_of(attack: Attack) -> str:
 
 def label(name: str) -> str:
     """A name from a run's results, as it is shown to people."""
-    method = METHODS.get(re.sub(r"-[0-9]+$", "", name))
+    method = METHODS.get(_unnumbered(name))
     return f"{name} (reconstruction)" if method and method.reconstruction else name
+
+
+def is_baseline(name: str) -> bool:
+    return _unnumbered(name) in BASELINES
+
+
+def _unnumbered(name: str) -> str:
+    """A run numbers a method that it holds under several settings."""
+    return re.sub(r"-[0-9]+$", "", name)
 
 
 def fallback_for(attack: Attack) -> Attack:

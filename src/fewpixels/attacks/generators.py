@@ -115,11 +115,18 @@ class Trained:
         sha256 = hash_of(network.state_dict().values())
         network.eval().requires_grad_(False)
         # The fields say which generator this is, wherever its file lies. Runs record those alone.
-        vars(self).update(architecture=card.architecture, rule=rule, sha256=sha256, _loaded=(card, network))
+        vars(self).update(
+            architecture=card.architecture, rule=rule, sha256=sha256, _loaded=(card, network, path.absolute())
+        )
 
     @property
     def budget(self) -> Budget:
         return self.rule.budget
+
+    @property
+    def path(self) -> Path:
+        path: Path = vars(self)["_loaded"][2]
+        return path
 
     @property
     def card(self) -> Card:

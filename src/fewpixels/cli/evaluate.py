@@ -1,4 +1,5 @@
 import json
+import shlex
 from pathlib import Path
 from typing import Annotated, Any, cast
 
@@ -10,15 +11,8 @@ from fewpixels.cli import options
 from fewpixels.cli.options import option
 from fewpixels.cli.output import CHECK_FAILED, print_figures, say, say_warnings, working
 from fewpixels.core.errors import InputError
-from fewpixels.core.findings import Code
 
 DEFAULT_KS = "1,2,4,8,16,32,64"
-# With one of these findings, the attack has not done its job.
-UNSUITED = {
-    **{name: {Code.GENERATOR_MISMATCH} for name in ("fsaa", "tsaa-he")},
-    **{name: {Code.DENSE_METHOD_CUT} for name in ("strattack", "trpg", "tsaa-peng")},
-    "exhaustive": {Code.ONE_UNIT_ONLY, Code.NOT_EXHAUSTED},
-}
 
 
 def evaluate(
@@ -116,7 +110,7 @@ def evaluate(
     else:
         print_figures(run)
     say_warnings(run)
-    say(f"Saved in {out}. `fewpixels report`, `export` and `verify` take that folder.")
+    say(f"Saved in {out}. For a page to hand on: fewpixels report {shlex.quote(str(out))}")
     if fail_under is not None:
         _gate(run, fail_under)
 
@@ -129,14 +123,9 @@ def _default_ks(names: list[str]) -> list[int | None]:
 
 
 def _gate(run: "fp.Run", percent: float) -> None:
-    lowest = min((row.robust for row in run.figures.worst_case if row.robust), key=lambda rate: rate.count)
-    if 100 * lowest.count < percent * lowest.total:
-        say(f"Failed: robust accuracy is {lowest}, under {percent:g}%.")
+    from fewpixels.runs.gate import shortfall
+
+    if reason := shortfall(run, percent):
+        say(f"Failed: {reason}.")
         raise typer.Exit(CHECK_FAILED)
-    codes = {finding.code for finding in run.figures.findings}
-    all_unsuited = all(codes & UNSUITED.get(name, set()) for name in run.manifest.settings.attacks)
-    if all_unsuited or any(finding.voids_figures for finding in run.figures.findings):
-        say(
-            "Failed: some images were not really attacked, so the figure cannot be trusted. See the warnings."
-        )
-        raise typer.Exit(CHECK_FAILED)
+    say(f"Passed: robust accuracy is {run.figures.weakest.robust}, at least {percent:g}%.")

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from fewpixels.data.dataset import ImageData
     from fewpixels.models.model import Model as LoadedModel
 
-MODEL_HELP = "timm:NAME, torchvision:NAME, file.py:function, module:function, or an ONNX, .pt2, TorchScript or `train` file."
+MODEL_HELP = "timm:NAME, torchvision:NAME, file.py:function, or a file: ONNX, .pt2, TorchScript."
 
 
 def option(panel: str, text: str, *names: str) -> Any:

@@ -31,11 +31,13 @@ class Code(StrEnum):
     DENSE_METHOD_CUT = "dense-method-cut"
     GENERATOR_MISMATCH = "generator-mismatch"
     GENERATOR_ONLY = "generator-only"
+    BASELINE_ONLY = "baseline-only"
     ONE_UNIT_ONLY = "one-unit-only"
     NOT_EXHAUSTED = "not-exhausted"
     GRADIENTS_MISLEAD = "gradients-mislead"
     STILL_RISING = "still-rising"
     NEAR_CHANCE = "near-chance"
+    LABELS_DISPLACED = "labels-displaced"
     UNLABELLED = "unlabelled"
 
 
@@ -117,6 +119,11 @@ _TEXTS: dict[Code, tuple[str, str | None]] = {
         "more, so robustness may be overstated.",
         "Add the attack 'auto'.",
     ),
+    Code.BASELINE_ONLY: (
+        "They withstood only baselines, which are for comparison and are shortened to fit the passes. "
+        "Robustness may be far overstated.",
+        "Add the attack 'auto'.",
+    ),
     Code.ONE_UNIT_ONLY: (
         "The exhaustive attack changes one unit, whatever k allows, so robustness at a larger k may be "
         "overstated.",
@@ -141,6 +148,10 @@ _TEXTS: dict[Code, tuple[str, str | None]] = {
         "Clean accuracy is near chance.",
         "Likely causes: the class order differs from the model's, labels count from 1, or the "
         "standardisation, size or weights are not the ones that the model was trained with.",
+    ),
+    Code.LABELS_DISPLACED: (
+        "Nearly all clean images of some class are taken for one other class, so its label may be wrong.",
+        "See the report's table of classes. If the order is wrong, list the model's with --classes.",
     ),
     Code.UNLABELLED: (
         "The images are unlabelled, so they were judged against the model's own predictions. The figures "

@@ -12,6 +12,7 @@ LEVELS = 255
 # In grey levels. It covers float32 rounding, and stays far below 1/257, the step of 16-bit data.
 GRID_TOLERANCE = 1e-4
 MAX_VALUES = 2**26
+MAX_IMAGES = 10_000_000
 
 
 def as_tensor(values: Any, name: str) -> Tensor:

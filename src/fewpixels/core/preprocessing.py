@@ -14,6 +14,8 @@ from fewpixels.core.scaling import canonical_scale, scaled
 
 Fit = Literal["resize", "crop", "resize-crop"]
 Size = int | tuple[int, int]
+# The weights of red, green and blue, as in Pillow's 8-bit conversion.
+_LUMA = (0.299, 0.587, 0.114)
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,11 @@ class Preprocessing:
             return pixels.repeat(3, axis=0)
         if (stored, wanted) == (3, 1) and pixels.dtype == np.uint8:
             return np.asarray(Image.fromarray(pixels.transpose(1, 2, 0)).convert("L"))[None]
+        if (stored, wanted) == (3, 1):
+            grey = np.tensordot(_LUMA, pixels, 1)[None]
+            return (
+                grey.round() if pixels.dtype.kind == "u" else grey.clip(pixels.min(), pixels.max())
+            ).astype(pixels.dtype)
         raise InputError(f"An image has {stored} channels of {pixels.dtype}, but {wanted} are wanted.")
 
 

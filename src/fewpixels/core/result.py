@@ -13,6 +13,8 @@ class Result:
     """One entry per image in every tensor. Only the judge has marked successes."""
 
     budget: Budget
+    clean: Tensor
+    """A copy of the images, like `adversarial`."""
     adversarial: Tensor
     """Like the images passed in (float32 for uint16); the clean image where nothing was found."""
     success: Tensor
@@ -34,6 +36,7 @@ class Result:
     findings: list[Finding]
     diagnostics: dict[str, Tensor] = field(default_factory=dict)
     """A method's own by-products. The judge has not seen them."""
+    class_names: list[str] | None = None
 
     @property
     def warnings(self) -> list[str]:
@@ -57,3 +60,8 @@ class Result:
             f"Result({self.budget}: fooled {int(self.success.sum())} of {int(self.attacked.sum())} attacked, "
             f"{len(self.success)} images, {len(self.findings)} warnings)"
         )
+
+    def _repr_html_(self) -> str:
+        from fewpixels.report.notebook import result_html
+
+        return result_html(self)

@@ -18,6 +18,8 @@ NO_LABEL = -1
 
 Kind = Literal["raw", "wide", "rendered"]
 """Radar data that needs a scale; 16-bit or float values that may take one; or pictures that take none."""
+Numbering = Literal["given", "listed", "the model's names"]
+"""Whether class numbers were given as such, are places in a list or in sorted order, or were looked up."""
 Box = tuple[float, float, float, float]
 """x0, y0, x1, y1 in the stored image's pixels, both corners included."""
 
@@ -69,13 +71,24 @@ class DataSource:
     classes: list[str] | None
     split: str | None = None
     depression: list[int] | None = None
+    channels: int | None = None
+    """What the model turned out to need, where the preprocessing does not say."""
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """What `load_data` was told."""
+
+    brought: tuple[Preprocessing, Sequence[str] | None]
+    """The model's preprocessing and classes."""
+    options: dict[str, Any]
 
 
 class ImageData(Dataset[tuple[Tensor, int]]):
     """Items are (float C x H x W image in [0, 1], class number). The label is -1 if there is none."""
 
     def __init__(
-        self, stored: Stored, labels: Tensor | None, origin: DataSource, lists_all_classes: bool = False
+        self, stored: Stored, labels: Tensor | None, origin: DataSource, numbering: Numbering = "given"
     ) -> None:
         self._stored = stored
         self.labels = labels
@@ -84,8 +97,9 @@ class ImageData(Dataset[tuple[Tensor, int]]):
         self.raw = stored.kind == "raw"
         self.headers = stored.headers
         """Class, serial and depression of each raw chip."""
-        self.lists_all_classes = lists_all_classes
-        """Class numbers are places in `classes`, so they are right only if that lacks none of the model's."""
+        self.numbering = numbering
+        self.arguments: Arguments | None = None
+        """None unless it comes straight from `load_data`."""
 
     def __len__(self) -> int:
         return self._stored.count
@@ -94,6 +108,7 @@ class ImageData(Dataset[tuple[Tensor, int]]):
         index = range(len(self))[index]
         pixels = self._stored.read(index)
         steps = self.origin.preprocessing
+        steps = steps if steps.channels else replace(steps, channels=self.origin.channels)
         if steps.scale is None and pixels.dtype.kind == "f" and pixels.min() >= 0 and pixels.max() > 1.01:
             raise InputError(
                 f"{self.source(index)} reaches {pixels.max():.7g}, but images must lie in [0, 1]. If these "
@@ -118,11 +133,11 @@ class ImageData(Dataset[tuple[Tensor, int]]):
 
     def with_preprocessing(self, steps: Preprocessing) -> Self:
         origin = replace(self.origin, preprocessing=steps)
-        return type(self)(self._stored, self.labels, origin, self.lists_all_classes)
+        return type(self)(self._stored, self.labels, origin, self.numbering)
 
     def select(self, rows: Sequence[int]) -> Self:
         labels = None if self.labels is None else self.labels[list(rows)]
-        return type(self)(self._stored.select(rows), labels, self.origin, self.lists_all_classes)
+        return type(self)(self._stored.select(rows), labels, self.origin, self.numbering)
 
     @property
     def has_boxes(self) -> bool:

@@ -8,9 +8,10 @@ from pathlib import Path
 from fewpixels.core.errors import InputError
 from fewpixels.data.chips import chips_among, named_like_a_chip
 from fewpixels.data.dataset import Stored
-from fewpixels.data.image_files import SUFFIXES, read_image, stored_files
+from fewpixels.data.image_files import SUFFIXES, UNREAD_SUFFIXES, is_picture, read_image, stored_files
 
 _SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation"}
+_LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
 
 
 def read_folder(root: Path, channels: int | None, raw: bool | None = None) -> Stored:
@@ -18,12 +19,13 @@ def read_folder(root: Path, channels: int | None, raw: bool | None = None) -> St
     entries = [
         entry for entry in sorted(root.iterdir(), key=lambda path: path.name) if not _is_litter(entry.name)
     ]
-    loose = [entry for entry in entries if entry.suffix.lower() in SUFFIXES and not entry.is_dir()]
+    loose = [entry for entry in entries if is_picture(entry) and not entry.is_dir()]
     under = {entry.name: files_under(entry) if entry.is_dir() else [entry] for entry in entries}
     if chips := _chips_in(root, [*chain(*under.values())], raw):
         return stored_files(chips, None, channels)
+    _refuse_unread([*chain(*under.values())])
     by_class = {
-        entry.name: [file for file in under[entry.name] if file.suffix.lower() in SUFFIXES]
+        entry.name: [file for file in under[entry.name] if is_picture(file)]
         for entry in entries
         if entry.is_dir()
     }
@@ -48,6 +50,8 @@ def read_folder(root: Path, channels: int | None, raw: bool | None = None) -> St
         )
     if len(filled) > 1 and {name.lower() for name in filled} <= _SPLITS:
         raise InputError(f"{root} holds the splits {', '.join(filled)}, not classes. Name one of them.")
+    if len(filled) == 1 and _only_wraps(root / filled[0], by_class[filled[0]]):
+        raise InputError(f"{root} holds only the split {filled[0]}, not classes. Name {root / filled[0]}.")
     files = [file for name in filled for file in by_class[name]]
     labels = [name for name in filled for _ in by_class[name]]
     stored = stored_files(files, labels, channels)
@@ -55,11 +59,26 @@ def read_folder(root: Path, channels: int | None, raw: bool | None = None) -> St
     return replace(stored, classes=list(by_class))
 
 
+def _only_wraps(folder: Path, files: list[Path]) -> bool:
+    return folder.name.lower() in _SPLITS and all(file.parent != folder for file in files)
+
+
+def _refuse_unread(files: list[Path]) -> None:
+    """Unless a readable copy lies beside it, as a camera's JPEG beside its raw file."""
+    unread = [file for file in files if file.suffix.lower() in UNREAD_SUFFIXES]
+    copies = {file.with_suffix("") for file in files if is_picture(file)} if unread else set()
+    if unread := [file for file in unread if file.with_suffix("") not in copies]:
+        others = f" and {len(unread) - 1:,} more" * (len(unread) > 1)
+        raise InputError(
+            f"{unread[0]}{others}: this kind of image is not read. Convert it to PNG, or move it."
+        )
+
+
 def _chips_in(root: Path, files: list[Path], raw: bool | None) -> list[Path]:
-    pictures = [file for file in files if file.suffix.lower() in SUFFIXES]
+    pictures = [file for file in files if is_picture(file)]
     if pictures and raw is False:
         return []
-    chips = chips_among([file for file in files if file.suffix.lower() not in SUFFIXES])
+    chips = chips_among([file for file in files if not is_picture(file)])
     if not chips or not pictures:
         return chips
     # MSTAR comes with a JPEG preview beside each chip.
@@ -75,7 +94,7 @@ def _chips_in(root: Path, files: list[Path], raw: bool | None) -> list[Path]:
 
 
 def _is_litter(name: str) -> bool:
-    return name.startswith(".") or name in ("__MACOSX", "__pycache__", "@eaDir")
+    return name.startswith(".") or name.lower() in _LITTER
 
 
 def files_under(folder: Path) -> list[Path]:

@@ -4,42 +4,41 @@ import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
-import png
 import tifffile
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from fewpixels.core.errors import InputError, blamed_on
-from fewpixels.core.images import MAX_VALUES
 from fewpixels.data import phoenix, sample
 from fewpixels.data.chips import head_of, header_of, is_chip
 from fewpixels.data.dataset import Kind, Stored
+from fewpixels.data.wide_images import read_wide_png, read_wide_tiff
 
-SUFFIXES = {
-    ".png",
-    ".jpg",
-    ".jpeg",
-    ".jpe",
-    ".jfif",
-    ".bmp",
-    ".gif",
-    ".tif",
-    ".tiff",
-    ".webp",
-    ".avif",
-    ".ppm",
-    ".pgm",
-}
+SUFFIXES = frozenset(
+    {".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"}
+    | {".ppm", ".pgm", ".pbm", ".pnm", ".jp2"}
+)
+UNREAD_SUFFIXES = frozenset(
+    {".heic", ".heif", ".jxl", ".dcm", ".exr", ".tga", ".dng", ".cr2", ".nef", ".arw"}
+)
+"""Pictures that are not read. Leaving them out in silence would change the data."""
+MAX_PIXELS = 89_478_485
 # Left to itself Pillow also opens EPS, by running Ghostscript on the file.
-_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
+_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000")
 _TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _GREY_MODES = ("1", "L", "LA")
-_WIDE_TYPES = (np.uint8, np.uint16, np.float32, np.float64, np.complex64, np.complex128)
 # Marks an exported example, which must not be scaled a second time.
 _SOFTWARE = "fewpixels"
+
+
+def is_picture(path: Path) -> bool:
+    """By its extension; or, if it has none, by its first bytes."""
+    if path.suffix or not path.is_file():
+        return path.suffix.lower() in SUFFIXES
+    return head_of(path).startswith((b"\x89PNG", b"\xff\xd8\xff", *_TIFF_MAGIC))
 
 
 def stored_files(files: Sequence[Path], labels: Sequence[str] | None, channels: int | None) -> Stored:
@@ -70,20 +69,26 @@ def _kind_of(path: Path) -> Kind:
 
 def read_image(path: Path, channels: int | None = None) -> NDArray[Any]:
     """C x H x W in the file's own bit depth, upright. Alpha is dropped unless `channels` counts it."""
+    if path.exists() and not path.is_file():
+        raise InputError(f"{path} is not a plain file.")
     with blamed_on(f"{path} cannot be read as an image"), path.open("rb") as file, warnings.catch_warnings():
-        warnings.simplefilter("error", Image.DecompressionBombWarning)
+        # Pillow warns of odd metadata and of size, which is checked here.
+        warnings.simplefilter("ignore")
         head = file.read(32)
+        if not head:
+            raise InputError(f"{path} is an empty file.")
         if phoenix.is_phoenix(head) or sample.is_matlab(head):
             return sample.read_chip(path) if sample.is_matlab(head) else phoenix.read_chip(path)
-        pixels = _read_wide_tiff(path) if head[:4] in _TIFF_MAGIC else None
+        pixels = read_wide_tiff(path, channels) if head[:4] in _TIFF_MAGIC else None
         if pixels is not None:
             return pixels
-        Image.init()
-        image = ImageOps.exif_transpose(
-            Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN])
-        )
+        image = _opened(file, path)
         if head.startswith(b"\x89PNG") and head[24] == 16 and not image.mode.startswith("I"):
-            return _read_wide_png(path, channels)
+            orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+            return read_wide_png(path, 3 * image.width * image.height, channels, orientation)
+        image = ImageOps.exif_transpose(image)
+        if image.mode == "F":
+            return np.asarray(image)[None]
         if image.mode.startswith("I"):
             return np.asarray(image).astype(np.uint16, casting="unsafe")[None]
         if (image.mode, channels) not in (("LA", 2), ("RGBA", 4)):
@@ -91,30 +96,19 @@ def read_image(path: Path, channels: int | None = None) -> NDArray[Any]:
         return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
 
 
-def _read_wide_png(path: Path, channels: int | None) -> NDArray[Any]:
-    """Pillow cuts 16-bit colour to 8 bits."""
-    width, height, rows, _ = png.Reader(bytes=path.read_bytes()).read()
-    pixels = np.array(list(rows), np.uint16).reshape(height, width, -1).transpose(2, 0, 1)
-    return pixels[:-1] if len(pixels) in (2, 4) and len(pixels) != channels else pixels
-
-
-def _read_wide_tiff(path: Path) -> NDArray[Any] | None:
-    """The TIFFs that Pillow would cut to 8 bits or to four channels; None for the others."""
-    with tifffile.TiffFile(path) as tiff:
-        page = tiff.pages.first
-        if page.bitspersample <= 8 and page.samplesperpixel <= 4:
-            return None
-        if page.dtype not in _WIDE_TYPES:
-            raise InputError(
-                f"{path} holds {page.dtype} values. Use 8-bit, unsigned 16-bit, float or complex."
-            )
-        if page.size > MAX_VALUES:
-            raise InputError(f"{path} has {page.size:,} values, and the limit is {MAX_VALUES:,}.")
-        ends = (start + length for start, length in zip(page.dataoffsets, page.databytecounts, strict=True))
-        if max(ends) > tiff.filehandle.size:
-            raise InputError(f"{path} is cut off.")
-        pixels = page.asarray()
-        return pixels.transpose(2, 0, 1) if page.axes == "YXS" else pixels.reshape(-1, *pixels.shape[-2:])
+def _opened(file: BinaryIO, path: Path) -> Image.Image:
+    """Only its header is read yet."""
+    Image.init()
+    too_large = f"is over the limit of {MAX_PIXELS:,} pixels, and may be a decompression bomb"
+    try:
+        image = Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN])
+    except UnidentifiedImageError:
+        raise InputError(f"{path} cannot be read as an image: it is damaged, or of another kind.") from None
+    except Image.DecompressionBombError:
+        raise InputError(f"{path} {too_large}.") from None
+    if image.width * image.height > MAX_PIXELS:
+        raise InputError(f"{path}, at {image.width:,} x {image.height:,}, {too_large}.")
+    return image
 
 
 def write_image(pixels: NDArray[Any], stem: Path) -> Path:

@@ -4,26 +4,14 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from functools import cache
-from pathlib import Path
+from typing import Any
 
-from fewpixels.core.errors import InputError, blamed_on
+from fewpixels.core.errors import InputError
 
 # As spreadsheets and numpy.savetxt write them too: 2, 2.0, 2.000e+00.
 _NUMERAL = re.compile(r"[-+]?[0-9]{1,9}(\.[0-9]*)?([eE][-+]0?[0-9])?")
-_WORDNET_ID = re.compile(r"n\d{8}")
-
-
-def read_classes(classes: Sequence[str] | str | Path) -> list[str]:
-    """Names in the model's order: a list, a comma-separated string, or a file with one on each line."""
-    if isinstance(classes, Path) or (isinstance(classes, str) and "," not in classes):
-        with blamed_on(f"{classes} cannot be read as a list of classes"):
-            classes = [
-                line for line in Path(classes).read_text(encoding="utf-8-sig").splitlines() if line.strip()
-            ]
-    names = [str(name).strip() for name in (classes.split(",") if isinstance(classes, str) else classes)]
-    if len(names) < 2 or not all(names):
-        raise InputError("The classes must be two or more names, none of them empty.")
-    return names
+_WORDNET_ID = re.compile(r"(n[0-9]{8})(?:[ _-].*)?")
+IMAGENET_CLASSES = 1000
 
 
 def number_labels(
@@ -35,12 +23,12 @@ def number_labels(
     then the model's class names, and last the sorted order of the names that are `present`.
     """
     used = sorted(set(labels))
-    numeric = all(_is_number(name) for name in used)
+    numeric = all(is_number(name) for name in used)
     order = None
-    if given is None and any(map(_is_number, of_model or ())):
+    if given is None and any(map(is_number, of_model or ())):
         # The model was trained on numbered classes in an order of its own.
         given = of_model
-    if given is not None and not (numeric and not any(_is_number(name) for name in given)):
+    if given is not None and not (numeric and not any(is_number(name) for name in given)):
         numbers = _look_up(used, given)
     elif numeric:
         numbers = {name: int(float(name)) for name in used}
@@ -55,8 +43,23 @@ def number_labels(
     return [numbers[label] for label in labels], order
 
 
+def imagenet_names() -> list[str]:
+    return [_imagenet().index_to_description(number) for number in range(IMAGENET_CLASSES)]
+
+
+def check_count(names: Sequence[str], classes: int) -> None:
+    """Places in a list are class numbers only if it lacks none of the model's classes."""
+    if len(names) != classes:
+        shown = ", ".join(names[:4]) + ", ..." * (len(names) > 4)
+        raise InputError(
+            f"The data names {len(names)} class{'es' * (len(names) != 1)} ({shown}) and the model has "
+            f"{classes}, so the names cannot be numbered. List all the model's classes in order, with "
+            "--classes."
+        )
+
+
 def class_number(name: str, classes: Sequence[str] | None) -> int:
-    return int(float(name)) if _is_number(name) else _look_up([name], classes or ())[name]
+    return int(float(name)) if is_number(name) else _look_up([name], classes or ())[name]
 
 
 def class_name(number: int, classes: Sequence[str] | None) -> str:
@@ -67,7 +70,7 @@ def _refuse_mixed(names: Sequence[str]) -> None:
     """One mistyped label would shift every class after it."""
     if all(_NUMERAL.fullmatch(name) or name == "nan" for name in names):
         raise InputError(f"Labels must be whole class numbers or names, not numbers such as {names[-1]}.")
-    words = [name for name in names if not _is_number(name)]
+    words = [name for name in names if not is_number(name)]
     if len(words) < len(names) / 2:
         raise InputError(
             f"Most labels are class numbers, but {words[0]!r} is not. Mend it, or list the classes."
@@ -90,7 +93,7 @@ def _unspaced(name: str) -> str:
     return re.sub(r"(?<=\w)[ -](?=\w)", "", _plain(name))
 
 
-def _is_number(name: str) -> bool:
+def is_number(name: str) -> bool:
     return bool(_NUMERAL.fullmatch(name)) and float(name).is_integer()
 
 
@@ -104,8 +107,12 @@ def _look_up(names: Sequence[str], classes: Sequence[str]) -> dict[str, int]:
         for alias in (entry, *entry.split(",")):
             loose.setdefault(_plain(alias), set()).add(number)
         unspaced.setdefault(_unspaced(entry), set()).add(number)
-    if len(classes) == 1000 and all(_WORDNET_ID.fullmatch(name) for name in names):
-        loose |= {name: {number} for number, name in enumerate(_wordnet_ids())}
+    ids = {name: match[1] for name in names if (match := _WORDNET_ID.fullmatch(_plain(name)))}
+    if len(ids) == len(names):
+        if len(classes) == IMAGENET_CLASSES:
+            # A list that has the ids itself may order them otherwise.
+            loose = {name: {number} for number, name in enumerate(_imagenet().label_names())} | loose
+        loose = {_plain(name): loose.get(ids[name], set()) for name in names} | loose
     numbers = {}
     for name in names:
         matches = exact.get(name) or loose.get(_plain(name)) or unspaced.get(_unspaced(name), set())
@@ -122,7 +129,7 @@ def _look_up(names: Sequence[str], classes: Sequence[str]) -> dict[str, int]:
 
 
 @cache
-def _wordnet_ids() -> list[str]:
+def _imagenet() -> Any:
     from timm.data.imagenet_info import ImageNetInfo
 
-    return list(ImageNetInfo().label_names())
+    return ImageNetInfo()

@@ -3,20 +3,25 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fewpixels.core.errors import InputError, whole_number
 from fewpixels.core.preprocessing import Fit, Preprocessing, Size, height_and_width
 from fewpixels.core.scaling import DEFAULT_SCALE
 from fewpixels.data import chips, cifar
-from fewpixels.data.dataset import DataSource, ImageData, Stored
+from fewpixels.data.class_lists import read_classes
+from fewpixels.data.dataset import Arguments, DataSource, ImageData, Numbering, Stored
 from fewpixels.data.folders import read_folder
-from fewpixels.data.image_files import SUFFIXES, read_image, stored_files
-from fewpixels.data.labels import number_labels, read_classes
+from fewpixels.data.image_files import is_picture, read_image, stored_files
+from fewpixels.data.labels import IMAGENET_CLASSES, check_count, imagenet_names, is_number, number_labels
+from fewpixels.data.model_fit import tried_on
 from fewpixels.data.npz import read_npz
 from fewpixels.data.table import read_table
+from fewpixels.engine.outputs import Model
 
 
 def load_data(
@@ -35,7 +40,8 @@ def load_data(
     """Open class folders, a CSV, an .npz, a CIFAR-10 batch or raw radar chips, to be read lazily.
 
     A model from `fp.load_model` brings its preprocessing and class names; the other arguments override
-    them. With neither, images stay as stored.
+    them. With neither, images stay as stored. Any other model is called on blank images, to learn whether it
+    takes grey or colour and how many classes it has.
 
     Args:
         scale: For magnitudes: peak (the default for raw chips), gain:FACTOR, quarter-power, decibel:RANGE,
@@ -74,7 +80,7 @@ def load_data(
         if unscaled:
             raise InputError(f"{path} holds raw radar data, which needs a scale.")
         # Chip size differs by class, so a resize would give the label away.
-        default_fit = "crop" if brought.size is None else brought.fit
+        default_fit = "crop" if brought.size is None or getattr(model, "declared", False) else brought.fit
         steps = replace(steps, scale=steps.scale or DEFAULT_SCALE, fit=fit or default_fit)
     elif stored.kind == "rendered":
         if scale is not None and not unscaled:
@@ -89,6 +95,29 @@ def load_data(
         )
     given = None if classes is None else read_classes(classes)
     of_model = getattr(model, "classes", None)
+    unknown = callable(model) and not (steps.channels and of_model)
+    needed, outputs = tried_on(cast(Model, model), stored, steps) if unknown else (None, None)
+    if needed in (2, 4) and stored.kind != "raw":
+        # The last channel was taken for alpha.
+        stored = _read(path, needed, False)
+    numbers, names, numbering = _numbered(stored, given, of_model, outputs)
+    data = ImageData(stored, numbers, DataSource(str(path), steps, names, split, angles, needed), numbering)
+    if preprocessing is None:
+        options: dict[str, Any] = {
+            "size": size and steps.size,
+            "fit": fit,
+            "channels": channels,
+            "scale": scale,
+        }
+        options |= {"classes": classes, "split": split, "depression": angles}
+        data.arguments = Arguments((brought, of_model), options)
+    return data
+
+
+def _numbered(
+    stored: Stored, given: list[str] | None, of_model: Sequence[str] | None, outputs: int | None
+) -> tuple[Tensor | None, list[str] | None, Numbering]:
+    """Class numbers, the names of the classes, and how the one came from the other."""
     labels, names, order = stored.labels, given, None
     if stored.legend is not None and labels is not None:
         names = given or list(stored.legend)
@@ -96,14 +125,18 @@ def load_data(
             labels = [stored.legend[int(label)] for label in labels]
     numbers = None
     if labels is not None:
-        listed, order = number_labels(labels, stored.classes, names, of_model)
-        numbers = torch.tensor(listed)
-    names = names or order or (None if of_model is None else list(of_model))
-    return ImageData(
-        stored,
-        numbers,
-        DataSource(str(path), steps, names, split, angles),
-        lists_all_classes=bool(given or order),
+        numbers, order = number_labels(labels, stored.classes, names, of_model)
+        if order and len(order) < IMAGENET_CLASSES == outputs:
+            # Exported ImageNet models name no classes. If it is another, its accuracy will tell.
+            of_model = imagenet_names()
+            numbers, order = number_labels(labels, stored.classes, None, of_model)
+    if (listed := given or order) and outputs:
+        check_count(listed, outputs)
+    by_name = of_model is not None and names is None and not all(map(is_number, labels or ()))
+    return (
+        None if numbers is None else torch.tensor(numbers),
+        names or order or (None if of_model is None else list(of_model)),
+        "listed" if listed else "the model's names" if by_name else "given",
     )
 
 
@@ -127,7 +160,7 @@ def _read(path: Path, channels: int | None, raw: bool | None) -> Stored:
         return read_table(path, channels)
     if suffix == ".npz":
         return read_npz(path, channels)
-    if suffix in SUFFIXES:
+    if is_picture(path):
         return stored_files([path], None, channels)
     if cifar.is_batch(path):
         return cifar.read_batch(path)

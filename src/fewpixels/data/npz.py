@@ -1,5 +1,6 @@
 """An .npz of images and labels."""
 
+import math
 import shutil
 import tempfile
 import weakref
@@ -11,11 +12,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewpixels.core.errors import InputError, blamed_on
+from fewpixels.core.images import MAX_IMAGES, MAX_VALUES
 from fewpixels.data.dataset import Kind, Stored
 
 IMAGE_KEYS = ("images", "x", "x_test", "test_images", "data", "imgs", "image", "arr_0")
 LABEL_KEYS = ("labels", "y", "y_test", "test_labels", "targets", "label", "target", "arr_1")
 MAX_BYTES = 2**38
+MAX_LABEL_BYTES = 2**31
+# Deflate reaches 1,032 to 1 on zeros, and a few tens on the emptiest real images.
+MAX_RATIO = 300
+_RATIO_FROM_BYTES = 2**28
 
 
 def read_npz(path: Path, channels: int | None) -> Stored:
@@ -31,12 +37,10 @@ def read_npz(path: Path, channels: int | None) -> Stored:
             )
         rows = _Rows(archive, images, path)
         if labels is not None:
+            if archive.getinfo(labels).file_size > MAX_LABEL_BYTES:
+                raise InputError(f"{path} has labels over the limit of {MAX_LABEL_BYTES // 2**30} GiB.")
             with archive.open(labels) as member:
                 column = _as_column(np.lib.format.read_array(member, allow_pickle=False), rows.shape[0], path)
-    if len(rows.shape) not in (3, 4) or 0 in rows.shape:
-        raise InputError(
-            f"{path}: images must be N x H x W, N x C x H x W or N x H x W x C, not {rows.shape}."
-        )
     last = len(rows.shape) == 4 and _channels_last(rows.shape[1], rows.shape[3], channels)
 
     def read(row: int) -> NDArray[Any]:
@@ -47,6 +51,16 @@ def read_npz(path: Path, channels: int | None) -> Stored:
     return Stored(
         rows.shape[0], read, lambda row: f"{path}#{row}", None if labels is None else column, kind=kind
     )
+
+
+def _check_shape(shape: tuple[int, ...], path: Path) -> None:
+    if len(shape) not in (3, 4) or min(shape) < 1:
+        raise InputError(f"{path}: images must be N x H x W, N x C x H x W or N x H x W x C, not {shape}.")
+    if shape[0] > MAX_IMAGES or math.prod(shape[1:]) > MAX_VALUES:
+        raise InputError(
+            f"{path} holds {shape[0]:,} images of {math.prod(shape[1:]):,} values. The limits are "
+            f"{MAX_IMAGES:,} and {MAX_VALUES:,}."
+        )
 
 
 def _channels_last(first: int, last: int, channels: int | None) -> bool:
@@ -80,6 +94,11 @@ class _Rows:
                 f"{path} unpacks to {size / 2**30:.1f} GiB, which is over the limit of "
                 f"{MAX_BYTES // 2**30} GiB or the free space in the temporary folder."
             )
+        if size > max(_RATIO_FROM_BYTES, MAX_RATIO * path.stat().st_size):
+            raise InputError(
+                f"{path} unpacks to {size // path.stat().st_size:,} times its size, and the limit is "
+                f"{MAX_RATIO}: it may be a decompression bomb. If it is not, save it uncompressed."
+            )
         # It has no name, so it goes away even if the process is killed.
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
@@ -93,9 +112,10 @@ class _Rows:
             self.shape, self._fortran, self.dtype = header(member)
             if self.dtype.kind not in "uifc":
                 raise InputError(f"{path}: the images must be one array of numbers, not of {self.dtype}.")
+            _check_shape(self.shape, path)
             shutil.copyfileobj(member, self._file)
         self._file.flush()
-        if self._file.tell() != self.dtype.itemsize * np.prod(self.shape, dtype=object):
+        if self._file.tell() != self.dtype.itemsize * math.prod(self.shape):
             raise InputError(f"{path} is damaged: its images do not fill the shape {self.shape}.")
 
     def read(self, row: int) -> NDArray[Any]:

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from fewpixels.core.errors import InputError, blamed_on, whole_number
-from fewpixels.core.images import as_images, as_tensor
+from fewpixels.core.images import MAX_IMAGES, as_images, as_tensor
 from fewpixels.data.dataset import NO_LABEL, ImageData
 from fewpixels.engine import randomness
 
-MAX_IMAGES = 10_000_000
+MOST_NAMED = 10
 
 
 class Selection:
@@ -51,24 +51,38 @@ class Selection:
         """Images, and labels that are -1 where there is none."""
         items = [self._item(index) for index in indices]
         for index, (image, _) in zip(indices, items, strict=True):
-            if tuple(image.shape) != self.shape:
-                raise InputError(
-                    f"{self.source(index)} is {' x '.join(map(str, image.shape))} (C x H x W), but the first "
-                    f"image is {' x '.join(map(str, self.shape))}. Bring them to one --size and --channels."
-                )
+            self._check_shape(index, image)
         return torch.stack([image for image, _ in items]), torch.tensor([label for _, label in items])
 
     def scan(self, on_progress: Callable[[int], None] = lambda done: None) -> tuple[str, Tensor | None]:
         """Read everything once, so that a bad file stops the run at once. Returns a hash and the labels."""
-        digest, labels = hashlib.sha256(repr(self.shape).encode()), []
+        digest, labels, problems = hashlib.sha256(repr(self.shape).encode()), [], []
         for done, index in enumerate(self.indices.tolist(), 1):
-            image, label = self.read([index])
-            digest.update(image.numpy().tobytes() + label.numpy().tobytes())
-            labels.append(int(label))
+            try:
+                image, label = self._item(index)
+            except InputError as error:
+                # Naming several spares the user a new start for each.
+                problems.append(str(error))
+                if len(problems) == MOST_NAMED:
+                    break
+                continue
+            self._check_shape(index, image)
+            digest.update(image.numpy().tobytes() + torch.tensor([label]).numpy().tobytes())
+            labels.append(label)
             on_progress(done)
+        if problems:
+            raise InputError("\n".join(problems) + "\nThere may be more." * (len(problems) == MOST_NAMED))
         if set(labels) == {NO_LABEL}:
             return digest.hexdigest(), None
         return digest.hexdigest(), torch.tensor(labels)
+
+    def _check_shape(self, index: int, image: Tensor) -> None:
+        if tuple(image.shape) != self.shape:
+            fix = "--channels 1 or 3" if image.shape[1:] == self.shape[1:] else "the model's --size"
+            raise InputError(
+                f"{self.source(index)} is {' x '.join(map(str, image.shape))} (C x H x W), but the first "
+                f"image is {' x '.join(map(str, self.shape))}. Bring them to one shape with {fix}."
+            )
 
     def _item(self, index: int) -> tuple[Tensor, int]:
         item = self._data[index]

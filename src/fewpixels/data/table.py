@@ -6,8 +6,9 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import cache
 from itertools import chain, islice
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from fewpixels.core.errors import InputError, blamed_on
 from fewpixels.data.dataset import Box, Stored
 from fewpixels.data.image_files import stored_files
 
+MAX_BYTES = 2**31
 FILE_HEADERS = ("file", "filename", "filepath", "path", "imagepath", "imagefile", "imagename", "image", "img")
 LABEL_HEADERS = ("label", "labels", "class", "classid", "classname", "category", "target")
 _BOX_HEADERS = (("x0", "y0", "x1", "y1"), ("xmin", "ymin", "xmax", "ymax"))
@@ -26,11 +28,14 @@ _HEADER_WITHIN_ROWS = 20
 def read_table(path: Path, channels: int | None) -> Stored:
     """Paths are relative to the table. A file that repeats, once for each of its boxes, is one image."""
     with blamed_on(f"{path} cannot be read as a CSV in UTF-8"):
+        if path.stat().st_size > MAX_BYTES:
+            raise InputError(f"{path} is over the limit of {MAX_BYTES // 2**30} GiB for a CSV.")
         rows = list(_rows(path, path.read_text(encoding="utf-8-sig")))
     labels: dict[Path, str | None] = {}
     corners: defaultdict[Path, dict[int, list[str]]] = defaultdict(dict)
+    entries = cache(_by_plain_name)
     for line, name, label, box in rows:
-        file = _locate(path.parent, name)
+        file = _locate(path.parent, name, entries)
         if file is None:
             raise InputError(
                 f"{path}, line {line}: there is no file {name!r}. Paths are relative to the CSV."
@@ -65,13 +70,30 @@ def _box(cells: list[str], place: str) -> Box:
     return left, top, right, bottom
 
 
-def _locate(folder: Path, name: str) -> Path | None:
-    """A table may come from Windows, with backslashes, or from macOS, with accents stored apart."""
-    typed = name.replace("\\", "/")
-    spellings = (typed, unicodedata.normalize("NFC", typed), unicodedata.normalize("NFD", typed))
-    found = next(filter(os.path.isfile, (folder / spelling for spelling in spellings)), None)
+def _locate(folder: Path, name: str, entries: Callable[[Path], dict[str, list[Path]]]) -> Path | None:
+    """A table from Windows or macOS may have backslashes, another letter case, or accents stored apart."""
+    found = folder / name.replace("\\", "/")
+    if not os.path.isfile(found):  # noqa: PTH113, since Path raises on a name that is too long
+        found, parts = Path(found.anchor), found.parts[1:]
+        for part in parts:
+            exact = os.path.exists(found / part)  # noqa: PTH110
+            matches = [found / part] if exact else entries(found).get(_caseless(part), [])
+            if len(matches) != 1:
+                return None
+            (found,) = matches
     # The folder alone is resolved: two links to one file may be two images of the set.
-    return found and found.parent.resolve() / found.name
+    return found.parent.resolve() / found.name if found.is_file() else None
+
+
+def _by_plain_name(folder: Path) -> dict[str, list[Path]]:
+    entries = defaultdict(list)
+    for entry in folder.iterdir() if folder.is_dir() else ():
+        entries[_caseless(entry.name)].append(entry)
+    return entries
+
+
+def _caseless(name: str) -> str:
+    return _composed(name).casefold()
 
 
 def _rows(path: Path, text: str) -> Iterator[tuple[int, str, str | None, list[str]]]:

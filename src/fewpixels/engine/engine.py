@@ -2,6 +2,7 @@
 
 import copy
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -16,7 +17,7 @@ from fewpixels.core.errors import InputError, blamed_on
 from fewpixels.core.findings import Code
 from fewpixels.core.judge import Judge
 from fewpixels.engine import randomness
-from fewpixels.engine.health import Health, agree, check_health
+from fewpixels.engine.health import Health, agree, check_health, scores_of
 from fewpixels.engine.isolation import Borrowed, seeded
 from fewpixels.engine.job import Job
 from fewpixels.engine.ledger import Ledger
@@ -165,6 +166,20 @@ def prepared(
             health = with_stand_in(health, images)
             judge = Judge(health.classifier.scores, Code.RANDOM_OUTPUTS in health.codes)
             yield Engine(health, judge, borrowed.tensors())
+        finally:
+            borrowed.give_back()
+
+
+def classes_on(model: Model, images: Tensor) -> int | None:
+    """How many classes the model scores for these images; None if it cannot take them."""
+    where = _device_of(model) or images.device
+    with torch.inference_mode(False), seeded(0, where), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        borrowed = Borrowed(model)
+        try:
+            return scores_of(model, borrowed, images.to(where)).shape[1]
+        except Exception:  # The user's code may raise anything. An attack reports it, if it matters.
+            return None
         finally:
             borrowed.give_back()
 

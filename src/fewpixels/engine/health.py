@@ -75,6 +75,11 @@ def check_health(
     return Health(classifier, codes, probe, logits, gradient)
 
 
+def scores_of(model: outputs.Model, borrowed: Borrowed, images: Tensor) -> Tensor:
+    """In one call, with a second column for a single output."""
+    return outputs.two_sided(outputs.scores_in(_first_call(model, borrowed, images, 1)[1], len(images)))
+
+
 def _batch_tolerance(classifier: Classifier) -> float:
     """Kernels differ with the batch size, and CUDA convolutions keep only 10 bits by default."""
     return max(5e-3, 4 * torch.finfo(classifier.dtype).eps)
@@ -87,26 +92,31 @@ def agree(first: Tensor, second: Tensor, tolerance: float) -> bool:
 
 
 @torch.no_grad()
-def _read_outputs(
+def _first_call(
     model: outputs.Model, borrowed: Borrowed, probe: Tensor, chunk_size: int
-) -> tuple[Classifier, set[Code]]:
-    """Learn what the model takes and what it returns."""
+) -> tuple[Classifier, object, outputs.LastSquash]:
+    """Learn the model's precision, and take over the modules that it calls."""
 
-    def call() -> tuple[Classifier, object, outputs.LastSquash]:
+    def call(unknown_dtype: torch.dtype) -> tuple[Classifier, object, outputs.LastSquash]:
         weights = [tensor for tensor in borrowed.tensors() if tensor.is_floating_point() and tensor.ndim]
         dtype = max(weights, key=Tensor.numel).dtype if weights else unknown_dtype
         classifier = Classifier(model, dtype, Chunks(chunk_size))
         with borrowed.watching(), outputs.LastSquash() as squash:
             return classifier, model(classifier.feed(probe)), squash
 
-    unknown_dtype = torch.float32
     try:
-        classifier, output, squash = call()
+        return call(torch.float32)
     except RuntimeError:
         # A plain function shows its precision only by failing, or through the modules that it just called.
-        unknown_dtype = probe.dtype
-        classifier, output, squash = call()
+        return call(probe.dtype)
 
+
+@torch.no_grad()
+def _read_outputs(
+    model: outputs.Model, borrowed: Borrowed, probe: Tensor, chunk_size: int
+) -> tuple[Classifier, set[Code]]:
+    """Learn what the model takes and what it returns."""
+    classifier, output, squash = _first_call(model, borrowed, probe, chunk_size)
     codes = {Code.SEVERAL_OUTPUTS} if outputs.is_ambiguous(output) else set()
     scores = outputs.scores_in(output, len(probe))
     boundary = 0.5

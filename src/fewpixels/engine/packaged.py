@@ -56,6 +56,8 @@ class Packaged(nn.Module):
         """Of several `signatures`, the first that works is kept. `convert` gives the graph with gradients."""
         super().__init__()
         self.graph, self.signatures, self.convert = graph, signatures, convert
+        self.runtime: dict[str, str] = {}
+        """The version of what runs the graph, if that is not torch."""
         # It stands for the weights, which a graph may hold as constants.
         self.register_buffer("sha256", torch.tensor(list(sha256), dtype=torch.uint8))
 

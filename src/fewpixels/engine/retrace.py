@@ -26,7 +26,7 @@ def retraced(model: Model, example: Tensor) -> fx.GraphModule:
 
     # Traced TorchScript reads sizes out of tensors. A read of the image itself is refused below.
     record = make_fx(lambda images: scores_in(model(images), len(images)), _error_on_data_dependent_ops=False)
-    with torch.no_grad(), torch.jit.optimized_execution(False):
+    with torch.no_grad(), torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
         return _Rebuilder(record(example)).rebuilt()
 
 
@@ -92,7 +92,9 @@ class _Rebuilder(fx.Interpreter):
 
     def _layer(self, layer: nn.Module, x: fx.Node, **weights: Tensor | None) -> fx.Node:
         for name, weight in weights.items():
-            setattr(layer, name, None if weight is None else nn.Parameter(weight.detach().contiguous().clone()))
+            setattr(
+                layer, name, None if weight is None else nn.Parameter(weight.detach().contiguous().clone())
+            )
         self._root.add_module(name := f"layer_{len(self._graph.nodes)}", layer)
         return self._graph.call_module(name, (x,))
 
@@ -115,15 +117,29 @@ class _Rebuilder(fx.Interpreter):
     def _batch_norm(
         self, x: Any, scale: Any, shift: Any, mean: Any, variance: Any, training: bool, _: float, eps: float
     ) -> tuple[fx.Node, None, None] | None:
-        return None if training else (self._call(F.batch_norm, x, mean, variance, scale, shift, eps=eps), None, None)
+        return (
+            None
+            if training
+            else (self._call(F.batch_norm, x, mean, variance, scale, shift, eps=eps), None, None)
+        )
 
     def _max_pool(
-        self, x: Any, size: Any, stride: Any = (), padding: Any = (0,), dilation: Any = (1,), ceil: bool = False
+        self,
+        x: Any,
+        size: Any,
+        stride: Any = (),
+        padding: Any = (0,),
+        dilation: Any = (1,),
+        ceil: bool = False,
     ) -> tuple[fx.Node, None]:
-        pool = nn.MaxPool2d(_pair(size), _pair(stride or size), _pair(padding), _pair(dilation), ceil_mode=ceil)
+        pool = nn.MaxPool2d(
+            _pair(size), _pair(stride or size), _pair(padding), _pair(dilation), ceil_mode=ceil
+        )
         return self._layer(pool, x), None
 
-    def _attention(self, query: Any, key: Any, value: Any, dropout: float = 0, causal: bool = False, **rest: Any) -> Any:
+    def _attention(
+        self, query: Any, key: Any, value: Any, dropout: float = 0, causal: bool = False, **rest: Any
+    ) -> Any:
         attend = F.scaled_dot_product_attention
         return (self._call(attend, query, key, value, dropout_p=dropout, is_causal=causal, **rest), None)
 
@@ -141,7 +157,9 @@ class _Rebuilder(fx.Interpreter):
             zeros = self._graph.call_method("new_zeros", (first, (count, *part.shape[1:])))
             return self._call(operator.add, zeros, part[:1])
 
-        return self._call(torch.cat, [repeated(part) if isinstance(part, Tensor) else part for part in parts], dim)
+        return self._call(
+            torch.cat, [repeated(part) if isinstance(part, Tensor) else part for part in parts], dim
+        )
 
 
 def _fixed(*values: Any) -> bool:

@@ -70,7 +70,7 @@ def load_model(
         raise InputError("mean and std must each be one number, or one for each of the model's channels.")
     if widths:
         network = replace(network, preprocessing=replace(network.preprocessing, channels=max(widths)))
-    return Model(network, ModelSource(spec, None if path is None else str(path), means, stds))
+    return Model(network, ModelSource(spec, None if path is None else str(path), means, stds, trust))
 
 
 def runs_code(spec: str) -> bool:

@@ -21,6 +21,8 @@ class ModelSource:
     weights: str | None = None
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None
+    trusted: bool = False
+    """Only for the record. A run folder cannot vouch for a file."""
 
 
 @dataclass(frozen=True)

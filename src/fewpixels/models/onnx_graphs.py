@@ -62,7 +62,9 @@ def from_onnx(path: Path) -> Network:
             return lambda images: twin.forward(images)
         return lambda images: twin.forward(images)[every.index(wanted[0])]
 
-    return Network(Packaged(run, signatures, _digest(path, stored), convert), steps, declared=True)
+    graph = Packaged(run, signatures, _digest(path, stored), convert)
+    graph.runtime = {"onnxruntime": onnxruntime.__version__}
+    return Network(graph, steps, declared=True)
 
 
 def _scores_among(path: Path, outputs: list[Any]) -> list[str]:

@@ -19,8 +19,8 @@ def read_input(
 ) -> tuple[list[Signature], Preprocessing]:
     """`shape` has None for a free side. There are two signatures where it does not tell the layout."""
     if len(shape) not in (2, 3, 4) or not isinstance(dtype, torch.dtype) or dtype not in _DTYPES:
-        sides = " x ".join("any" if side is None else str(side) for side in shape)
-        raise InputError(f"{path} takes {sides} of {dtype}, which is not a batch of float or uint8 images.")
+        text = " x ".join("any" if side is None else str(side) for side in shape)
+        raise InputError(f"{path} takes {text} of {dtype}, which is not a batch of float or uint8 images.")
     batch, *sides = shape
     values = torch.Size(side or 1 for side in sides).numel()
     if (batch or 1) > MAX_FIXED_BATCH or values > MAX_VALUES:
@@ -29,12 +29,13 @@ def read_input(
             f"{MAX_FIXED_BATCH:,} and {MAX_VALUES:,}."
         )
     layouts = _layouts(sides)
-    channels, height, width = {
+    by_layout: dict[Layout, Sequence[int | None]] = {
         "NCHW": sides,
         "NHWC": [sides[-1], *sides[:-1]],
         "NHW": [1, *sides],
         "flat": [None] * 3,
-    }[layouts[0]]
+    }
+    channels, height, width = by_layout[layouts[0]]
     signatures = [Signature(layout, dtype, batch or 1, batch) for layout in layouts]
     return signatures, Preprocessing((height, width) if height and width else None, channels=channels)
 

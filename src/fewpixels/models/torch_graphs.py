@@ -33,7 +33,9 @@ def from_torchscript(path: Path) -> Network:
         for node in module.inlined_graph.nodes():
             if node.kind() in _TRAINING_STEPS:
                 # A constant shows as its value, and a tensor or a flag that eval() sets as None.
-                given = [each.toIValue() if str(each.type()) != "Tensor" else "tensor" for each in node.inputs()]
+                given = [
+                    each.toIValue() if str(each.type()) != "Tensor" else "tensor" for each in node.inputs()
+                ]
                 _check_mode(path, node.kind(), given)
     if isinstance(traced, torch.TensorType) and traced.sizes():
         fixed, steps = read_input(path, traced.sizes() or (), traced.dtype() or torch.float32)
@@ -56,14 +58,16 @@ def from_exported(path: Path) -> Network:
         program = move_to_device_pass(torch.export.load(file), "cpu")
         module = program.module()
     for node in program.graph.nodes:
-        if (step := getattr(getattr(node.target, "_schema", None), "name", "").rstrip("_")) in _TRAINING_STEPS:
+        if (
+            step := getattr(getattr(node.target, "_schema", None), "name", "").rstrip("_")
+        ) in _TRAINING_STEPS:
             _check_mode(path, step, node.args)
     names = program.graph_signature.user_inputs
     _check_count(path, len(names))
     (example,) = (node.meta["val"] for node in program.graph.nodes if node.name in names)
     shape = [side if isinstance(side, int) else None for side in example.shape]
     signatures, steps = read_input(path, shape, example.dtype)
-    if shape[0] is None and (allowed := program.range_constraints.get(example.shape[0].node.expr)):  # type: ignore[attr-defined]
+    if shape[0] is None and (allowed := program.range_constraints.get(example.shape[0].node.expr)):
         most = int(allowed.upper) if allowed.upper < 2**31 else None
         signatures = [replace(each, least=max(1, int(allowed.lower)), most=most) for each in signatures]
     by_name = list(program.call_spec.in_spec.child(1).context)

@@ -1,80 +1,79 @@
 """The HTML report: one file that works offline."""
 
-from dataclasses import dataclass
-from itertools import islice
-from pathlib import Path, PureWindowsPath
+from datetime import UTC, datetime
+from pathlib import Path
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
+from fewpixels import __version__
 from fewpixels.attacks import label
 from fewpixels.core.files import write_atomically
-from fewpixels.report.figures import picture, success_chart
-from fewpixels.report.tables import clean_line, tables
-from fewpixels.runs.run import Example, Run
+from fewpixels.report import classes
+from fewpixels.report.charts import Line, curves, heat_map
+from fewpixels.report.gallery import cards_of
+from fewpixels.report.rendering import render, script_hash
+from fewpixels.report.side_by_side import differences, side_by_side
+from fewpixels.report.tables import tables
+from fewpixels.report.verdict import measure_of, record_of, repeat_of, verdict_of
+from fewpixels.runs.breakdown import break_down
+from fewpixels.runs.run import Run
 from fewpixels.runs.summary import WORST_CASE
 
-EXAMPLES = 12
-# More rings than this would hide the picture.
-MOST_RINGS = 100
-
-
-@dataclass(frozen=True)
-class _Shown:
-    example: Example
-    name: str
-    clean: str
-    adversarial: str
-    rings: list[list[int]]
-    """Row and column of each changed pixel."""
+# The runs of a page share these, which keeps it under 10 MB.
+MOST_EXAMPLES = 240
+GALLERY_BYTES = 7_000_000
+CLASS_CELLS = 40_000
 
 
 def write_report(run: Run | str | Path, *others: Run | str | Path) -> Path:
     """Write report.html in the first run's folder. Several runs are compared."""
     runs = [each if isinstance(each, Run) else Run(each) for each in (run, *others)]
-    environment = Environment(
-        loader=PackageLoader("fewpixels.report", "."), autoescape=True, undefined=StrictUndefined
-    )
-    names = [
-        f"{number}. " * (len(runs) > 1) + each.path.resolve().name for number, each in enumerate(runs, 1)
-    ]
-    worst = {name: each.figures.worst_case for name, each in zip(names, runs, strict=True)}
-    page = environment.get_template("report.html.jinja").render(
-        label=label,
-        comparison=success_chart(worst) if others else None,
-        sections=[_section(name, each) for name, each in zip(names, runs, strict=True)],
+    named = {
+        f"{number}. " * bool(others) + each.path.resolve().name: each for number, each in enumerate(runs, 1)
+    }
+    comparison = others and {
+        "table": side_by_side(named),
+        "differences": differences(named),
+        "charts": curves(_line(name, each, WORST_CASE) for name, each in named.items()),
+    }
+    page = render(
+        "page.html",
+        comparison=comparison,
+        sections=[_section(name, each, len(runs)) for name, each in named.items()],
+        written=f"{datetime.now(UTC):%Y-%m-%d} by fewpixels {__version__}",
+        script_hash=script_hash(),
     )
     path = runs[0].path / "report.html"
     write_atomically(path, page.encode(errors="backslashreplace"))
     return path
 
 
-def _section(name: str, run: Run) -> dict[str, object]:
-    summary, attacks = run.figures, list(run.manifest.settings.attacks)
-    curves = {
-        attack: [row for row in summary.rows if row.attack == attack]
-        for attack in attacks + [WORST_CASE] * (len(attacks) > 1)
-    }
-    fooled = max(row.success.count for row in summary.worst_case)
-    # Spread over the data, which is often sorted by class.
-    spread = islice(run.examples(), 0, None, max(1, fooled // EXAMPLES))
-    source = run.manifest.data.source
+def _line(name: str, run: Run, attack: str) -> Line:
+    summary = run.figures
+    rows = [row for row in summary.rows if row.attack == attack]
+    return Line(
+        name, rows, measure_of(summary), summary.clean if summary.labelled and not summary.targeted else None
+    )
+
+
+def _section(name: str, run: Run, sharing: int) -> dict[str, object]:
+    attacks, parts = list(run.manifest.settings.attacks), break_down(run)
+    cards = cards_of(run, parts.examples, max(1, MOST_EXAMPLES // sharing), GALLERY_BYTES // sharing)
+    fooled = len(parts.examples)
     return {
         "name": name,
-        "run": run,
-        "data_name": PureWindowsPath(source.path).name if source and source.path else "held in Python",
-        "clean_line": clean_line(summary),
-        "tables": tables(summary),
-        "chart": success_chart(curves),
-        "examples": [_shown(example) for example in islice(spread, EXAMPLES)],
+        "model": run.manifest.model.name,
+        "verdict": verdict_of(run),
+        "findings": run.figures.findings,
+        "charts": curves(
+            _line(label(each), run, each) for each in attacks + [WORST_CASE] * (len(attacks) > 1)
+        ),
+        "tables": tables(run.figures),
+        "by_class": classes.by_class(run, parts, CLASS_CELLS // sharing),
+        "fooled": fooled,
+        "turns": fooled and classes.turns(run, parts),
+        "heat_map": fooled and heat_map(parts, *run.manifest.data.shape[1:]),
+        "cell": parts.cell,
+        "cards": cards,
+        "card_classes": sorted({(each.before, each.label) for each in cards}),
+        "record": record_of(run, parts),
+        "repeat": repeat_of(run),
     }
-
-
-def _shown(example: Example) -> _Shown:
-    changed = (example.clean != example.adversarial).any(0).nonzero()
-    return _Shown(
-        example,
-        PureWindowsPath(example.source).name,
-        picture(example.clean),
-        picture(example.adversarial),
-        changed.tolist() if len(changed) <= MOST_RINGS else [],
-    )

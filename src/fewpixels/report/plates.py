@@ -6,15 +6,11 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from matplotlib.figure import Figure
 from torch import Tensor
-from torch.nn import functional as F
 
-from fewpixels.runs.run import Example, Run
-
-# Changed pixels are drawn at least this share of the image wide, or a single one would not show.
-DOT = 1 / 64
+from fewpixels.report.pictures import change_map
+from fewpixels.runs.run import Run
 
 
 def example_plate(title: str, runs: Mapping[str, Run], images: int = 3) -> bytes | None:
@@ -33,10 +29,7 @@ def example_plate(title: str, runs: Mapping[str, Run], images: int = 3) -> bytes
     chosen += [index for index, _ in fooled.most_common(2 * images) if index not in chosen][
         : images - len(chosen)
     ]
-    shown = {
-        name: {each.index: each for each in run.examples() if each.index in chosen}
-        for name, run in runs.items()
-    }
+    shown = {name: {each.index: each for each in run.examples(chosen)} for name, run in runs.items()}
 
     size = max(6.0, 1.9 * (len(runs) + 1)), 4.4 * len(chosen) + 0.5
     figure = Figure(figsize=size, layout="constrained")
@@ -55,7 +48,7 @@ def example_plate(title: str, runs: Mapping[str, Run], images: int = 3) -> bytes
             )
             _draw(
                 below[place],
-                _changes(example),
+                change_map(example.clean, example.adversarial),
                 f"{example.changed:,} {run.unit}{'s' * (example.changed != 1)}",
             )
     return _png(figure)
@@ -83,14 +76,6 @@ def confusion_plate(runs: Mapping[str, Run]) -> bytes | None:
                 column, row, str(int(counts[row, column])), ha="center", va="center", color=colour, size=8
             )
     return _png(figure)
-
-
-def _changes(example: Example) -> Tensor:
-    sizes = (example.adversarial - example.clean).abs().amax(0, keepdim=True)
-    reach = int(DOT * min(sizes.shape[1:]) / 2)
-    sizes = torch.where(sizes > 0, 0.3 + 0.7 * sizes / sizes.max(), 0)
-    # In amber, since a map that is white all over would vanish on the page.
-    return F.max_pool2d(sizes, 2 * reach + 1, 1, reach) * torch.tensor([1.0, 0.75, 0.1]).view(3, 1, 1)
 
 
 def _draw(panel: Any, image: Tensor, caption: str, colour: str = "black") -> None:

@@ -62,10 +62,6 @@ def _results(summary: Summary) -> Table:
     ]
     if Code.GENERATOR_ONLY in {finding.code for finding in summary.findings}:
         note += " A generator tries one example for each image; a search such as 'auto' may fool many more."
-    elif {row.attack for row in summary.rows} <= {*attacks.BASELINES, WORST_CASE}:
-        note += (
-            " Baselines are for comparison, and are shortened to fit the passes; 'auto' may fool many more."
-        )
     return Table("Verified results", header, cells, f"{note} In brackets: the count, and the 95% interval.")
 
 

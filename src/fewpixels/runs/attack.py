@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fewpixels.attacks import Attack, Trained, check_supported, fallback_for, resolve
+from fewpixels.attacks import Attack, Trained, check_supported, fallback_for, is_baseline, name_of, resolve
 from fewpixels.core.batch import as_classes
 from fewpixels.core.budget import Budget, check_budget
 from fewpixels.core.errors import whole_number
@@ -21,6 +21,7 @@ from fewpixels.engine.outputs import Model
 from fewpixels.engine.sizes import group_size
 from fewpixels.engine.tuning import Tuning, recipes_for, tune
 from fewpixels.metrics.rates import Rate, surely_near_chance
+from fewpixels.models.model import Model as Loaded
 from fewpixels.runs.goals import as_targets, part_of, start
 
 DEFAULT_PASSES = 2000
@@ -106,6 +107,8 @@ def attack(
 
     codes = engine.health.codes | ({Code.GENERATOR_ONLY} if isinstance(chosen, Trained) else set())
     flagged.update(notable(gains, int(columns["attacked"].sum())))
+    if is_baseline(name_of(chosen)) and Code.GENERATOR_ONLY not in codes:
+        flagged[Code.BASELINE_ONLY] = int((columns["attacked"] & ~columns["success"]).sum())
     if labels is None:
         codes.add(Code.UNLABELLED)
     elif surely_near_chance(Rate(int(columns["clean_correct"].sum()), count), engine.classes):
@@ -113,6 +116,8 @@ def attack(
     goals = columns.pop("goals")
     return Result(
         budget=budget,
+        clean=(to_uint8(clean) if given.dtype == torch.uint8 else clean).to(given.device),
+        class_names=model.classes if isinstance(model, Loaded) else None,
         targets=None if targets is None else goals,
         labelled=labels is not None,
         tuning=str(tuned.recipe),

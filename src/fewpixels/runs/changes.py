@@ -34,7 +34,7 @@ class ChangeTotals:
 
     def add(self, shard: Shard) -> None:
         for place, budget in enumerate(self._budgets):
-            changed = shard.example_values if budget.unit == "value" else shard.example_pixels
+            changed = shard.changed(budget.unit)
             figures = torch.column_stack([torch.ones(len(changed)), changed, shard.example_ssim]).double()
             for which in range(self._attacks + 1):
                 own = (shard.example_attack == which) | (which == self._attacks)

@@ -25,10 +25,12 @@ from fewpixels.data.selection import Selection
 from fewpixels.engine.engine import Engine, prepared
 from fewpixels.engine.health import PROBE_IMAGES
 from fewpixels.engine.outputs import Model
+from fewpixels.engine.packaged import Packaged
 from fewpixels.engine.sizes import group_size
 from fewpixels.engine.tuning import Recipe, Tuning, recipes_for, tune
 from fewpixels.models.model import ModelSource
 from fewpixels.runs.attack import DEFAULT_PASSES, announced
+from fewpixels.runs.command import command_for
 from fewpixels.runs.folder import SUMMARY, TIMING, RunFolder
 from fewpixels.runs.goals import Targets, as_targets
 from fewpixels.runs.manifest import DataRecord, Manifest, ModelRecord, Settings, settings_of
@@ -100,6 +102,11 @@ def evaluate(
             codes.add(Code.GENERATOR_ONLY)
         size = shard_size or group_size(math.prod(images.shape), engine.device)
         manifest = _manifest(settings, model, engine, images, (weights, data_hash), codes, size)
+        command = command_for(
+            model, images.files, settings, attacks, region=region, shard_size=shard_size,
+            allow_low_accuracy=allow_low_accuracy, device=engine.device.type,
+        )  # fmt: skip
+        manifest = replace(manifest, command=command)
         recipes = recipes_for(engine.health, tuning)
 
         with folder.locked():
@@ -204,6 +211,7 @@ def _manifest(
             "fewpixels": __version__,
             "python": platform.python_version(),
             **{name: version(name) for name in ("torch", "numpy", "pillow")},
+            **(graph.runtime if isinstance(graph := getattr(model, "network", None), Packaged) else {}),
         },
     )
 

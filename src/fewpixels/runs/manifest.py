@@ -19,7 +19,7 @@ from fewpixels.engine.health import agree
 from fewpixels.engine.tuning import Recipe
 from fewpixels.models.model import ModelSource
 
-FORMAT = 3
+FORMAT = 4
 
 
 @dataclass(frozen=True)
@@ -71,6 +71,8 @@ class Manifest:
     health: list[Code]
     device: str
     versions: dict[str, str]
+    command: list[str] | None = None
+    """The words after `fewpixels evaluate` that repeat the run, less --out, if any can."""
 
     @property
     def shards(self) -> int:
@@ -103,6 +105,7 @@ class Manifest:
             health=[Code(code) for code in stored["health"]],
             device=stored["device"],
             versions=stored["versions"],
+            command=stored.get("command") and [str(word) for word in stored["command"]],
         )
 
     def differences(self, other: "Manifest") -> list[str]:

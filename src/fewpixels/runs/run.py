@@ -1,6 +1,6 @@
 """Reading a run folder."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
@@ -46,6 +46,11 @@ class Run:
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
 
+    def _repr_html_(self) -> str:
+        from fewpixels.report.notebook import run_html
+
+        return run_html(self)
+
     @cached_property
     def figures(self) -> Summary:
         return summarise(self.manifest, self.shards())
@@ -84,7 +89,7 @@ class Run:
             return None
         return load_data(
             path or str(source.path), preprocessing=source.preprocessing, classes=source.classes,
-            split=source.split, depression=source.depression,
+            split=source.split, depression=source.depression, channels=source.channels,
         )  # fmt: skip
 
     def was_made_from(self, data: Any) -> bool:
@@ -107,12 +112,15 @@ class Run:
     def shards(self) -> Iterator[Shard]:
         return (self.folder.read_shard(self.manifest, number) for number in self.finished_shards())
 
-    def examples(self) -> Iterator[Example]:
-        """The sparsest example of each fooled image, in the order of the data."""
+    def examples(self, indices: Sequence[int] | None = None) -> Iterator[Example]:
+        """The sparsest example of each fooled image, in the order of the data; or of those at `indices`."""
         attacks = list(self.manifest.settings.attacks)
+        wanted = None if indices is None else torch.tensor(indices, dtype=torch.long)
         for shard in self.shards():
-            changed = shard.example_values if self.unit == "value" else shard.example_pixels
-            sparsest = shard.sparsest(changed)
+            changed = shard.changed(self.unit)
+            among = None if wanted is None else torch.isin(shard.indices[shard.example_row], wanted)
+            if not len(sparsest := shard.sparsest(changed, among)):
+                continue
             clean, adversarial, _ = shard.rebuild(sparsest)
             for place, example in enumerate(sparsest.tolist()):
                 row = int(shard.example_row[example])

@@ -63,6 +63,24 @@ class Shard:
         counts = torch.zeros(self.passes.shape, dtype=torch.long)
         return counts.index_put_((self.example_row, self.example_attack), self.example_fits.long(), True) > 0
 
+    def changed(self, unit: str) -> Tensor:
+        return self.example_values if unit == "value" else self.example_pixels
+
+    def passes_spent(self) -> int:
+        """A search that served several budgets is on record under each, with the very same time."""
+        times = torch.tensor(self.notes.get("search_seconds", []), dtype=torch.float64)
+        passes = self.passes.sum(0)
+        if times.numel():
+            passes[:, 1:] *= times[:, 1:] != times[:, :-1]
+        return int(passes.sum())
+
+    def edits(self, examples: Tensor) -> tuple[Tensor, Tensor]:
+        """For each value that these examples change: which of them does, and its row among the edits."""
+        counts = self.example_values[examples]
+        owners = torch.arange(len(examples)).repeat_interleave(counts)
+        ends = self.example_values.cumsum(0)[examples]
+        return owners, torch.arange(len(owners)) + (ends - counts.cumsum(0))[owners]
+
     def sparsest(self, changed: Tensor, among: Tensor | None = None) -> Tensor:
         """For each image with an example in the mask `among`, in order: the one with the least `changed`."""
         by_size = changed.argsort(stable=True)
@@ -76,10 +94,7 @@ class Shard:
         kept = torch.searchsorted(self.example_row.unique(), self.example_row[examples])
         clean = self.clean_images[kept]
         clean = clean if clean.is_floating_point() else clean / LEVELS
-        counts = self.example_values[examples]
-        owners = torch.arange(len(examples)).repeat_interleave(counts)
-        ends = self.example_values.cumsum(0)[examples]
-        edits = torch.arange(len(owners)) + (ends - counts.cumsum(0))[owners]
+        owners, edits = self.edits(examples)
         changed = clean.clone()
         changed.flatten(1)[owners, self.edit_places[edits].long()] = self.edit_values[edits].to(clean.dtype)
         return clean, changed, self.regions[kept] if self.regions.numel() else None

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fewpixels.attacks import label
+from fewpixels.attacks import is_baseline, label
 from fewpixels.core.budget import Budget
 from fewpixels.core.findings import Code, Finding, listed, notable
 from fewpixels.metrics.rates import Rate
@@ -91,6 +91,11 @@ class Summary:
     def worst_case(self) -> list[Row]:
         return [row for row in self.rows if row.attack == WORST_CASE]
 
+    @property
+    def weakest(self) -> Row:
+        """The worst case at the budget that fools the most, which is the largest if there is one."""
+        return max(reversed(self.worst_case), key=lambda row: row.success.count)
+
     def to_dict(self) -> dict[str, Any]:
         return {
             "images": self.clean.total,
@@ -162,6 +167,8 @@ def summarise(manifest: Manifest, shards: Iterable[Shard]) -> Summary:
         for place, budget in enumerate(budgets)
     ]
     flagged.update(notable(gains, attacked))
+    if all(map(is_baseline, names[:-1])) and Code.GENERATOR_ONLY not in manifest.health:
+        flagged[Code.BASELINE_ONLY] = attacked - int(fooled[-1].min())
     findings = listed(set(manifest.health), flagged)
     return Summary(
         Rate(correct, images),

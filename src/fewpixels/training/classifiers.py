@@ -16,8 +16,8 @@ from fewpixels.core.files import hash_of
 from fewpixels.core.preprocessing import Fit, Preprocessing, Size
 from fewpixels.core.progress import Bars
 from fewpixels.data.chips import standard_part
+from fewpixels.data.class_lists import read_classes
 from fewpixels.data.dataset import ImageData
-from fewpixels.data.labels import read_classes
 from fewpixels.engine.engine import usable_device
 from fewpixels.engine.isolation import seeded
 from fewpixels.engine.outputs import scores_in

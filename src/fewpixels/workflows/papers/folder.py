@@ -10,6 +10,7 @@ from filelock import FileLock
 
 from fewpixels.core.errors import InputError, blamed_on
 from fewpixels.core.files import hash_of, write_atomically
+from fewpixels.core.findings import Code
 from fewpixels.data.dataset import ImageData
 from fewpixels.report.comparison import LEGEND, Comparison, as_markdown
 from fewpixels.runs.folder import SUMMARY
@@ -112,7 +113,8 @@ def findings_note(runs: Iterable[tuple[str, Run]]) -> list[str]:
     names: dict[str, dict[str, None]] = {}
     for name, run in runs:
         for finding in run.figures.findings:
-            if not finding.mended:
+            # Every baseline runs alone here, by design.
+            if not finding.mended and finding.code is not Code.BASELINE_ONLY:
                 names.setdefault(finding.code, {})[name] = None
     listed = "; ".join(f"{code} for {', '.join(each)}" for code, each in names.items())
     return [f"Warnings, which each run's summary.json explains: {listed}."] if names else []

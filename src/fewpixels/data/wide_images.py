@@ -1,0 +1,74 @@
+"""The images that Pillow would cut to 8 bits or to four channels."""
+
+from pathlib import Path
+from typing import Any
+
+import imagecodecs
+import numpy as np
+import tifffile
+from numpy.typing import NDArray
+
+from fewpixels.core.errors import InputError
+from fewpixels.core.images import MAX_VALUES
+
+_TYPES = (np.uint8, np.uint16, np.float32, np.float64, np.complex64, np.complex128)
+_ALPHAS = (tifffile.EXTRASAMPLE.ASSOCALPHA, tifffile.EXTRASAMPLE.UNASSALPHA)
+_PLAIN = (tifffile.PHOTOMETRIC.MINISBLACK, tifffile.PHOTOMETRIC.RGB)
+
+
+def read_wide_png(path: Path, values: int, channels: int | None, orientation: int) -> NDArray[Any]:
+    _check_values(path, values)
+    pixels = np.atleast_3d(imagecodecs.png_decode(path.read_bytes())).transpose(2, 0, 1)
+    return _upright(pixels[:-1] if len(pixels) in (2, 4) and len(pixels) != channels else pixels, orientation)
+
+
+def read_wide_tiff(path: Path, channels: int | None) -> NDArray[Any] | None:
+    """None for a TIFF that Pillow reads whole."""
+    with tifffile.TiffFile(path) as tiff:
+        page = tiff.pages.first
+        if page.bitspersample <= 8 and page.samplesperpixel <= 4:
+            return None
+        if page.dtype not in _TYPES:
+            raise InputError(
+                f"{path} holds {page.dtype} values. Use 8-bit, unsigned 16-bit, float or complex."
+            )
+        _check_values(path, max(page.size, int(np.prod(page.chunks, dtype=object))))
+        ends = (start + length for start, length in zip(page.dataoffsets, page.databytecounts, strict=True))
+        if max(ends) > tiff.filehandle.size:
+            raise InputError(f"{path} is cut off.")
+        pixels = page.asarray()
+        pixels = pixels.transpose(2, 0, 1) if page.axes == "YXS" else pixels.reshape(-1, *pixels.shape[-2:])
+        # A fourth band is often marked as alpha though it is data, so it goes only if fewer are wanted.
+        if (
+            page.extrasamples
+            and page.extrasamples[-1] in _ALPHAS
+            and (channels or len(pixels)) != len(pixels)
+        ):
+            pixels = pixels[:-1]
+        if page.photometric not in _PLAIN:
+            pixels = _as_light(pixels, page.photometric, path)
+        return _upright(pixels, int(page.tags.valueof("Orientation", 1)))
+
+
+def _as_light(pixels: NDArray[Any], photometric: int, path: Path) -> NDArray[Any]:
+    """Some TIFFs store ink, so that 0 is white."""
+    full = np.iinfo(pixels.dtype).max if pixels.dtype.kind == "u" else None
+    if photometric == tifffile.PHOTOMETRIC.MINISWHITE:
+        return pixels if full is None else np.asarray(full - pixels)
+    if photometric == tifffile.PHOTOMETRIC.SEPARATED and full and len(pixels) == 4:
+        light = full - pixels.astype(np.float32)
+        return np.asarray((light[:3] * light[3] / full).round().astype(pixels.dtype))
+    name = getattr(photometric, "name", photometric)
+    raise InputError(f"{path} stores its colours as {name}. Save it as grey or RGB.")
+
+
+def _check_values(path: Path, values: int) -> None:
+    if values > MAX_VALUES:
+        raise InputError(f"{path} has {values:,} values, and the limit is {MAX_VALUES:,}.")
+
+
+def _upright(pixels: NDArray[Any], orientation: int) -> NDArray[Any]:
+    """`orientation` is the EXIF tag, from 1 to 8."""
+    pixels = pixels.swapaxes(1, 2) if orientation in (5, 6, 7, 8) else pixels
+    flips = {2: (2,), 3: (1, 2), 4: (1,), 6: (2,), 7: (1, 2), 8: (1,)}
+    return np.flip(pixels, flips.get(orientation, ()))

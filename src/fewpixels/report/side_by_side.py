@@ -1,0 +1,53 @@
+"""Several runs in one table."""
+
+from collections.abc import Callable, Mapping
+
+from fewpixels.report.charts import rate_of
+from fewpixels.report.tables import Table
+from fewpixels.report.verdict import measure_of, verdict_of
+from fewpixels.runs.run import Run
+
+# A gap between two runs says something about their models only where these are the same.
+_CONDITIONS: dict[str, Callable[[Run], object]] = {
+    "images or their preprocessing": lambda run: run.manifest.data.sha256,
+    "attacks": lambda run: run.manifest.settings.attacks,
+    "passes": lambda run: run.manifest.settings.passes,
+    "goal": lambda run: run.manifest.settings.targets,
+    "region": lambda run: run.manifest.settings.region,
+}
+
+
+def side_by_side(runs: Mapping[str, Run]) -> Table:
+    verdicts = [verdict_of(run) for run in runs.values()]
+    rows = [[name, *(each.conditions[name] for each in verdicts)] for name in verdicts[0].conditions]
+    summaries = [run.figures for run in runs.values()]
+    rows.append(
+        ["Clean accuracy", *(str(each.clean) if each.labelled else "unlabelled" for each in summaries)]
+    )
+    rates = [{(measure_of(each), row.budget): rate_of(row) for row in each.worst_case} for each in summaries]
+    keys = sorted(
+        {key for each in rates for key in each},
+        key=lambda key: (key[0], key[1].eps, key[1].unit, key[1].k is None, key[1].k),
+    )
+    rows += [[f"{key[0]} at {key[1]}", *(str(each.get(key, "not run")) for each in rates)] for key in keys]
+    health = [
+        f"Do not sign off: {verdict.doubt}" if verdict.doubt else _warnings(run)
+        for verdict, run in zip(verdicts, runs.values(), strict=True)
+    ]
+    rows.append(["Health", *health])
+    return Table(
+        "Side by side",
+        ["", *runs],
+        rows,
+        "Each run's worst case over its attacks. In brackets: the count, and the 95% interval.",
+    )
+
+
+def differences(runs: Mapping[str, Run]) -> list[str]:
+    first, *others = runs.values()
+    return [name for name, of in _CONDITIONS.items() if any(of(run) != of(first) for run in others)]
+
+
+def _warnings(run: Run) -> str:
+    count = sum(not finding.mended for finding in run.figures.findings)
+    return f"{count} warning{'s' * (count != 1)}; see below" if count else "No warnings"

@@ -1,0 +1,169 @@
+"""What a run found, and under which conditions, in plain words."""
+
+import shlex
+from dataclasses import dataclass
+from pathlib import PureWindowsPath
+
+from fewpixels.attacks import label
+from fewpixels.core.budget import Budget
+from fewpixels.metrics.rates import Rate
+from fewpixels.report.charts import rate_of
+from fewpixels.runs.breakdown import Breakdown
+from fewpixels.runs.gate import doubt
+from fewpixels.runs.run import Run
+from fewpixels.runs.summary import Summary
+
+_REGIONS = {"otsu": "the Otsu region", "gabor": "the Gabor region", "box": "each image's boxes"}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    sentence: str
+    doubt: str | None
+    """Why it must not be signed off."""
+    figures: list[tuple[str, Rate]]
+    conditions: dict[str, str]
+
+
+def measure_of(summary: Summary) -> str:
+    if summary.targeted:
+        return "Reached the target"
+    return "Robust accuracy" if summary.labelled else "Predictions kept"
+
+
+def verdict_of(run: Run) -> Verdict:
+    summary = run.figures
+    ends = {row.budget: rate_of(row) for row in (summary.worst_case[0], summary.weakest)}
+    figures = [("Clean accuracy", summary.clean)] * summary.labelled
+    figures += [(f"{measure_of(summary)} at {_brief(budget)}", rate) for budget, rate in ends.items()]
+    conditions = {
+        "Model": f"{run.manifest.model.name}, with {run.manifest.model.classes:,} classes",
+        "Data": _data(run),
+        "Threat model": _threat(run),
+        "Attacks": f"{', '.join(map(label, run.manifest.settings.attacks))}; at most "
+        f"{run.manifest.settings.passes:,} passes for each image and search",
+    }
+    if (source := run.manifest.model.source) and source.weights:
+        conditions["Model"] += f" and the weights {PureWindowsPath(source.weights).name}"
+    return Verdict(_sentence(summary), doubt(run), figures, conditions)
+
+
+def _brief(budget: Budget) -> str:
+    return budget.k_text if budget.eps == 1 else str(budget)
+
+
+def _change(budget: Budget) -> str:
+    count = (
+        f"any number of {budget.unit}s" if budget.k is None else f"{'up to ' * (budget.k > 1)}{budget.k_text}"
+    )
+    return count + f" by up to {budget.eps_text}" * (budget.eps < 1)
+
+
+def _sentence(summary: Summary) -> str:
+    first, last = summary.worst_case[0], summary.weakest
+    if not summary.attacked:
+        return "No image was attacked."
+    if not last.success.count:
+        return f"The attacks fooled none of {summary.attacked:,} images by changing {_change(last.budget)}."
+    shown = [first, last] if first.success.count < last.success.count else [first]
+    if summary.targeted:
+        outcome = f"sends {first.success.value:.1%} of the attacked images to their target class"
+    elif summary.labelled:
+        outcome = f"takes accuracy from {summary.clean.value:.1%} to {rate_of(first).value:.1%}"
+    else:
+        outcome = f"changes {first.success.value:.1%} of the model's predictions"
+    text = f"Changing {_change(first.budget)} {outcome}."
+    if len(shown) > 1:
+        rate = rate_of(last) if summary.labelled else last.success
+        text += f" With {_change(last.budget)}, it is {rate.value:.1%}."
+    return text
+
+
+def _data(run: Run) -> str:
+    data, settings = run.manifest.data, run.manifest.settings
+    channels, height, width = data.shape
+    source = data.source
+    count = f"{'a sample of ' * bool(settings.limit)}{data.images:,} {'un' * (not data.labelled)}labelled"
+    colours = {1: "grey", 3: "RGB"}.get(channels, f"{channels}-channel")
+    parts = [f"{count} {colours} image{'s' * (data.images != 1)} of {height} x {width}"]
+    if source:
+        steps = source.preprocessing
+        chosen = {"fit": steps.size and steps.fit, "scale": steps.scale, "split": source.split}
+        chosen["depression"] = ", ".join(map(str, source.depression or ()))
+        parts += [f"{option} {value}" for option, value in chosen.items() if value]
+    return (f"{PureWindowsPath(source.path).name}: " if source and source.path else "") + "; ".join(parts)
+
+
+def _threat(run: Run) -> str:
+    settings = run.manifest.settings
+    groups: dict[tuple[str, str], list[str]] = {}
+    for budget in settings.budgets:
+        amount = "by any amount" if budget.eps == 1 else f"by at most {budget.eps_text}"
+        groups.setdefault((budget.unit, amount), []).append(str(budget.k or "all"))
+    changes = "; or ".join(
+        f"{_either(ks)} {unit}{'s' * (ks != ['1'])}, {amount}" for (unit, amount), ks in groups.items()
+    )
+    target = settings.targets
+    if target is None or not target.isdigit():
+        goal = {None: "any other class", "random": "a random target class"}.get(
+            target, "a given target class"
+        )
+    else:
+        goal = f"the class {run.class_name(int(target))}"
+    where = settings.region and _REGIONS.get(settings.region.partition(":")[0], "a given mask")
+    value = " A value is one channel of one pixel." * any(unit == "value" for unit, _ in groups)
+    return (
+        f"An attacker who knows the model digitally changes at most {changes}"
+        f"{f', within {where}' if where else ''}, to get {goal}.{value}"
+    )
+
+
+def _either(words: list[str]) -> str:
+    return " or ".join(filter(None, (", ".join(words[:-1]), words[-1])))
+
+
+def record_of(run: Run, parts: Breakdown) -> dict[str, str]:
+    manifest = run.manifest
+    minutes, seconds = divmod(round(parts.seconds), 60)
+    time = f"{minutes:,} min {seconds} s" if minutes else f"{parts.seconds:.1f} s"
+    threads = _either([str(count) for count in parts.threads] or ["no"])
+    return {
+        "Passes": f"{parts.passes:,} in all, where one is an image forward or backward",
+        "Seed": str(manifest.settings.seed),
+        "Time": f"{time} on {manifest.device}, with {threads} thread{'s' * (threads != '1')}",
+        "Searched on": f"{manifest.recipe}; judged on the original",
+        "Versions": ", ".join(f"{name} {number}" for name, number in manifest.versions.items()),
+        "Model hash": manifest.model.sha256,
+        "Data hash": manifest.data.sha256,
+    }
+
+
+def repeat_of(run: Run) -> tuple[str, str]:
+    """A command or a call, and a note on it."""
+    manifest, out = run.manifest, f"{run.path.resolve().name}-again"
+    same = "The figures repeat exactly with the same versions, kind of device and threads."
+    if manifest.command:
+        return shlex.join(["fewpixels", "evaluate", *manifest.command, "--out", out]), same
+    settings = manifest.settings
+    target, region = settings.targets, settings.region
+    arguments = {
+        "method": list(settings.attacks),
+        "passes": settings.passes,
+        "seed": settings.seed,
+        "targets": target and (int(target) if target.isdigit() else target if target == "random" else ...),
+        "region": region and (kind if (kind := region.partition(":")[0]) in _REGIONS else ...),
+        "limit": settings.limit,
+        "tuning": settings.tuning,
+        "shard_size": manifest.shard_size,
+    }
+    budgets = ", ".join(f"fp.Budget({each.k}, {each.eps!r}, {each.unit!r})" for each in settings.budgets)
+    given = "".join(
+        f", {name}={'...' if value is ... else repr(value)}"
+        for name, value in arguments.items()
+        if value is not None
+    )
+    return (
+        f"fp.evaluate(model, data, [{budgets}], {out!r}{given})",
+        f"No command line is on record. Give the same model and data, and the attacks' settings from "
+        f"manifest.json. {same}",
+    )
