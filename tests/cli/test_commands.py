@@ -95,6 +95,18 @@ def test_fail_under_gates_on_a_figure_that_means_something():
     one_unit = f"{EVALUATE} --eps 1/255 --attack exhaustive --passes 9 --fail-under 80"
     assert "not really attacked" in cli(f"{one_unit} --out d", 1).stderr
     cli(f"{one_unit} --k 1 --attack auto --out e")
+    baseline = f"{EVALUATE} --k 1 --eps 1/255 --attack pgd0 --passes 9 --fail-under 80"
+    assert "only baselines" in cli(f"{baseline} --out f", 1).stderr
+    assert "Passed" in cli(f"{baseline} --attack auto --out g").stderr
+
+
+def test_fail_under_does_not_pass_on_a_model_that_hides_its_scores(tmp_path):
+    (tmp_path / "hard.py").write_text(
+        "from tests.toys import linear\nimport torch\n"
+        "def net():\n    return lambda x, model=linear(): torch.eye(3)[model(x).argmax(1)]"
+    )
+    command = "evaluate hard.py:net data --out run --device cpu --k 1 --eps 1/255 --passes 40 --fail-under 80"
+    assert "nothing to follow" in cli(command, 1).stderr.splitlines()[-1]
 
 
 @pytest.mark.parametrize(

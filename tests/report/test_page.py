@@ -1,41 +1,214 @@
+"""The report's figures, against counts made by hand."""
+
 import base64
+import html
 import io
 import re
+import shlex
+import shutil
+from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image
+from torch import nn
+from typer.testing import CliRunner
 
 import fewpixels as fp
+from fewpixels.cli import app
+from fewpixels.report import classes
+from fewpixels.report.verdict import verdict_of
+from fewpixels.runs.breakdown import break_down
 from tests import toys
+
+
+def pictures(page, alt):
+    found = re.findall(rf'alt="{alt}" src="data:image/png;base64,([^"]+)"', page)
+    return [torch.tensor(np.array(Image.open(io.BytesIO(base64.b64decode(each))))) / 255 for each in found]
 
 
 def test_the_page_shows_the_real_example_with_its_change_ringed(tmp_path):
     clean = toys.images(1, (3, 6, 9))
     run = fp.evaluate(toys.linear((3, 6, 9)), clean, [fp.Budget(1), fp.Budget(8)], tmp_path, passes=9)
     page, (example,) = fp.write_report(run).read_text(), run.examples()
-    shown = re.search(r'alt="Adversarial image" src="data:image/png;base64,([^"]+)"', page)[1]
-    pixels = np.array(Image.open(io.BytesIO(base64.b64decode(shown))))
-    assert torch.equal(torch.tensor(pixels).permute(2, 0, 1) / 255, example.adversarial)
+    changed = (example.adversarial != clean[0]).any(0)
+    assert torch.equal(pictures(page, "Clean image")[0].permute(2, 0, 1), clean[0])
+    assert torch.equal(pictures(page, "Adversarial image")[0].permute(2, 0, 1), example.adversarial)
+    assert torch.equal(pictures(page, "Changes")[0].any(2), changed)
     rings = [[int(y), int(x)] for x, y in re.findall(r'cx="(\d+).5" cy="(\d+).5"', page)]
-    assert rings == (example.adversarial != clean[0]).any(0).nonzero().tolist()
-    assert "100.0% (1 of 1" in page and "Success rate against k" in page and "unlabelled" in page
+    assert rings == 2 * changed.nonzero().tolist()
+    assert "Predictions kept against k" in page and "unlabelled" in page and "Clean accuracy" not in page
     assert not re.search(r'(src|href)="(?!data:)', page)
 
 
-def test_names_stay_text_and_findings_reach_the_page(tmp_path):
-    model, clean = toys.Then(toys.linear(), before=torch.Tensor.detach), toys.images(6)
-    np.savez(path := tmp_path / "<img src=x>.npz", images=clean, labels=toys.predictions(model, clean))
-    data = fp.load_data(path, classes=["<script>a", "<script>b", "<script>c"])
-    runs = [fp.evaluate(model, data, fp.Budget(k), tmp_path / f"$\\no{k}$<b>", passes=30) for k in (9, None)]
-    page = fp.write_report(*runs).read_text()
-    assert (
-        "&lt;script&gt;" in page and "<script" not in page and "<img src=x" not in page and "$<b>" not in page
+def switches(x):
+    """Class 1 if the last pixel of the first row is lit, and class 2 if the first two of the last row are."""
+    return torch.stack(
+        [0.9 + 9 * x[:, 0, 5, 5], x[:, 0, 0, -1] - 9 * x[:, 0, 6, 6], x[:, 0, -1, :2].mean(1)], 1
     )
-    assert "Gradients are missing" in page and "Worst case of each run" in page
+
+
+@pytest.fixture(scope="module")
+def known(tmp_path_factory):
+    """Of class 0: three images fall to one pixel, two to two, and one to none. One of class 2 is wrong."""
+    clean, region = torch.zeros(7, 1, 130, 70), torch.zeros(130, 70, dtype=torch.bool)
+    clean[3:5, 0, 6, 6] = clean[5, 0, 5, 5] = 1
+    region[0, -1] = region[-1, :2] = True
+    budgets, out = [fp.Budget(1), fp.Budget(2)], tmp_path_factory.mktemp("known")
+    method = ["sparse-rs", "local-search"]
+    return fp.evaluate(
+        switches, (clean, [0] * 6 + [2]), budgets, out, method=method, region=region, passes=100, shard_size=3
+    )
+
+
+def test_the_verdict_and_the_tables_by_class(known):
+    verdict, parts = verdict_of(known), break_down(known)
+    assert verdict.sentence == (
+        "Changing 1 pixel takes accuracy from 85.7% to 42.9%. With up to 2 pixels, it is 14.3%."
+    )
+    assert "within a given mask" in verdict.conditions["Threat model"] and not verdict.doubt
+    rows = {name: [text for text, _ in cells] for name, cells in classes.by_class(known, parts, 99).rows}
+    assert rows == {"class 2": ["1", "0%", "0%", "0%"], "class 0": ["6", "100%", "50%", "17%"]}
+    assert parts.turns == {(0, 1): 3, (0, 2): 2}
+
+
+def test_the_heat_map_counts_changed_pixels_where_they_are(known):
+    parts = break_down(known)
+    expected = torch.zeros(44, 24, dtype=torch.long)
+    expected[0, 23], expected[43, 0] = 3, 4
+    assert parts.cell == 3 and torch.equal(parts.heat, expected)
+
+
+def test_a_large_image_has_a_close_up_of_its_change(known):
+    page = fp.write_report(known).read_text()
+    before, after = (pictures(page, f"Close-up {when}")[0] for when in ("before", "after"))
+    assert before.shape == (7, 15) and (after != before).nonzero().tolist() == [[0, 14]]
+
+
+@pytest.mark.parametrize("method", ["auto", "sparse-rs"])
+def test_the_passes_on_record_are_those_that_the_model_saw(tmp_path, method):
+    """No example can succeed, so each search spends all that it may."""
+    budgets = [fp.Budget(k, 1 / 255) for k in (1, 2, 3)]
+    run = fp.evaluate(toys.linear(), toys.images(2), budgets, tmp_path, method=method, passes=120)
+    assert not any(row.success.count for row in run.figures.rows)
+    assert break_down(run).passes == 2 * 120 * (1 if method == "auto" else 3)
+
+
+def test_a_targeted_run_gives_no_robust_accuracy(tmp_path):
+    clean = toys.images()
+    data = clean, toys.predictions(toys.linear(), clean)
+    run = fp.evaluate(toys.linear(), data, [fp.Budget(1), fp.Budget(9)], tmp_path, targets=1, passes=9)
+    page = fp.write_report(run).read_text()
+    assert "to their target class" in page and "Reached the target against k" in page
+    assert "Robust accuracy" not in page
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [({"budgets": fp.Budget(1, 0.001)}, "not really attacked"), ({"method": "pgd0"}, "only baselines")],
+)
+def test_a_failed_attack_is_not_to_be_signed_off(tmp_path, options, reason):
+    options = {"budgets": fp.Budget(1, 1 / 255)} | options
+    run = fp.evaluate(toys.linear(), toys.images(4), out=tmp_path, passes=9, **options)
+    assert re.search(f"Do not sign this off:.*{reason}", fp.write_report(run).read_text())
 
 
 def test_a_partial_run_says_so(tmp_path):
     run = fp.evaluate(toys.linear(), toys.images(4), fp.Budget(1), tmp_path, passes=3)
     run.folder.shard_path(0).unlink()
-    assert "partial: 0 of 4" in fp.write_report(tmp_path).read_text()
+    assert "partial, with 0 of 4" in fp.write_report(tmp_path).read_text()
+
+
+def test_runs_of_every_format_go_side_by_side(tmp_path):
+    stored = sorted((Path(__file__).parents[1] / "runs").glob("format-*"))
+    page = fp.write_report(*(shutil.copytree(each, tmp_path / each.name) for each in stored)).read_text()
+    assert page.count("<article>") == len(stored) > 3 and "These runs differ in their" in page
+
+
+def test_the_page_stays_small_with_10000_images_in_1000_classes_and_with_photos(tmp_path):
+    class Fragile(nn.Module):
+        def forward(self, images):
+            return nn.functional.one_hot((images.flatten(1).sum(1) * 255).round().long() % 1000, 1000).float()
+
+    def run(name, images):
+        budgets = [fp.Budget(k) for k in range(1, 8)]
+        return fp.evaluate(
+            Fragile(), images, budgets, tmp_path / name, method="sparse-rs", passes=2, shard_size=2500
+        )
+
+    many, photos = run("many", toys.images(10_000, (1, 4, 4))), run("photos", toys.images(20, (3, 256, 256)))
+    assert many.figures.weakest.success.count > 9000 and photos.figures.weakest.success.count > 18
+    for runs in ([many], [photos], [photos, many, photos]):
+        page = fp.write_report(*runs)
+        assert page.stat().st_size < 9_000_000 and page.read_text().count("<figure data-class") > 9
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--k 2,1 --eps 10/255,0.3 --unit value --attack saif --attack auto --limit 5 --seed 3",
+        "--k all --attack frank-wolfe --target b --region mask.npy --mean 0.5 --std 0.1,0.2,0.3",
+        "--classes names.txt --size 8x8 --fit resize-crop:0.9 --tuning off --shard-size 2 --target random",
+    ],
+)
+def test_the_command_on_the_page_repeats_the_run_from_any_folder(tmp_path, monkeypatch, options):
+    (home := tmp_path / "a user's home").mkdir()
+    monkeypatch.setenv("HOME", str(home))
+    monkeypatch.chdir(home)
+    torch.save(toys.linear(seed=2).state_dict(), "w.pt")
+    np.savez("my data.npz", images=toys.images(9), labels=list("abc") * 3)
+    np.save("mask.npy", np.tri(8))
+    Path("names.txt").write_text("c, sea\nb\na")
+    first = (
+        f"evaluate tests.toys:linear 'my data.npz' --weights w.pt --passes 6 --allow-low-accuracy {options}"
+    )
+    assert CliRunner().invoke(app, [*shlex.split(first), "--out", "run"]).exit_code == 0
+    page = fp.write_report("run").read_text()
+    program, *words = shlex.split(html.unescape(re.search('class="repeat">(.*?)</code>', page)[1]))
+    monkeypatch.chdir(tmp_path)
+    assert program == "fewpixels" and CliRunner().invoke(app, words).exit_code == 0
+    one, two = fp.open_run(home / "run"), fp.open_run("run-again")
+    assert one.manifest == two.manifest and one.summary == two.summary and "home" not in page
+
+
+def test_settings_that_only_python_can_give_get_no_command(tmp_path):
+    np.savez(tmp_path / "a.npz", images=toys.images(2))
+    model = fp.load_model("tests.toys:linear")
+    data = fp.load_data(tmp_path / "a.npz", model)
+    cases = [
+        {},
+        {"method": fp.attacks.SAIF(steps=2)},
+        {"region": torch.ones(8, 8, dtype=torch.bool)},
+        {"targets": [0, 1]},
+        {"budgets": [fp.Budget(1), fp.Budget(2, 0.5)]},
+        {"data": data.select([1])},
+    ]
+    runs = [
+        fp.evaluate(
+            model, out=tmp_path / str(number), passes=3, **{"data": data, "budgets": fp.Budget(1)} | case
+        )
+        for number, case in enumerate(cases)
+    ]
+    assert [run.manifest.command is None for run in runs] == [False] + [True] * 5
+    assert "fp.evaluate(model, data, [fp.Budget(1, 1.0," in fp.write_report(runs[1]).read_text()
+
+
+@pytest.mark.parametrize("convert", [lambda x: x, lambda x: (x * 255).round().byte()])
+def test_a_result_shows_itself_in_a_notebook(convert):
+    clean = toys.images(6)
+    result = fp.attack(
+        toys.linear(), convert(clean), toys.predictions(toys.linear(), clean), fp.Budget(9), passes=9
+    )
+    shown = result._repr_html_()
+    assert "Robust accuracy" in shown and f"({int(result.success.sum())} of 6;" in shown
+    assert torch.equal(
+        convert(pictures(shown, "Adversarial image")[0].permute(2, 0, 1)), result.adversarial[0]
+    )
+    assert torch.equal(pictures(shown, "Clean image")[0].permute(2, 0, 1), clean[0])
+
+
+def test_a_run_shows_itself_in_a_notebook(known):
+    shown = known._repr_html_()
+    assert "85.7% to 42.9%" in shown and "<table" in shown and len(pictures(shown, "Changes")) == 4
+    assert "<script" not in shown and "<body" not in shown

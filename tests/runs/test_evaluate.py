@@ -249,7 +249,7 @@ def test_format_1_still_opens(tmp_path):
 
 
 def test_a_later_format_is_refused(tmp_path):
-    (tmp_path / "manifest.json").write_text('{"format": 4}')
+    (tmp_path / "manifest.json").write_text('{"format": 5}')
     with pytest.raises(fp.InputError, match="Upgrade"):
         fp.open_run(tmp_path)
 
@@ -270,4 +270,13 @@ def test_format_3_still_opens():
     stored = json.loads((folder / "summary.json").read_text())["results"]
     assert [row["fooled"] for row in run.summary["results"]] == [row["fooled"] for row in stored]
     assert [(each.code, each.images) for each in run.figures.findings] == [("gradients-mislead", 4)]
+    assert fp.verify(run, two_switches).ok
+
+
+def test_format_4_still_opens():
+    """The folder was written by release 0.5.0, from made-up images. Never write it again."""
+    run = fp.open_run(folder := Path(__file__).parent / "format-4")
+    stored = json.loads((folder / "summary.json").read_text())["results"]
+    assert [row["fooled"] for row in run.summary["results"]] == [row["fooled"] for row in stored] == [4, 4]
+    assert [(each.code, each.images) for each in run.figures.findings] == [("baseline-only", 2)]
     assert fp.verify(run, two_switches).ok

@@ -3,7 +3,7 @@
 import math
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, cast
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -30,9 +30,11 @@ Region = Annotated[
     option("Threat", "Where changes may fall: otsu, gabor, box, a mask file or a folder of masks."),
 ]
 Size = Annotated[str | None, option("Data", "The model's input: 224, or HEIGHTxWIDTH.")]
-Fit = Annotated[str | None, option("Data", "resize, crop (the centre, unscaled) or resize-crop.")]
+Fit = Annotated[str | None, option("Data", "resize, crop (the centre, unscaled) or resize-crop[:0.875].")]
 Channels = Annotated[int | None, option("Data", "Convert images to grey (1) or RGB (3).")]
-Classes = Annotated[str | None, option("Data", "Names in the model's order: a,b,c or a file of lines.")]
+Classes = Annotated[
+    str | None, option("Data", "Names in the model's order: a,b,c, a file of lines, or JSON.")
+]
 Scale = Annotated[
     str | None,
     option("Data", "For radar data: peak (the default), gain:FACTOR, quarter-power, decibel or none."),
@@ -87,7 +89,7 @@ def load_data(
         path,
         model,
         size=None if size is None else parse_size(size),
-        fit=cast(Any, fit),
+        fit=fit,
         channels=channels,
         classes=classes,
         scale=scale,

@@ -80,7 +80,7 @@ def classifier(
         unseen = None if test is None else unseen_images(test, images)
         model = fp.train_classifier(
             architecture, images, out, epochs=epochs, batch_size=batch_size, learning_rate=learning_rate,
-            augment=augment, paper=paper, pretrained=pretrained, fit=cast(Any, fit), limit=limit, seed=seed,
+            augment=augment, paper=paper, pretrained=pretrained, fit=fit, limit=limit, seed=seed,
             size=None if size is None else options.parse_size(size), bfloat16=bfloat16, device=device,
         )  # fmt: skip
         say(f"Saved in {out}.")

@@ -19,6 +19,7 @@ class Code(StrEnum):
     RANDOM_OUTPUTS = "random-outputs"
     SEVERAL_OUTPUTS = "several-outputs"
     MISSING_GRADIENTS = "missing-gradients"
+    QUANTISED = "quantised"
     NOT_CONVERTED = "not-converted"
     ZERO_GRADIENTS = "zero-gradients"
     NAN_GRADIENTS = "nan-gradients"
@@ -66,6 +67,10 @@ _TEXTS: dict[Code, tuple[str, str | None]] = {
     Code.MISSING_GRADIENTS: (
         f"Gradients are missing: the model cannot be differentiated. {_WEAKER}",
         "Remove no_grad, detach or NumPy steps from the model, or raise passes.",
+    ),
+    Code.QUANTISED: (
+        "The model is quantised. The search ran on a copy without its rounding, and the judge on the model.",
+        None,
     ),
     Code.NOT_CONVERTED: (
         f"No copy of the ONNX model both has gradients and agrees with onnxruntime. {_WEAKER}",

@@ -1,6 +1,7 @@
 """How a stored image becomes the model's input."""
 
 import math
+import re
 from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
@@ -111,6 +112,16 @@ class Preprocessing:
                 grey.round() if pixels.dtype.kind == "u" else grey.clip(pixels.min(), pixels.max())
             ).astype(pixels.dtype)
         raise InputError(f"An image has {stored} channels of {pixels.dtype}, but {wanted} are wanted.")
+
+
+def fit_fields(fit: str | None) -> dict[str, Any]:
+    """What a fit such as "crop" or "resize-crop:0.875" sets in a `Preprocessing`."""
+    name, colon, fraction = str(fit).partition(":")
+    if not colon:
+        return {} if fit is None else {"fit": fit}
+    if name != "resize-crop" or not re.fullmatch(r"[01]?\.[0-9]+|1", fraction):
+        raise InputError(f"Only resize-crop takes a fraction, as in resize-crop:0.875; not {fit!r}.")
+    return {"fit": name, "crop_fraction": float(fraction)}
 
 
 def height_and_width(size: Size) -> tuple[int, int]:

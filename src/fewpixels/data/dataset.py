@@ -48,6 +48,12 @@ class Stored:
     kind: Kind = "rendered"
     headers: Sequence[ChipHeader] | None = None
     boxes: Callable[[int], list[Box]] | None = None
+    read_as: Callable[[int, int], NDArray[Any]] | None = None
+    """`read` for a model of so many channels, which decides whether a last one is alpha."""
+
+    def for_channels(self, channels: int | None) -> Self:
+        read_as = self.read_as
+        return self if not (read_as and channels) else replace(self, read=lambda row: read_as(row, channels))
 
     def select(self, rows: Sequence[int]) -> Self:
         boxes = self.boxes
@@ -59,6 +65,7 @@ class Stored:
             labels=self.labels and [self.labels[row] for row in rows],
             headers=self.headers and [self.headers[row] for row in rows],
             boxes=None if boxes is None else lambda row: boxes(rows[row]),
+            read_as=None,
         )
 
 

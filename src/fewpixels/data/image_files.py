@@ -51,6 +51,7 @@ def stored_files(files: Sequence[Path], labels: Sequence[str] | None, channels: 
         labels if labels or headers is None else [header.target for header in headers],
         kind="raw" if headers else _kind_of(files[0]),
         headers=headers,
+        read_as=lambda row, channels: read_image(files[row], channels),
     )
 
 

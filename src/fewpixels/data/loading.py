@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fewpixels.core.errors import InputError, whole_number
-from fewpixels.core.preprocessing import Fit, Preprocessing, Size, height_and_width
+from fewpixels.core.preprocessing import Fit, Preprocessing, Size, fit_fields, height_and_width
 from fewpixels.core.scaling import DEFAULT_SCALE
 from fewpixels.data import chips, cifar
 from fewpixels.data.class_lists import read_classes
@@ -29,7 +29,7 @@ def load_data(
     model: object = None,
     *,
     size: Size | None = None,
-    fit: Fit | None = None,
+    fit: str | None = None,
     channels: int | None = None,
     classes: Sequence[str] | str | Path | None = None,
     scale: str | None = None,
@@ -44,6 +44,7 @@ def load_data(
     takes grey or colour and how many classes it has.
 
     Args:
+        fit: resize, crop, resize-crop, or resize-crop:FRACTION to keep so much of the shorter side.
         scale: For magnitudes: peak (the default for raw chips), gain:FACTOR, quarter-power, decibel:RANGE,
             or none.
         split: "train" or "test": MSTAR's standard vehicles at 17 or 15 degrees, or CIFAR-10's batches.
@@ -57,7 +58,7 @@ def load_data(
         brought,
         scale=None if unscaled else scale or brought.scale,
         size=brought.size if size is None else height_and_width(size),
-        fit=brought.fit if fit is None else fit,
+        **fit_fields(fit),
         channels=brought.channels if channels is None else channels,
     )
     if fit is not None and steps.size is None:
@@ -80,8 +81,10 @@ def load_data(
         if unscaled:
             raise InputError(f"{path} holds raw radar data, which needs a scale.")
         # Chip size differs by class, so a resize would give the label away.
-        default_fit = "crop" if brought.size is None or getattr(model, "declared", False) else brought.fit
-        steps = replace(steps, scale=steps.scale or DEFAULT_SCALE, fit=fit or default_fit)
+        default_fit: Fit = (
+            "crop" if brought.size is None or getattr(model, "declared", False) else brought.fit
+        )
+        steps = replace(steps, scale=steps.scale or DEFAULT_SCALE, fit=steps.fit if fit else default_fit)
     elif stored.kind == "rendered":
         if scale is not None and not unscaled:
             raise InputError(
@@ -97,9 +100,7 @@ def load_data(
     of_model = getattr(model, "classes", None)
     unknown = callable(model) and not (steps.channels and of_model)
     needed, outputs = tried_on(cast(Model, model), stored, steps) if unknown else (None, None)
-    if needed in (2, 4) and stored.kind != "raw":
-        # The last channel was taken for alpha.
-        stored = _read(path, needed, False)
+    stored = stored.for_channels(needed)
     numbers, names, numbering = _numbered(stored, given, of_model, outputs)
     data = ImageData(stored, numbers, DataSource(str(path), steps, names, split, angles, needed), numbering)
     if preprocessing is None:

@@ -11,6 +11,7 @@ from scipy.io import loadmat, whosmat
 from fewpixels.core.errors import InputError, blamed_on
 from fewpixels.core.images import MAX_VALUES
 from fewpixels.data.dataset import ChipHeader
+from fewpixels.data.matlab_check import check_arrays
 
 IMAGE = "complex_img"
 _MOST_LABEL_VALUES = 256
@@ -38,6 +39,7 @@ def read_header(path: Path) -> ChipHeader:
     if "target_name" not in small:
         raise InputError(f"{path} has no class: it has neither a SAMPLE file name nor a target_name.")
     with blamed_on(_unreadable(path)):
+        check_arrays(path, small)
         found = loadmat(str(path), appendmat=False, variable_names=small, squeeze_me=True)
         angle = round(float(found["elevation"])) if "elevation" in found else None
     return ChipHeader(str(found["target_name"]).strip().lower(), None, angle)
@@ -50,6 +52,7 @@ def read_chip(path: Path) -> NDArray[Any]:
     if len(shape) != 2 or not 0 < shape[0] * shape[1] <= MAX_VALUES:
         raise InputError(f"{path} claims the shape {shape}; a chip has 1 to {MAX_VALUES:,} pixels in rows.")
     with blamed_on(_unreadable(path)):
+        check_arrays(path, [IMAGE])
         pixels = loadmat(str(path), appendmat=False, variable_names=[IMAGE])[IMAGE]
         return np.asarray(pixels, np.complex128)[None]
 

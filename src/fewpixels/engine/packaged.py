@@ -58,6 +58,8 @@ class Packaged(nn.Module):
         self.graph, self.signatures, self.convert = graph, signatures, convert
         self.runtime: dict[str, str] = {}
         """The version of what runs the graph, if that is not torch."""
+        self.quantised = False
+        """Whether `convert` leaves out its rounding."""
         # It stands for the weights, which a graph may hold as constants.
         self.register_buffer("sha256", torch.tensor(list(sha256), dtype=torch.uint8))
 

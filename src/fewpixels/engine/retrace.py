@@ -48,6 +48,7 @@ class _Rebuilder(fx.Interpreter):
             aten.mm: self._linear,
             aten.relu: lambda x: self._call(F.relu, x),
             aten.relu_: lambda x: self._call(F.relu, x),
+            aten.log_sigmoid_forward: lambda x: (self._call(F.logsigmoid, x), None),
             aten._softmax: lambda x, dim, _: self._call(torch.softmax, x, dim),
             aten._scaled_dot_product_flash_attention_for_cpu: self._attention,
             aten.view: self._reshape,

@@ -14,8 +14,9 @@ from fewpixels.engine.isolation import Borrowed
 from fewpixels.engine.packaged import Converted, Packaged
 from fewpixels.engine.retrace import retraced
 
-# Further below the top logit than this, a probability has too few digits left to compare.
-PROBABILITY_RANGE = 8.0
+# The share of the logits' range by which a copy may be off; and, where the model returns probabilities, how
+# far below the top logit those keep enough digits to compare.
+EXACT, HALF_PRECISION, QUANTISED = (1e-3, 8.0), (2e-2, 8.0), (0.15, 3.0)
 
 logger = logging.getLogger("fewpixels")
 
@@ -24,7 +25,8 @@ def with_stand_in(health: Health, images: Tensor) -> Health:
     """Add the first differentiable copy whose scores agree with the model's, which stays the judge."""
     model = health.classifier.model
     graphs = list(_graphs_in(model)) if isinstance(model, nn.Module) else []
-    foreign = any(isinstance(graph, Packaged) and graph.convert for graph in graphs)
+    packages = [graph for graph in graphs if isinstance(graph, Packaged)]
+    foreign = any(each.convert for each in packages)
     steady = not health.codes & {Code.RANDOM_OUTPUTS, Code.BATCH_DEPENDENT}
     for retrace in [True] * (bool(graphs) and steady) + [False] * foreign:
         try:
@@ -34,13 +36,12 @@ def with_stand_in(health: Health, images: Tensor) -> Health:
             found = check_health(copied, Borrowed(copied), images, health.probe.device, chunk_size)
             # Only the copy shows whether a single output is a logit, a probability or its logarithm.
             judged = replace(health.classifier, boundary=found.classifier.boundary)
-            found = replace(found, error=_checked_error(health, found, graphs))
+            found = replace(found, error=_checked_error(health, found, packages))
         except Exception as error:  # Converting and tracing may raise anything.
             logger.debug("Not searching on a converted copy: %r", error)
         else:
-            return replace(
-                health, classifier=judged, codes=health.codes - {Code.MISSING_GRADIENTS}, stand_in=found
-            )
+            codes = health.codes | {Code.QUANTISED for each in packages if each.quantised}
+            return replace(health, classifier=judged, codes=codes - {Code.MISSING_GRADIENTS}, stand_in=found)
     if foreign:
         return replace(health, codes=health.codes - {Code.MISSING_GRADIENTS} | {Code.NOT_CONVERTED})
     return health
@@ -62,21 +63,22 @@ def _twin(graph: nn.Module, probe: Tensor, retrace: bool) -> nn.Module:
     return retraced(twin.call, probe[:1].float().cpu().repeat(count, 1, 1, 1)) if retrace else twin
 
 
-def _checked_error(original: Health, twin: Health, graphs: list[nn.Module]) -> float:
+def _checked_error(original: Health, twin: Health, packages: list[Packaged]) -> float:
     """The largest gap between their logits. Raises unless it is small, and the twin has gradients."""
     if not twin.gradient.nan_to_num(0, 0, 0).any():
         raise ValueError("it has no gradients")
     if twin.codes & {Code.BATCH_DEPENDENT} - original.codes:
         raise ValueError("it mixes the images of a batch")
-    floor = -PROBABILITY_RANGE if Code.PROBABILITIES in original.codes | twin.codes else -torch.inf
+    coarse = original.probe.is_cuda or any(each.signature.dtype.itemsize == 2 for each in packages)
+    quantised = any(each.quantised for each in packages)
+    tolerance, depth = QUANTISED if quantised else HALF_PRECISION if coarse else EXACT
+    floor = -depth if Code.PROBABILITIES in original.codes | twin.codes else -torch.inf
     theirs, ours = (
         (logits - logits.amax(1, keepdim=True)).clamp(min=floor)
         for logits in (_logits_as(twin, original), twin.logits)
     )
     error, spread = float((ours - theirs).abs().max()), -float(theirs.min())
-    dtypes = [graph.signature.dtype for graph in graphs if isinstance(graph, Packaged)]
-    coarse = original.probe.is_cuda or torch.float16 in dtypes
-    if not error <= (2e-2 if coarse else 1e-3) * spread:
+    if not error <= tolerance * spread:
         raise ValueError(f"logits differ by {error:.3g} where they span {spread:.3g}")
     return error
 

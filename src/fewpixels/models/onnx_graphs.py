@@ -34,6 +34,8 @@ def from_onnx(path: Path) -> Network:
         raise InputError(
             f"{path} is ONNX, which needs the extra 'onnx': pip install onnxruntime onnx2fx ({error})."
         ) from error
+    from fewpixels.models.unquantised import is_quantised, unquantised
+
     onnxruntime.disable_telemetry_events()
 
     options = onnxruntime.SessionOptions()
@@ -57,12 +59,13 @@ def from_onnx(path: Path) -> Network:
 
     @cache
     def convert() -> Model:
-        twin = onnx2fx.convert(stored)
+        twin = onnx2fx.convert(unquantised(stored) if is_quantised(stored) else stored)
         if len(every) == 1:
             return lambda images: twin.forward(images)
         return lambda images: twin.forward(images)[every.index(wanted[0])]
 
     graph = Packaged(run, signatures, _digest(path, stored), convert)
+    graph.quantised = is_quantised(stored)
     graph.runtime = {"onnxruntime": onnxruntime.__version__}
     return Network(graph, steps, declared=True)
 

@@ -101,5 +101,5 @@ def turns(run: Run, parts: Breakdown) -> Grid:
     return Grid(
         ["Class", "Becomes", "Fooled images"],
         rows,
-        f"The {len(rows)} commonest of {len(parts.turns):,} pairs. {note}",
+        f"The {len(rows)} commonest of {len(parts.turns):,} pairs. " * (len(rows) < len(parts.turns)) + note,
     )

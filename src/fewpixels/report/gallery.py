@@ -52,12 +52,13 @@ def card(example: Example, unit: str, classes: list[str] | None) -> Card:
     changed, (height, width) = sizes.nonzero(), sizes.shape
     close_ups = _close_ups(example, sizes) if max(height, width) >= CLOSE_UP_FROM_SIDE else ()
     amount = f"{example.changed:,} {unit}{'s' * (example.changed != 1)}"
+    largest = f"largest change {float(sizes.max()) * LEVELS:.3g}/{LEVELS}"
     return Card(
         example.label,
         class_name(example.label, classes),
         class_name(example.predicted, classes),
-        f"{amount}, by up to {float(sizes.max()) * LEVELS:.3g} of {LEVELS} levels",
-        ", ".join(filter(None, (PureWindowsPath(example.source).name, label(example.attack)))),
+        amount,
+        "; ".join(filter(None, (PureWindowsPath(example.source).name, label(example.attack), largest))),
         height,
         width,
         changed.tolist() if len(changed) <= MOST_RINGS else [],

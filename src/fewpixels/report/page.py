@@ -10,7 +10,7 @@ from fewpixels.report import classes
 from fewpixels.report.charts import Line, curves, heat_map
 from fewpixels.report.gallery import cards_of
 from fewpixels.report.rendering import render, script_hash
-from fewpixels.report.side_by_side import differences, side_by_side
+from fewpixels.report.side_by_side import differences, shared_conditions, side_by_side
 from fewpixels.report.tables import tables
 from fewpixels.report.verdict import measure_of, record_of, repeat_of, verdict_of
 from fewpixels.runs.breakdown import break_down
@@ -31,6 +31,7 @@ def write_report(run: Run | str | Path, *others: Run | str | Path) -> Path:
     }
     comparison = others and {
         "table": side_by_side(named),
+        "shared": shared_conditions(named),
         "differences": differences(named),
         "charts": curves(_line(name, each, WORST_CASE) for name, each in named.items()),
     }

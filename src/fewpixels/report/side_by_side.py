@@ -19,7 +19,8 @@ _CONDITIONS: dict[str, Callable[[Run], object]] = {
 
 def side_by_side(runs: Mapping[str, Run]) -> Table:
     verdicts = [verdict_of(run) for run in runs.values()]
-    rows = [[name, *(each.conditions[name] for each in verdicts)] for name in verdicts[0].conditions]
+    differing = [name for name in verdicts[0].conditions if name not in shared_conditions(runs)]
+    rows = [[name, *(each.conditions[name] for each in verdicts)] for name in differing]
     summaries = [run.figures for run in runs.values()]
     rows.append(
         ["Clean accuracy", *(str(each.clean) if each.labelled else "unlabelled" for each in summaries)]
@@ -41,6 +42,11 @@ def side_by_side(runs: Mapping[str, Run]) -> Table:
         rows,
         "Each run's worst case over its attacks. In brackets: the count, and the 95% interval.",
     )
+
+
+def shared_conditions(runs: Mapping[str, Run]) -> dict[str, str]:
+    first, *others = (verdict_of(run).conditions for run in runs.values())
+    return {name: text for name, text in first.items() if all(each[name] == text for each in others)}
 
 
 def differences(runs: Mapping[str, Run]) -> list[str]:

@@ -78,7 +78,7 @@ def _changes(summary: Summary) -> Table:
         return [*_named(row), *("" if value is None else form.format(value) for value, form in figures)]
 
     return Table(
-        "The examples",
+        "Size of the changes",
         ["Attack", "k", "eps", "Changed", "Sparsity", "Global SSIM", "Windowed SSIM", "Time per image"],
         [cells(row) for row in _shown(summary)],
         "Means over the fooled images. Time is for each image searched, judging included. Where one search "

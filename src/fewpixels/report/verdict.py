@@ -88,7 +88,8 @@ def _data(run: Run) -> str:
     parts = [f"{count} {colours} image{'s' * (data.images != 1)} of {height} x {width}"]
     if source:
         steps = source.preprocessing
-        chosen = {"fit": steps.size and steps.fit, "scale": steps.scale, "split": source.split}
+        kept = f":{steps.crop_fraction:.3g}" if steps.fit == "resize-crop" else ""
+        chosen = {"fit": steps.size and steps.fit + kept, "scale": steps.scale, "split": source.split}
         chosen["depression"] = ", ".join(map(str, source.depression or ()))
         parts += [f"{option} {value}" for option, value in chosen.items() if value]
     return (f"{PureWindowsPath(source.path).name}: " if source and source.path else "") + "; ".join(parts)
@@ -113,8 +114,8 @@ def _threat(run: Run) -> str:
     where = settings.region and _REGIONS.get(settings.region.partition(":")[0], "a given mask")
     value = " A value is one channel of one pixel." * any(unit == "value" for unit, _ in groups)
     return (
-        f"An attacker who knows the model digitally changes at most {changes}"
-        f"{f', within {where}' if where else ''}, to get {goal}.{value}"
+        f"An attacker who knows the model changes at most {changes}"
+        f"{f', within {where}' if where else ''}, to get {goal}. The changes are digital.{value}"
     )
 
 

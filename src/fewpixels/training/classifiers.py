@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from fewpixels.core.batch import Batch, as_classes
 from fewpixels.core.errors import InputError, blamed_on
 from fewpixels.core.files import hash_of
-from fewpixels.core.preprocessing import Fit, Preprocessing, Size
+from fewpixels.core.preprocessing import Preprocessing, Size
 from fewpixels.core.progress import Bars
 from fewpixels.data.chips import standard_part
 from fewpixels.data.class_lists import read_classes
@@ -55,7 +55,7 @@ def train_classifier(
     pretrained: bool = False,
     bfloat16: bool = False,
     size: Size | None = None,
-    fit: Fit | None = None,
+    fit: str | None = None,
     classes: Sequence[str] | None = None,
     limit: int | None = None,
     seed: int = 0,

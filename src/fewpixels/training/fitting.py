@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from fewpixels.core.preprocessing import Fit, Preprocessing, Size, height_and_width
+from fewpixels.core.preprocessing import Preprocessing, Size, fit_fields, height_and_width
 from fewpixels.data.dataset import ImageData
 from fewpixels.data.selection import sample_across_classes
 
@@ -18,7 +18,7 @@ _SAME_WITHIN_PIXELS = 2
 logger = logging.getLogger("fewpixels.training")
 
 
-def input_steps(data: ImageData, size: Size | None, fit: Fit | None) -> Preprocessing:
+def input_steps(data: ImageData, size: Size | None, fit_text: str | None) -> Preprocessing:
     """Chips are cropped, to the smallest if no size is given. Photos are resized."""
     labels = torch.zeros(len(data), dtype=torch.long) if data.labels is None else data.labels
     by_class = defaultdict(list)
@@ -29,8 +29,11 @@ def input_steps(data: ImageData, size: Size | None, fit: Fit | None) -> Preproce
     channels = {shape[0] for shape in shapes}
     chips = data.raw or (leaks and channels == {1})
 
-    steps = data.origin.preprocessing
-    steps = replace(steps, channels=steps.channels or (3 if channels == {1, 3} else None))
+    steps = replace(data.origin.preprocessing, **fit_fields(fit_text))
+    fit = steps.fit if fit_text else None
+    steps = replace(
+        steps, channels=steps.channels or data.origin.channels or (3 if channels == {1, 3} else None)
+    )
     if size is not None:
         steps = replace(steps, size=height_and_width(size), fit=fit or ("crop" if chips else "resize"))
     elif steps.size is not None:

@@ -1,0 +1,63 @@
+"""A quantised ONNX graph without its rounding, which has no gradient."""
+
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+_SUMS = ("Conv", "Gemm", "MatMul", "Add", "BatchNormalization")
+
+
+def is_quantised(stored: onnx.ModelProto) -> bool:
+    return any(node.op_type == "DequantizeLinear" for node in stored.graph.node)
+
+
+def unquantised(stored: onnx.ModelProto) -> onnx.ModelProto:
+    """For graphs that wrap float operators in QuantizeLinear and DequantizeLinear. Raises for others."""
+    plain = onnx.ModelProto()
+    plain.CopyFrom(stored)
+    graph = plain.graph
+    fixed = {tensor.name: tensor for tensor in graph.initializer}
+    fixed |= {node.output[0]: node.attribute[0].t for node in graph.node if node.op_type == "Constant"}
+    inputs = {each.name for each in graph.input} - fixed.keys()
+    sums = {node.output[0] for node in graph.node if node.op_type in _SUMS}
+
+    def constant(name: str, values: Any) -> str:
+        graph.initializer.append(numpy_helper.from_array(np.asarray(values, np.float32), name))
+        return name
+
+    nodes = []
+    for node in stored.graph.node:
+        if node.op_type not in ("QuantizeLinear", "DequantizeLinear"):
+            nodes.append(node)
+            continue
+        source, result = node.input[0], node.output[0]
+        given = [numpy_helper.to_array(fixed[name]) for name in node.input[1:] if name]
+        scale, zero = [*given, np.zeros((), np.uint8)][:2]
+        if node.op_type == "DequantizeLinear" and source in fixed:
+            weights = numpy_helper.to_array(fixed[source]).astype(np.float32)
+            axis = next((each.i for each in node.attribute if each.name == "axis"), 1)
+            shape = [-1 if place == axis % weights.ndim else 1 for place in range(weights.ndim)]
+            constant(result, (weights - np.reshape(zero, shape)) * np.reshape(scale, shape))
+        elif node.op_type == "DequantizeLinear" and source in inputs:
+            nodes.append(
+                helper.make_node("Sub", [source, constant(f"{result}/zero", zero)], [f"{result}/at"])
+            )
+            nodes.append(
+                helper.make_node("Mul", [f"{result}/at", constant(f"{result}/step", scale)], [result])
+            )
+        elif (
+            node.op_type == "QuantizeLinear"
+            and source in sums
+            and np.all(zero == (levels := np.iinfo(zero.dtype)).min)
+        ):
+            # After a sum, a range that starts at 0 has swallowed a ReLU, and its end perhaps a ReLU6.
+            top = constant(f"{result}/top", np.max(scale) * (levels.max - levels.min))
+            nodes.append(helper.make_node("Relu", [source], [f"{result}/relu"]))
+            nodes.append(helper.make_node("Min", [f"{result}/relu", top], [result]))
+        else:
+            nodes.append(helper.make_node("Identity", [source], [result]))
+    del graph.node[:], graph.value_info[:]
+    graph.node.extend(nodes)
+    return plain
