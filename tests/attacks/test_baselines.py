@@ -307,6 +307,8 @@ def test_a_reconstruction_is_labelled_wherever_it_is_shown(tmp_path):
     assert [row.get("reconstruction") for row in run.summary["results"]] == [True, None, None]
     page = fp.write_report(run).read_text()
     assert page.count("laa (reconstruction)") >= 3 and "laa<" not in page and "pgd0 (" not in page
+    fp.export(run, tmp_path / "out")
+    assert "laa (reconstruction)" in (tmp_path / "out/index.csv").read_text()
 
 
 def test_images_that_withstood_only_a_baseline_are_reported():
@@ -314,8 +316,6 @@ def test_images_that_withstood_only_a_baseline_are_reported():
     weak = fp.attack(model, clean, None, fp.Budget(1, 1 / 255), "pgd0", passes=9)
     assert [each.images for each in weak.findings if each.code == "baseline-only"] == [6]
     assert "baseline-only" not in toys.codes(fp.attack(model, clean, None, fp.Budget(60), "pgd0", passes=30))
-    fp.export(run, tmp_path / "out")
-    assert "laa (reconstruction)" in (tmp_path / "out/index.csv").read_text()
 
 
 @pytest.mark.parametrize("method", ["sparsefool", "jsma", "greedyfool", "trpg"])

@@ -1,0 +1,119 @@
+"""Every example in the README and the manual runs, on toy files of the names that it uses."""
+
+import re
+import shlex
+import shutil
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import typer
+from PIL import Image
+from torch import nn
+from typer.testing import CliRunner
+
+import fewpixels as fp
+from fewpixels.cli import app
+from fewpixels.models import loading
+from fewpixels.models.model import Network
+from tests import radar
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+BLOCK = re.compile(r"^```(sh|python)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+# Later options win, so these cut each job short.
+SHORTER = {"evaluate": ["--passes", "6"], "train": ["--epochs", "1", "--augment", "none"]}
+
+
+def build():
+    """Class 0 if the image is redder than it is green, at any size."""
+    layer = nn.Linear(3, 2, bias=False)
+    layer.weight.data = torch.tensor([[9.0, -9, 0], [-9, 9, 0]])
+    return nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), layer).eval()
+
+
+def photos():
+    images = torch.randint(100, 104, (12, 3, 16, 16), generator=torch.Generator().manual_seed(0))
+    images[torch.arange(12), torch.arange(12) % 2] += 6
+    return images / 255, torch.arange(12) % 2
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    root, (images, labels) = tmp_path_factory.mktemp("project"), photos()
+    rows = ["file,label,x0,y0,x1,y1"]
+    for number, (image, label) in enumerate(zip(images, labels.tolist(), strict=True)):
+        (path := root / "photos" / ("apple", "lime")[label] / f"{number}.png").parent.mkdir(
+            parents=True, exist_ok=True
+        )
+        Image.fromarray((image * 255).round().byte().permute(1, 2, 0).numpy()).save(path)
+        rows.append(f"{path.relative_to(root)},{label},2,2,9,9")
+    (root / "test.csv").write_text("\n".join(rows))
+    for copy in ("train", "test", "chips/train", "chips/test"):
+        shutil.copytree(root / "photos", root / copy)
+    for number, (chip, label) in enumerate(zip(*radar.bars(24), strict=True)):
+        target, serial = (("t72_tank", "132"), ("btr70_transport", "c71"))[label]
+        header = {"target": target, "serial": serial, "depression": 17 if number < 16 else 15}
+        radar.write_chip(root / f"MSTAR/HB{number}.000", np.asarray(chip[0]), **header)
+    (root / "net.py").write_text("from tests.test_docs import build")
+    torch.save(build().state_dict(), root / "net.pt")
+    torch.onnx.export(build(), (images[:1],), root / "model.onnx", dynamo=False)
+    return root
+
+
+def run_command(line):
+    program, *words = shlex.split(line.replace("MODEL", "model.onnx"), comments=True)
+    if program == "pip":
+        # tests/test_package.py installs it.
+        assert words == ["install", ".[onnx]"]
+    elif words[0] == "reproduce":
+        # These need the real data sets, and tests/workflows runs them on toys.
+        typer.main.get_command(app).commands["reproduce"].commands[words[1]].make_context(words[1], words[2:])
+    else:
+        # One epoch teaches nothing.
+        untrained = ["--allow-low-accuracy"] * ("net.safetensors" in words[1:3])
+        outcome = CliRunner().invoke(
+            app, words + SHORTER.get(words[0], []) + untrained, catch_exceptions=False
+        )
+        assert program == "fewpixels" and outcome.exit_code == 0, (line, outcome.output)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name
+)
+def test_the_examples_run(page, project, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(project, tmp_path / "project"))
+    named = Network(build(), fp.Preprocessing((16, 16), channels=3), ["apple", "lime"])
+    monkeypatch.setitem(loading.ZOOS, "timm", lambda *_: named)
+    for name, shorter in {
+        "attack": {"passes": 6},
+        "evaluate": {"passes": 6},
+        "train_classifier": {"epochs": 1},
+        "train_generator": {"epochs": 1, "allow_low_accuracy": True},
+    }.items():
+        monkeypatch.setattr(fp, name, partial(getattr(fp, name), **shorter))
+    images, labels = photos()
+    names = {"__name__": __name__, "fp": fp, "model": build(), "data": (images, labels)}
+    names |= {"images": images, "labels": labels}
+    for language, code in BLOCK.findall(page.read_text()):
+        if language == "sh":
+            for line in code.splitlines():
+                run_command(line)
+        else:
+            # A page gives the same training both ways, and nothing is ever overwritten.
+            for trained in Path().glob("*.safetensors"):
+                trained.unlink()
+            exec(code, names)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
