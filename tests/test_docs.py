@@ -25,7 +25,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 BLOCK = re.compile(r"^```(sh|python)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 # Later options win, so these cut each job short.
-SHORTER = {"evaluate": ["--passes", "6"], "train": ["--epochs", "1", "--augment", "none"]}
+SHORTER = {"evaluate": ["--passes", "10"], "train": ["--epochs", "1", "--augment", "none"]}
 
 
 def build():

@@ -89,13 +89,13 @@ def test_the_default_k(attack, ks):
 
 
 def test_fail_under_gates_on_a_figure_that_means_something():
-    cli(f"{EVALUATE} --k 1 --eps 1/255 --passes 9 --fail-under 80")
-    assert "under 80%" in cli(f"{EVALUATE} --out b --k 1,30 --passes 9 --fail-under 80", 1).stderr
+    cli(f"{EVALUATE} --k 1 --eps 1/255 --passes 10 --fail-under 80")
+    assert "under 80%" in cli(f"{EVALUATE} --out b --k 1,30 --passes 10 --fail-under 80", 1).stderr
     assert "not really attacked" in cli(f"{EVALUATE} --out c --k 1 --eps 0.001 --fail-under 80", 1).stderr
-    one_unit = f"{EVALUATE} --eps 1/255 --attack exhaustive --passes 9 --fail-under 80"
+    one_unit = f"{EVALUATE} --eps 1/255 --attack exhaustive --passes 10 --fail-under 80"
     assert "not really attacked" in cli(f"{one_unit} --out d", 1).stderr
     cli(f"{one_unit} --k 1 --attack auto --out e")
-    baseline = f"{EVALUATE} --k 1 --eps 1/255 --attack pgd0 --passes 9 --fail-under 80"
+    baseline = f"{EVALUATE} --k 1 --eps 1/255 --attack pgd0 --passes 10 --fail-under 80"
     assert "only baselines" in cli(f"{baseline} --out f", 1).stderr
     assert "Passed" in cli(f"{baseline} --attack auto --out g").stderr
 
@@ -216,3 +216,26 @@ def test_any_option_text_parses_or_is_refused(text):
             assert all(value is None or np.isfinite(value) for value in parse(text))
         except fp.InputError as error:
             assert repr(text) in str(error)
+
+
+def test_fail_under_refuses_a_search_that_is_too_short_and_a_fraction_that_matters():
+    faint = f"{EVALUATE} --k 1 --eps 1/255"
+    assert "too short" in cli(f"{faint} --passes 3 --fail-under 80", 1).stderr
+    cli(f"{faint} --passes 10 --out b --fail-under 0.8")
+    assert "did you mean 99?" in cli(f"{EVALUATE} --k 1 --passes 60 --out c --fail-under 0.99", 2).stderr
+    assert "far from done" in cli(f"{EVALUATE} --k 1 --passes 10 --out d --fail-under 20", 1).stderr
+
+
+def test_another_standardisation_in_the_same_folder_is_named():
+    cli(f"{EVALUATE} --k 1 --passes 3")
+    assert "other mean or std" in cli(f"{EVALUATE} --k 1 --passes 3 --mean 0.001", 2).stderr
+
+
+def test_a_report_goes_to_another_file_but_over_nothing_else(tmp_path):
+    cli(f"{EVALUATE} --k 1 --passes 3")
+    for _ in range(2):
+        cli("report run run --out both.html")
+    assert (
+        "side by side" in (tmp_path / "both.html").read_text() and not (tmp_path / "run/report.html").exists()
+    )
+    assert "not a report" in cli("report run --out net.py", 2).stderr

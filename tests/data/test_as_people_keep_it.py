@@ -43,7 +43,10 @@ WAYS = {
         path, np.dstack([0 * WIDE] * 3 + [~WIDE]), photometric="separated"
     ),
     "m.webp": lambda path: Image.fromarray(np.rot90(COLOUR)).save(path, lossless=True, exif=oriented(6)),
-    "n.jp2": lambda path: Image.fromarray(GREY).save(path),
+    "n.ppm": lambda path: path.write_bytes(
+        b"P6 8 8 510 " + (COLOUR.astype(">u2") * 2).astype(">u2").tobytes()
+    ),
+    "p": lambda path: Image.fromarray(GREY).save(path, "BMP"),
     "o": lambda path: Image.fromarray(COLOUR).convert("RGBA").save(path, "PNG"),
 }
 
@@ -253,3 +256,85 @@ def test_the_limit_on_pixels_holds_where_pillows_own_was_lifted(tmp_path, monkey
     Image.new("1", (20_000, 20_000)).save(tmp_path / "a.png")
     with pytest.raises(fp.InputError, match="20,000 x 20,000"):
         fp.load_data(tmp_path, nn.Flatten())[0]
+
+
+def test_twelve_bits_reach_white_and_a_wide_ppm_keeps_its_low_bits(tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", np.full((8, 8), 4095, np.uint16), bitspersample=12)
+    (tmp_path / "a.ppm").write_bytes(b"P6 1 1 65535 " + np.array([1000, 1, 2], ">u2").tobytes())
+    assert fp.load_data(tmp_path / "a.tif")[0][0].min() == 1
+    assert read_image(tmp_path / "a.ppm").ravel().tolist() == [1000, 1, 2]
+
+
+@pytest.mark.parametrize("name", ["2024.01.05", "a.jpg_large", "IM0001"])
+def test_a_picture_under_an_odd_name_is_named_unless_it_is_a_backup(tmp_path, name):
+    root = folders(tmp_path, {"0": 0}, each=1)
+    (root / "0/0.png.bak").write_bytes(content := (root / "0/0.png").read_bytes())
+    assert len(fp.load_data(root)) == 1
+    (root / "0" / name).write_bytes(content if "." in name else bytes(128) + b"DICM")
+    with pytest.raises(fp.InputError, match=name):
+        fp.load_data(root)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.txt", "0 0\n1 1\n2 10\n3 2"),
+        ("a.json", '{"id2label": {"0": 0, "1": 1, "2": 10, "3": 2}}'),
+        ("a.json", '{"0": 0, "1": 1, "10": 2, "2": 3}'),
+    ],
+)
+def test_a_numbered_list_of_classes_that_are_named_by_numbers(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    root = folders(tmp_path / "data", {"1": 0, "2": 0}, each=1)
+    assert fp.load_data(root, classes=tmp_path / name).labels.tolist() == [1, 3]
+
+
+def test_swaps_are_found_among_many_classes_but_a_chain_only_warns(tmp_path):
+    labels = torch.arange(250).repeat_interleave(5)
+
+    def run(name, says):
+        def model(images):
+            return torch.eye(250)[says[(images.mean((1, 2, 3)) * 255).round().long().clamp(max=249)]]
+
+        data = (labels / 255).view(-1, 1, 1, 1), labels
+        return fp.evaluate(model, data, fp.Budget(1), tmp_path / name, passes=1, shard_size=1250)
+
+    with pytest.raises(fp.InputError, match="another order"):
+        run("swaps", torch.tensor([each ^ 1 if each < 20 else each for each in range(250)]))
+    assert "labels-displaced" in toys.codes(run("chain", torch.tensor([1, 2, *range(2, 250)])).figures)
+
+
+def test_a_swap_is_found_past_the_limit_and_many_with_two_images_each(tmp_path):
+    root = folders(tmp_path / "few", {"a": 0, "b": 2, "c": 1, "d": 3, "e": 4, "f": 5})
+    with pytest.raises(fp.InputError, match="another order"):
+        evaluate(brightness(6), root, limit=6)
+    root = folders(tmp_path / "many", dict(zip("abcdefgh", (1, 2, 3, 0, 4, 5, 6, 7), strict=True)), each=2)
+    with pytest.raises(fp.InputError, match="another order"):
+        evaluate(brightness(8), root)
+
+
+def expects_levels():
+    return lambda x: brightness(4)(x / 255)
+
+
+def expects_the_centre():
+    return brightness(4)
+
+
+def test_a_forgotten_standardisation_or_fit_is_named(tmp_path):
+    root = folders(tmp_path, {"a": 0, "b": 1, "c": 2, "d": 3})
+    with pytest.raises(fp.InputError, match="5 of 20 right, but 20 with --std 1/255"):
+        evaluate(fp.load_model(f"{__name__}:expects_levels"), root)
+    for path in root.glob("[ab]/*.png"):
+        Image.fromarray(np.pad(np.array(Image.open(path)), 8, constant_values=255)).save(path)
+    model = fp.load_model(f"{__name__}:expects_the_centre")
+    with pytest.raises(fp.InputError, match="10 of 20 right, but 20 with --fit crop"):
+        fp.evaluate(model, fp.load_data(root, model, size=8), fp.Budget(1), root / ".run", passes=3)
+    chosen = fp.load_data(root, model, size=8, fit="resize")
+    assert fp.evaluate(model, chosen, fp.Budget(1), root / ".run", passes=3).summary["clean_correct"] == 10
+
+
+def test_a_table_may_leave_out_extensions(tmp_path):
+    folders(tmp_path, {"in": 1}, each=1)
+    (tmp_path / "t.csv").write_text("id,label\nin/0,1")
+    assert fp.load_data(tmp_path / "t.csv").source(0) == str(tmp_path / "in/0.png")

@@ -81,7 +81,7 @@ SAVES = {
 def smooth_gradient(model):
     with prepared(model, CLEAN, 0) as engine:
         tuned = tune(engine.health, recipes_for(engine.health, "auto"))
-        return tuned.classifier.gradient(CLEAN, torch.arange(13) % 4, probe_loss, smooth=True)[1]
+        return tuned.classifier.gradient(CLEAN, torch.arange(13) % 3, probe_loss, smooth=True)[1]
 
 
 @pytest.mark.parametrize("kind", SAVES)
@@ -120,6 +120,7 @@ class Branching(nn.Module):
 def test_a_branch_on_the_image_is_not_built_into_the_copy():
     result = fp.attack(torch.jit.script(Branching()), CLEAN, None, fp.Budget(8), passes=9)
     assert result.tuning == "the original model" and result.success.any()
+    assert "script-as-it-is" in toys.codes(result)
 
 
 def graph(path, nodes, shape=("n", 3, 8, 8), kind=TensorProto.FLOAT, outputs=None, name="x", **constants):
@@ -312,3 +313,43 @@ def test_onnxruntime_is_told_to_send_nothing_before_it_is_imported(tmp_path):
         [sys.executable, "-c", code], cwd=tmp_path, env=plain, capture_output=True, text=True
     )
     assert shown.stdout == "1\n"
+
+
+@pytest.mark.parametrize("tuning", ["auto", "off"])
+def test_a_softmax_is_read_in_a_batch_that_is_padded_or_split(tmp_path, tuning):
+    original = nn.Sequential(toys.convnet(), nn.Softmax(1)).eval()
+    to_pt2(original, CLEAN[:4], path := tmp_path / "m.pt2")
+    models = fp.load_model(path, trust=True), original
+    ours, theirs = (fp.attack(each, CLEAN, None, fp.Budget(2), passes=40, tuning=tuning) for each in models)
+    assert ours.success.any() and torch.equal(ours.success, theirs.success)
+
+
+def test_a_sigmoid_for_each_class_keeps_its_converted_copy(tmp_path):
+    original = nn.Sequential(toys.convnet(), nn.Sigmoid()).eval()
+    to_onnx(original, CLEAN[:1], path := tmp_path / "m.onnx")
+    assert torch.allclose(smooth_gradient(fp.load_model(path)), smooth_gradient(original), atol=1e-4)
+
+
+def test_a_quantisers_range_stays_in_the_copy(tmp_path):
+    nodes = [
+        ("QuantizeLinear", ["x", "step", "zero"], "q", {}),
+        ("DequantizeLinear", ["q", "step", "zero"], "d", {}),
+    ]
+    path = graph(
+        tmp_path / "m.onnx",
+        [*nodes, ("Flatten", ["d"], "flat", {})],
+        step=np.float32(0.002),
+        zero=np.uint8(0),
+    )
+    gradient = smooth_gradient(fp.load_model(path))
+    assert gradient[CLEAN < 0.5].any() and not gradient[CLEAN > 0.52].any()
+
+
+def test_a_frozen_double_and_a_network_within_a_checkpoint_load_quietly(tmp_path, capfd):
+    torch.jit.freeze(torch.jit.script(toys.convnet().double())).save(tmp_path / "a.pt")
+    torch.save({"epoch": 3, "loss": nn.CrossEntropyLoss(), "model": toys.convnet()}, tmp_path / "b.pt")
+    for name in ("a.pt", "b.pt"):
+        assert torch.allclose(
+            fp.load_model(tmp_path / name, trust=True)(CLEAN).float(), toys.convnet()(CLEAN), atol=1e-4
+        )
+    assert not capfd.readouterr().err

@@ -67,7 +67,10 @@ def test_the_verdict_and_the_tables_by_class(known):
     assert verdict.sentence == (
         "Changing 1 pixel takes accuracy from 85.7% to 42.9%. With up to 2 pixels, it is 14.3%."
     )
-    assert "within a given mask" in verdict.conditions["Threat model"] and not verdict.doubt
+    assert (
+        "within a given mask" in verdict.conditions["Threat model"]
+        and "7 images give wide" in verdict.caution
+    )
     rows = {name: [text for text, _ in cells] for name, cells in classes.by_class(known, parts, 99).rows}
     assert rows == {"class 2": ["1", "0%", "0%", "0%"], "class 0": ["6", "100%", "50%", "17%"]}
     assert parts.turns == {(0, 1): 3, (0, 2): 2}
@@ -212,3 +215,25 @@ def test_a_run_shows_itself_in_a_notebook(known):
     shown = known._repr_html_()
     assert "85.7% to 42.9%" in shown and "<table" in shown and len(pictures(shown, "Changes")) == 4
     assert "<script" not in shown and "<body" not in shown
+
+
+def test_a_model_changed_after_loading_gets_no_command(tmp_path):
+    np.savez(tmp_path / "a.npz", images=toys.images(2))
+    model = fp.load_model("tests.toys:linear")
+    model.network[1].bias.data += 1
+    assert not fp.evaluate(
+        model, fp.load_data(tmp_path / "a.npz", model), fp.Budget(1), tmp_path / "run", passes=3
+    ).manifest.command
+
+
+@pytest.mark.parametrize(
+    "hide",
+    [
+        lambda x, scores: torch.eye(3)[scores.argmax(1)],
+        lambda x, scores: scores.where(((x - 0.5).abs() < 0.3).flatten(1).all(1, keepdim=True), torch.nan),
+    ],
+)
+def test_a_model_that_hides_its_scores_is_not_to_be_signed_off(tmp_path, hide):
+    model, clean = toys.linear(), (toys.images(6) * 127 + 64).round() / 255
+    run = fp.evaluate(lambda x: hide(x, model(x)), clean, fp.Budget(1), tmp_path, passes=25)
+    assert re.search("Do not sign this off:.*nothing to follow", fp.write_report(run).read_text())

@@ -9,7 +9,7 @@ from typer import Option
 import fewpixels as fp
 from fewpixels.cli import options
 from fewpixels.cli.options import option
-from fewpixels.cli.output import CHECK_FAILED, print_figures, say, say_warnings, working
+from fewpixels.cli.output import BAD_INPUT, CHECK_FAILED, print_figures, say, say_warnings, working
 from fewpixels.core.errors import InputError
 
 DEFAULT_KS = "1,2,4,8,16,32,64"
@@ -42,7 +42,7 @@ def evaluate(
     tuning: Annotated[
         str, option("Search", "The search's copy: auto, float32, bfloat16, compiled or off.")
     ] = "auto",
-    shard_size: Annotated[int | None, option("Search", "Images searched and saved together.")] = None,
+    shard_size: Annotated[int | None, option("Scale", "Images searched and saved together.")] = None,
     weights: options.Weights = None,
     mean: options.Mean = None,
     std: options.Std = None,
@@ -59,11 +59,16 @@ def evaluate(
     ] = None,
     allow_low_accuracy: options.AllowLowAccuracy = False,
     device: options.Device = "auto",
+    workers: Annotated[
+        int | None, option("Scale", "Processes; one for each GPU where there are GPUs.")
+    ] = None,
+    ray: Annotated[str | None, option("Scale", "Compute on the Ray cluster at HOST:PORT, or 'auto'.")] = None,
+    threads: Annotated[
+        int | None, option("Scale", "For each worker. By default they share the machine's; with Ray, 1.")
+    ] = None,
     fail_under: Annotated[
         float | None,
-        Option(
-            metavar="PERCENT", min=0, max=100, help="Exit 1 if robust accuracy at the largest k is lower."
-        ),
+        Option(metavar="PERCENT", min=0, max=100, help="Exit 1 if robust accuracy at any budget is lower."),
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print the summary as one JSON object.")] = False,
 ) -> None:
@@ -103,6 +108,9 @@ def evaluate(
             tuning=cast(Any, tuning),
             device=device,
             shard_size=shard_size,
+            workers=workers,
+            ray=ray,
+            threads=threads,
             allow_low_accuracy=allow_low_accuracy,
         )
     if as_json:
@@ -128,4 +136,8 @@ def _gate(run: "fp.Run", percent: float) -> None:
     if reason := shortfall(run, percent):
         say(f"Failed: {reason}.")
         raise typer.Exit(CHECK_FAILED)
-    say(f"Passed: robust accuracy is {run.figures.weakest.robust}, at least {percent:g}%.")
+    robust = run.figures.weakest.robust
+    if robust and percent < 1 and (robust.value or 0) < percent:
+        say(f"Error: --fail-under is a percentage; did you mean {100 * percent:g}? The figure is {robust}.")
+        raise typer.Exit(BAD_INPUT)
+    say(f"Passed: robust accuracy is {robust}, at least {percent:g}%.")

@@ -30,7 +30,9 @@ Region = Annotated[
     option("Threat", "Where changes may fall: otsu, gabor, box, a mask file or a folder of masks."),
 ]
 Size = Annotated[str | None, option("Data", "The model's input: 224, or HEIGHTxWIDTH.")]
-Fit = Annotated[str | None, option("Data", "resize, crop (the centre, unscaled) or resize-crop[:0.875].")]
+Fit = Annotated[
+    str | None, option("Data", "resize; crop (unscaled); resize-crop; or, for ImageNet, resize-crop:0.875.")
+]
 Channels = Annotated[int | None, option("Data", "Convert images to grey (1) or RGB (3).")]
 Classes = Annotated[
     str | None, option("Data", "Names in the model's order: a,b,c, a file of lines, or JSON.")
@@ -55,7 +57,7 @@ Mean = Annotated[
     str | None, typer.Option(help="Standardisation: one number, or one per channel.", rich_help_panel="Model")
 ]
 Std = Annotated[
-    str | None, typer.Option(help="As --mean, such as 0.229,0.224,0.225.", rich_help_panel="Model")
+    str | None, typer.Option(help="As --mean. 1/255 gives the model 0 to 255.", rich_help_panel="Model")
 ]
 Trust = Annotated[
     bool,

@@ -3,11 +3,12 @@
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
+from errno import EDQUOT, ENOSPC
 from typing import TYPE_CHECKING
 
 import typer
 
-from fewpixels.core.errors import RAISED_BY_MODEL, InputError, one_line
+from fewpixels.core.errors import RAISED_BY_MODEL, InputError, WorkerDiedError, one_line
 
 if TYPE_CHECKING:
     from fewpixels.report.tables import Table
@@ -29,7 +30,8 @@ def working() -> Iterator[None]:
         with redirect_stdout(sys.stderr):
             yield
     except (InputError, OSError) as error:
-        say(f"Error: {error}")
+        passing = isinstance(error, WorkerDiedError) or getattr(error, "errno", None) in (ENOSPC, EDQUOT)
+        say(f"Error: {error}" + "\nFinished work is kept; repeat the command to go on." * passing)
         raise typer.Exit(BAD_INPUT) from None
     except Exception as error:
         if RAISED_BY_MODEL not in getattr(error, "__notes__", ()):
@@ -66,8 +68,9 @@ def print_figures(run: "Run") -> None:
 
 
 def say_warnings(run: "Run") -> None:
+    mended = {str(finding) for finding in run.figures.findings if finding.mended}
     for warning in run.warnings:
-        say(f"Warning: {warning}")
+        say(f"{'Note' if warning in mended else 'Warning'}: {warning}")
 
 
 def print_confusion(title: str, pairs: list[list[int]], classes: list[str] | None) -> None:

@@ -72,6 +72,7 @@ def classifier(
 ) -> None:
     """Train a classifier into one file that carries its architecture, classes and preprocessing."""
     with working():
+        from fewpixels.training import team
         from fewpixels.training.confusion import confusion_on, unseen_images
 
         images = options.load_data(
@@ -83,6 +84,8 @@ def classifier(
             augment=augment, paper=paper, pretrained=pretrained, fit=fit, limit=limit, seed=seed,
             size=None if size is None else options.parse_size(size), bfloat16=bfloat16, device=device,
         )  # fmt: skip
+        if not team.leads():
+            return
         say(f"Saved in {out}.")
         record = dict(model.record or {})
         if unseen is not None:
@@ -146,6 +149,7 @@ def generator(
 ) -> None:
     """Train a generator that makes a sparse example in one step, for `evaluate --generator`."""
     with working():
+        from fewpixels.training import team
         from fewpixels.training.generator_task import describe
 
         ks, reaches = options.parse_ks(k), options.parse_eps(eps)
@@ -166,6 +170,8 @@ def generator(
             learning_rate=learning_rate, augment=augment, limit=limit, seed=seed, device=device,
             allow_low_accuracy=allow_low_accuracy,
         )  # fmt: skip
+    if not team.leads():
+        return
     record = trained.record
     figures = describe(record["held_out"][record["kept_epoch"] - 1], budget.unit)
     print(json.dumps(record, indent=1) if as_json else f"Trained for {budget}: {figures}.")

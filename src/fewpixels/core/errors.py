@@ -17,6 +17,10 @@ class BudgetError(RuntimeError):
     """An attack proposed an example that the budget forbids, which is a bug in that attack."""
 
 
+class WorkerDiedError(OSError):
+    """A worker's process ended while it had a shard, and so did those that took its place."""
+
+
 @contextmanager
 def blamed_on(context: str) -> Iterator[None]:
     """Turn any failure of a file parser or of the user's code into a one-line InputError."""

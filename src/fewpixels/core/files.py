@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -11,10 +12,16 @@ from torch import Tensor
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    with unfinished(path).open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
+    try:
+        with unfinished(path).open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError as error:
+        # On a full disk, the error names no file, and the part that was written takes the last room.
+        with suppress(OSError):
+            unfinished(path).unlink()
+        raise OSError(error.errno, error.strerror, str(path)) from error
     unfinished(path).replace(path)
 
 

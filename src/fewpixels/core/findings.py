@@ -21,6 +21,7 @@ class Code(StrEnum):
     MISSING_GRADIENTS = "missing-gradients"
     QUANTISED = "quantised"
     NOT_CONVERTED = "not-converted"
+    SCRIPT_AS_IT_IS = "script-as-it-is"
     ZERO_GRADIENTS = "zero-gradients"
     NAN_GRADIENTS = "nan-gradients"
     NAN_OUTPUTS = "nan-outputs"
@@ -75,6 +76,11 @@ _TEXTS: dict[Code, tuple[str, str | None]] = {
     Code.NOT_CONVERTED: (
         f"No copy of the ONNX model both has gradients and agrees with onnxruntime. {_WEAKER}",
         "Raise passes, and also evaluate the float model that it was exported from.",
+    ),
+    Code.SCRIPT_AS_IT_IS: (
+        "The TorchScript model could not be converted, as when it branches on the image. The search is "
+        "weaker inside TorchScript, so robustness may be a little overstated.",
+        "Evaluate its Python code, or raise passes.",
     ),
     Code.ZERO_GRADIENTS: (
         f"The gradient was zero. {_WEAKER}",
@@ -140,19 +146,19 @@ _TEXTS: dict[Code, tuple[str, str | None]] = {
         "Raise passes to 2 for each value of an image, or to 8 for each RGB pixel if k counts pixels.",
     ),
     Code.GRADIENTS_MISLEAD: (
-        "They fell only to the gradient-free stage. The gradient stage had too few passes, or its gradients "
-        "mislead, as on many hardened models. Robustness may be overstated.",
+        "They were fooled only by the search without gradients. The one with gradients was too short, or the "
+        "gradients mislead, as on many hardened models. Robustness may be overstated.",
         "Raise passes, and trust no figure from a gradient attack alone.",
     ),
     Code.STILL_RISING: (
-        "They fell only late in the search. Success was still rising at the pass limit, so robustness is "
-        "probably overstated.",
+        "They were fooled only late in the search. Success was still rising at the pass limit, so robustness "
+        "is probably overstated.",
         "Raise passes.",
     ),
     Code.NEAR_CHANCE: (
         "Clean accuracy is near chance.",
-        "Likely causes: the class order differs from the model's, labels count from 1, or the "
-        "standardisation, size or weights are not the ones that the model was trained with.",
+        "Likely causes: the class order differs from the model's (--classes), labels count from 1, or the "
+        "standardisation (--mean, --std), size (--size, --fit) or --weights are not the model's own.",
     ),
     Code.LABELS_DISPLACED: (
         "Nearly all clean images of some class are taken for one other class, so its label may be wrong.",

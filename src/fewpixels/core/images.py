@@ -92,6 +92,10 @@ def packed(images: Tensor) -> Tensor:
     return small if images.dtype == torch.float32 and torch.equal(small / LEVELS, images) else images
 
 
+def unpacked(images: Tensor) -> Tensor:
+    return images if images.is_floating_point() else images / LEVELS
+
+
 def rounded(values: Tensor, clean: Tensor, grid: Tensor) -> Tensor:
     """On the 8-bit grid where `grid` says so. A value that rounds to the clean one stays bit-identical."""
     levels = to_levels(values)

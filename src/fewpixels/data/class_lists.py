@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fewpixels.core.errors import InputError, blamed_on
+from fewpixels.data.labels import is_number
 
 MAX_BYTES = 2**26
 _NUMBERED = re.compile(r"([0-9]{1,9})(?:\s*[:,;\t]\s*|\s+)(\S.*)")
@@ -34,15 +35,21 @@ def _from_file(path: Path) -> list[str]:
     numbered = [match for line in lines if (match := _NUMBERED.fullmatch(line))]
     # Only 0, 1, 2, ... is a numbering. Other leading numbers may be part of the names.
     if [int(match[1]) for match in numbered] == list(range(len(lines))):
-        return [f"{match[2]}, {match[0]}" if "," not in match[0] else match[2] for match in numbered]
+        # A folder may be named like the whole line, as in "0 cat".
+        return [
+            match[2] if "," in match[0] or is_number(match[2]) else f"{match[2]}, {match[0]}"
+            for match in numbered
+        ]
     return [f"{match[2]}, {match[1]}" if (match := _SYNSET.fullmatch(line)) else line for line in lines]
 
 
 def _from_json(path: Path, stored: Any) -> list[str]:
     """A list, a map from number to name, or a map from name to number."""
-    stored = stored.get("id2label", stored) if isinstance(stored, dict) else stored
+    told = isinstance(stored, dict) and "id2label" in stored
+    stored = stored["id2label"] if told else stored
     if isinstance(stored, dict):
-        by_name = all(isinstance(number, int) for number in stored.values())
+        # Names are strings, so whole numbers are the class numbers, as in torchvision's class_to_idx.
+        by_name = not told and all(isinstance(number, int) for number in stored.values())
         pairs = [(value, key) if by_name else (int(key), value) for key, value in stored.items()]
         if sorted(number for number, _ in pairs) != list(range(len(pairs))):
             raise InputError(f"{path} must number its classes from 0, with none left out or repeated.")

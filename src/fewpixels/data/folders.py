@@ -8,7 +8,7 @@ from pathlib import Path
 from fewpixels.core.errors import InputError
 from fewpixels.data.chips import chips_among, named_like_a_chip
 from fewpixels.data.dataset import Stored
-from fewpixels.data.image_files import SUFFIXES, UNREAD_SUFFIXES, is_picture, read_image, stored_files
+from fewpixels.data.image_files import SUFFIXES, is_picture, is_unread_picture, read_image, stored_files
 
 _SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation"}
 _LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
@@ -64,13 +64,15 @@ def _only_wraps(folder: Path, files: list[Path]) -> bool:
 
 
 def _refuse_unread(files: list[Path]) -> None:
-    """Unless a readable copy lies beside it, as a camera's JPEG beside its raw file."""
-    unread = [file for file in files if file.suffix.lower() in UNREAD_SUFFIXES]
-    copies = {file.with_suffix("") for file in files if is_picture(file)} if unread else set()
+    """Leaving a picture out in silence would change the data, unless it is another's raw file or backup."""
+    unread = list(filter(is_unread_picture, files))
+    read = list(filter(is_picture, files)) if unread else []
+    copies = {*read, *(file.with_suffix("") for file in read)}
     if unread := [file for file in unread if file.with_suffix("") not in copies]:
         others = f" and {len(unread) - 1:,} more" * (len(unread) > 1)
         raise InputError(
-            f"{unread[0]}{others}: this kind of image is not read. Convert it to PNG, or move it."
+            f"{unread[0]}{others}: this kind of image, or this extension, is not read. Convert it to PNG, "
+            "give it its usual extension, or move it out."
         )
 
 

@@ -1,5 +1,6 @@
 """Reading and writing single image files."""
 
+import re
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
@@ -9,25 +10,28 @@ from typing import Any, BinaryIO
 import numpy as np
 import tifffile
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from fewpixels.core.errors import InputError, blamed_on
 from fewpixels.data import phoenix, sample
 from fewpixels.data.chips import head_of, header_of, is_chip
 from fewpixels.data.dataset import Kind, Stored
-from fewpixels.data.wide_images import read_wide_png, read_wide_tiff
+from fewpixels.data.wide_images import read_wide_png, read_wide_ppm, read_wide_tiff
 
 SUFFIXES = frozenset(
     {".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"}
-    | {".ppm", ".pgm", ".pbm", ".pnm", ".jp2"}
+    | {".ppm", ".pgm", ".pbm", ".pnm"}
 )
-UNREAD_SUFFIXES = frozenset(
-    {".heic", ".heif", ".jxl", ".dcm", ".exr", ".tga", ".dng", ".cr2", ".nef", ".arw"}
+_UNREAD_SUFFIXES = frozenset(
+    {".heic", ".heif", ".jxl", ".jp2", ".j2k", ".dcm", ".dicom", ".exr", ".tga"}
+    | {".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2"}
 )
-"""Pictures that are not read. Leaving them out in silence would change the data."""
+_PICTURE_HEAD = re.compile(
+    rb"\x89PNG|\xff\xd8\xff|GIF8|II[*+]\0|MM\0[*+]|RIFF....WEBP|BM....\0{4}|....ftypavif", re.DOTALL
+)
 MAX_PIXELS = 89_478_485
 # Left to itself Pillow also opens EPS, by running Ghostscript on the file.
-_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000")
+_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
 _TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _GREY_MODES = ("1", "L", "LA")
 # Marks an exported example, which must not be scaled a second time.
@@ -38,7 +42,18 @@ def is_picture(path: Path) -> bool:
     """By its extension; or, if it has none, by its first bytes."""
     if path.suffix or not path.is_file():
         return path.suffix.lower() in SUFFIXES
-    return head_of(path).startswith((b"\x89PNG", b"\xff\xd8\xff", *_TIFF_MAGIC))
+    return bool(_PICTURE_HEAD.match(head_of(path)))
+
+
+def is_unread_picture(path: Path) -> bool:
+    """Of a kind that is not read, or under an extension that does not say whether it belongs to the data."""
+    if path.suffix.lower() in _UNREAD_SUFFIXES:
+        return True
+    if is_picture(path) or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        head = file.read(132)
+    return bool(_PICTURE_HEAD.match(head)) or head[128:] == b"DICM"
 
 
 def stored_files(files: Sequence[Path], labels: Sequence[str] | None, channels: int | None) -> Stored:
@@ -85,8 +100,9 @@ def read_image(path: Path, channels: int | None = None) -> NDArray[Any]:
             return pixels
         image = _opened(file, path)
         if head.startswith(b"\x89PNG") and head[24] == 16 and not image.mode.startswith("I"):
-            orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
-            return read_wide_png(path, 3 * image.width * image.height, channels, orientation)
+            return read_wide_png(path, image, channels)
+        if image.format == "PPM" and (pixels := read_wide_ppm(file, path, image)) is not None:
+            return pixels
         image = ImageOps.exif_transpose(image)
         if image.mode == "F":
             return np.asarray(image)[None]

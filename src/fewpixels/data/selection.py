@@ -37,8 +37,11 @@ class Selection:
             raise InputError(f"There are {self.available:,} images; a run takes 1 to {MAX_IMAGES:,}.")
         self.indices = torch.arange(self.available)
         """Their places in the data."""
+        self.all_labels: Tensor | None = None
+        """Of all the data, if only a sample is used."""
         if limit is not None and whole_number("limit", limit) < self.available:
-            self.indices = sample_across_classes(self._all_labels(), limit, seed)
+            self.all_labels = self._all_labels()
+            self.indices = sample_across_classes(self.all_labels, limit, seed)
         self.shape = tuple(self._item(int(self.indices[0]))[0].shape)
 
     def __len__(self) -> int:
@@ -78,7 +81,7 @@ class Selection:
 
     def _check_shape(self, index: int, image: Tensor) -> None:
         if tuple(image.shape) != self.shape:
-            fix = "--channels 1 or 3" if image.shape[1:] == self.shape[1:] else "the model's --size"
+            fix = "--channels 1 or 3" if image.shape[1:] == self.shape[1:] else "the model's --size and --fit"
             raise InputError(
                 f"{self.source(index)} is {' x '.join(map(str, image.shape))} (C x H x W), but the first "
                 f"image is {' x '.join(map(str, self.shape))}. Bring them to one shape with {fix}."

@@ -14,10 +14,22 @@ from pathlib import Path
 
 from fewpixels.core.errors import InputError, blamed_on
 from fewpixels.data.dataset import Box, Stored
-from fewpixels.data.image_files import stored_files
+from fewpixels.data.image_files import SUFFIXES, stored_files
 
 MAX_BYTES = 2**31
-FILE_HEADERS = ("file", "filename", "filepath", "path", "imagepath", "imagefile", "imagename", "image", "img")
+FILE_HEADERS = (
+    "file",
+    "filename",
+    "filepath",
+    "path",
+    "imagepath",
+    "imagefile",
+    "imagename",
+    "image",
+    "img",
+    "imageid",
+    "id",
+)
 LABEL_HEADERS = ("label", "labels", "class", "classid", "classname", "category", "target")
 _BOX_HEADERS = (("x0", "y0", "x1", "y1"), ("xmin", "ymin", "xmax", "ymax"))
 _COORDINATE = re.compile(r"-?[0-9]{1,9}(\.[0-9]*|,[0-9]{1,2})?([eE][-+]0?[0-9])?")
@@ -27,7 +39,7 @@ _HEADER_WITHIN_ROWS = 20
 
 def read_table(path: Path, channels: int | None) -> Stored:
     """Paths are relative to the table. A file that repeats, once for each of its boxes, is one image."""
-    with blamed_on(f"{path} cannot be read as a CSV in UTF-8"):
+    with blamed_on(f"{path} cannot be read; save it as 'CSV UTF-8'"):
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"{path} is over the limit of {MAX_BYTES // 2**30} GiB for a CSV.")
         rows = list(_rows(path, path.read_text(encoding="utf-8-sig")))
@@ -71,7 +83,7 @@ def _box(cells: list[str], place: str) -> Box:
 
 
 def _locate(folder: Path, name: str, entries: Callable[[Path], dict[str, list[Path]]]) -> Path | None:
-    """A table from Windows or macOS may have backslashes, another letter case, or accents stored apart."""
+    """A table may have backslashes, another letter case, accents stored apart, or no extensions."""
     found = folder / name.replace("\\", "/")
     if not os.path.isfile(found):  # noqa: PTH113, since Path raises on a name that is too long
         found, parts = Path(found.anchor), found.parts[1:]
@@ -89,6 +101,8 @@ def _by_plain_name(folder: Path) -> dict[str, list[Path]]:
     entries = defaultdict(list)
     for entry in folder.iterdir() if folder.is_dir() else ():
         entries[_caseless(entry.name)].append(entry)
+        if entry.suffix.lower() in SUFFIXES:
+            entries[_caseless(entry.stem)].append(entry)
     return entries
 
 

@@ -1,12 +1,13 @@
 """The images that Pillow would cut to 8 bits or to four channels."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import imagecodecs
 import numpy as np
 import tifffile
 from numpy.typing import NDArray
+from PIL import ExifTags, Image
 
 from fewpixels.core.errors import InputError
 from fewpixels.core.images import MAX_VALUES
@@ -16,10 +17,26 @@ _ALPHAS = (tifffile.EXTRASAMPLE.ASSOCALPHA, tifffile.EXTRASAMPLE.UNASSALPHA)
 _PLAIN = (tifffile.PHOTOMETRIC.MINISBLACK, tifffile.PHOTOMETRIC.RGB)
 
 
-def read_wide_png(path: Path, values: int, channels: int | None, orientation: int) -> NDArray[Any]:
-    _check_values(path, values)
+def read_wide_png(path: Path, opened: Image.Image, channels: int | None) -> NDArray[Any]:
+    _check_values(path, 3 * opened.width * opened.height)
+    orientation = opened.getexif().get(ExifTags.Base.Orientation, 1)
     pixels = np.atleast_3d(imagecodecs.png_decode(path.read_bytes())).transpose(2, 0, 1)
     return _upright(pixels[:-1] if len(pixels) in (2, 4) and len(pixels) != channels else pixels, orientation)
+
+
+def read_wide_ppm(file: BinaryIO, path: Path, opened: Image.Image) -> NDArray[Any] | None:
+    """None unless it is binary colour of more than 8 bits."""
+    codec, _, start, settings = opened.tile[0]  # type: ignore[attr-defined]
+    if opened.mode != "RGB" or codec != "ppm" or settings[-1] < 256:
+        return None
+    _check_values(path, count := 3 * opened.width * opened.height)
+    file.seek(start)
+    levels = np.frombuffer(file.read(2 * count), ">u2").reshape(opened.height, opened.width, 3)
+    return _stretched(levels.transpose(2, 0, 1), settings[-1])
+
+
+def _stretched(levels: NDArray[Any], white: int) -> NDArray[Any]:
+    return np.asarray((levels.clip(max=white) * (65535 / white)).round().astype(np.uint16))
 
 
 def read_wide_tiff(path: Path, channels: int | None) -> NDArray[Any] | None:
@@ -45,6 +62,8 @@ def read_wide_tiff(path: Path, channels: int | None) -> NDArray[Any] | None:
             and (channels or len(pixels)) != len(pixels)
         ):
             pixels = pixels[:-1]
+        if page.dtype == np.uint16 and page.bitspersample < 16:
+            pixels = _stretched(pixels, 2**page.bitspersample - 1)
         if page.photometric not in _PLAIN:
             pixels = _as_light(pixels, page.photometric, path)
         return _upright(pixels, int(page.tags.valueof("Orientation", 1)))
@@ -53,8 +72,8 @@ def read_wide_tiff(path: Path, channels: int | None) -> NDArray[Any] | None:
 def _as_light(pixels: NDArray[Any], photometric: int, path: Path) -> NDArray[Any]:
     """Some TIFFs store ink, so that 0 is white."""
     full = np.iinfo(pixels.dtype).max if pixels.dtype.kind == "u" else None
-    if photometric == tifffile.PHOTOMETRIC.MINISWHITE:
-        return pixels if full is None else np.asarray(full - pixels)
+    if photometric == tifffile.PHOTOMETRIC.MINISWHITE and full:
+        return np.asarray(full - pixels)
     if photometric == tifffile.PHOTOMETRIC.SEPARATED and full and len(pixels) == 4:
         light = full - pixels.astype(np.float32)
         return np.asarray((light[:3] * light[3] / full).round().astype(pixels.dtype))

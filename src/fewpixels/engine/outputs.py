@@ -87,13 +87,20 @@ def plain_logits(model: Model, images: Tensor) -> Tensor:
 def logits_before_squash(model: Model, images: Tensor) -> Tensor:
     """Exact even where the probabilities have saturated to 0 and 1."""
     with LastSquash() as squash:
-        model(images)
+        output = model(images)
     assert squash.seen is not None
-    return scores_in(squash.seen[0], len(images))
+    scores = scores_in(output, len(images))
+    if squash.seen[0].numel() == scores.numel():
+        return scores_in(squash.seen[0], len(images))
+    # The model padded or split this batch. It may return the probabilities' logarithms.
+    return _logarithms(torch.where(scores.amax(1, keepdim=True) > 0, scores, scores.exp()))
 
 
 def logits_from_probabilities(model: Model, images: Tensor) -> Tensor:
-    probabilities = plain_logits(model, images)
+    return _logarithms(plain_logits(model, images))
+
+
+def _logarithms(probabilities: Tensor) -> Tensor:
     if probabilities.shape[1] == 1:
         probabilities = torch.cat([1 - probabilities, probabilities], 1)
     return probabilities.clamp_min(torch.finfo(torch.float32).tiny).log()

@@ -58,6 +58,7 @@ class Packaged(nn.Module):
         self.graph, self.signatures, self.convert = graph, signatures, convert
         self.runtime: dict[str, str] = {}
         """The version of what runs the graph, if that is not torch."""
+        self.scripted = False
         self.quantised = False
         """Whether `convert` leaves out its rounding."""
         # It stands for the weights, which a graph may hold as constants.

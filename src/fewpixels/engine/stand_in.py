@@ -44,7 +44,8 @@ def with_stand_in(health: Health, images: Tensor) -> Health:
             return replace(health, classifier=judged, codes=codes - {Code.MISSING_GRADIENTS}, stand_in=found)
     if foreign:
         return replace(health, codes=health.codes - {Code.MISSING_GRADIENTS} | {Code.NOT_CONVERTED})
-    return health
+    scripted = len(packages) < len(graphs) or any(each.scripted for each in packages)
+    return replace(health, codes=health.codes | {Code.SCRIPT_AS_IT_IS}) if scripted else health
 
 
 def _graphs_in(module: nn.Module) -> Iterator[nn.Module]:
@@ -72,20 +73,14 @@ def _checked_error(original: Health, twin: Health, packages: list[Packaged]) -> 
     coarse = original.probe.is_cuda or any(each.signature.dtype.itemsize == 2 for each in packages)
     quantised = any(each.quantised for each in packages)
     tolerance, depth = QUANTISED if quantised else HALF_PRECISION if coarse else EXACT
-    floor = -depth if Code.PROBABILITIES in original.codes | twin.codes else -torch.inf
-    theirs, ours = (
-        (logits - logits.amax(1, keepdim=True)).clamp(min=floor)
-        for logits in (_logits_as(twin, original), twin.logits)
-    )
+    floor = -depth if Code.PROBABILITIES in original.codes else -torch.inf
+    pair = original.logits, twin.logits
+    if Code.PROBABILITIES in twin.codes - original.codes:
+        # Only the copy shows a last sigmoid, so they have no logits in common.
+        judged = replace(original.classifier, boundary=twin.classifier.boundary)
+        pair = judged.scores(original.probe), twin.classifier.scores(twin.probe)
+    theirs, ours = ((logits - logits.amax(1, keepdim=True)).clamp(min=floor) for logits in pair)
     error, spread = float((ours - theirs).abs().max()), -float(theirs.min())
     if not error <= tolerance * spread:
         raise ValueError(f"logits differ by {error:.3g} where they span {spread:.3g}")
     return error
-
-
-def _logits_as(twin: Health, original: Health) -> Tensor:
-    """The original's logits. One output below 0 may be a log-probability, as only the twin can tell."""
-    if twin.classifier.boundary >= 0:
-        return original.logits
-    chance = original.logits[:, 1:].exp()
-    return torch.cat([1 - chance, chance], 1).log()

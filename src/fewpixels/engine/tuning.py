@@ -57,10 +57,14 @@ class Tuned:
     """The largest gap between its logits and the original's on the probe."""
 
 
-def recipes_for(health: Health, tuning: Tuning) -> list[Recipe]:
-    """What to try, fastest first. It depends on the model and the kind of device, never on a timing."""
+def check_tuning(tuning: Tuning) -> None:
     if tuning not in get_args(Tuning):
         raise InputError(f"tuning must be one of {', '.join(get_args(Tuning))}, not {tuning!r}.")
+
+
+def recipes_for(health: Health, tuning: Tuning) -> list[Recipe]:
+    """What to try, fastest first. It depends on the model and the kind of device, never on a timing."""
+    check_tuning(tuning)
     if health.stand_in and not (tuning == "off" and health.classifier.differentiable):
         return [replace(each, converted=True) for each in (*recipes_for(health.stand_in, tuning), Recipe())]
     model, device = health.classifier.model, health.probe.device

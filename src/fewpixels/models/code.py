@@ -15,6 +15,8 @@ from fewpixels.core.errors import InputError, blamed_on
 from fewpixels.models.model import Network
 from fewpixels.models.weights import load_weights, read_weights, search_too
 
+MODULE_PREFIX = "fewpixels_model_"
+
 
 def absolute_spec(spec: str) -> str:
     place, _, function = spec.rpartition(":")
@@ -64,7 +66,7 @@ def _import_module(name: str) -> ModuleType:
 def _import_file(path: Path) -> ModuleType:
     # For the files that it imports from beside itself.
     search_too(path.parent)
-    name = f"fewpixels_model_{_digest(str(path))[:12]}"
+    name = f"{MODULE_PREFIX}{_digest(str(path))[:12]}"
     spec = importlib.util.spec_from_file_location(name, path)
     if spec is None or spec.loader is None or not path.is_file():
         raise InputError(f"{path} does not exist.")

@@ -70,7 +70,9 @@ def load_model(
         raise InputError("mean and std must each be one number, or one for each of the model's channels.")
     if widths:
         network = replace(network, preprocessing=replace(network.preprocessing, channels=max(widths)))
-    return Model(network, ModelSource(spec, None if path is None else str(path), means, stds, trust))
+    model = Model(network, ModelSource(spec, None if path is None else str(path), means, stds, trust))
+    model.hash_as_loaded = model.own_hash()
+    return model
 
 
 def runs_code(spec: str) -> bool:
@@ -91,8 +93,18 @@ def _from_file(path: Path, trust: bool) -> Network:
     if kind in (Format.TORCHSCRIPT, Format.EXPORTED):
         require_trust(path, f"is a {kind} file", trust, "ONNX")
         return from_torchscript(path) if kind is Format.TORCHSCRIPT else from_exported(path)
-    if kind is Format.PICKLE and isinstance(whole := unpickled(path, trust), nn.Module):
-        return Network(whole.module if isinstance(whole, nn.DataParallel) else whole)
+    whole = unpickled(path, trust) if kind is Format.PICKLE else None
+    networks = [
+        each
+        for each in (whole.values() if isinstance(whole, dict) else [whole])
+        if isinstance(each, nn.Module)
+    ]
+    # A checkpoint may keep its loss function beside the network.
+    networks = [each for each in networks if each.state_dict()] or networks
+    if len(networks) > 1:
+        raise InputError(f"{path} holds several networks. Save the one to use: torch.save(model, FILE).")
+    if networks:
+        return Network(networks[0].module if isinstance(networks[0], nn.DataParallel) else networks[0])
     # It names the cause if the file is cut off.
     read_weights(path, trust)
     raise InputError(

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fewpixels.core.errors import InputError
+from fewpixels.core.files import hash_of
 from fewpixels.core.preprocessing import Preprocessing
 
 
@@ -54,12 +55,18 @@ class Model(nn.Module):
         self.source = source
         self.record = network.record
         self.declared = network.declared
+        self.hash_as_loaded: str | None = None
         self.standardises = network.mean is not None or network.std is not None
         for name, values in (("mean", network.mean or (0.0,)), ("std", network.std or (1.0,))):
             self.register_buffer(name, torch.tensor(values, dtype=torch.float32).view(1, -1, 1, 1))
         # A module from torch.export has its mode built in, and refuses.
         with suppress(NotImplementedError):
             self.eval()
+
+    def own_hash(self) -> str:
+        """It shows whether the model is still what its source gives."""
+        values = self.state_dict().values()
+        return hash_of(each for each in values if isinstance(each, Tensor) and not nn.parameter.is_lazy(each))
 
     def forward(self, images: Tensor) -> Any:
         if self.standardises:

@@ -2,6 +2,7 @@
 
 import hashlib
 import warnings
+import zipfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -24,9 +25,10 @@ _TRAINING_STEPS = {"aten::batch_norm": (5, 3), "aten::dropout": (2, 1), "aten::f
 
 def from_torchscript(path: Path) -> Network:
     with blamed_on(f"{path} cannot be loaded as TorchScript"), warnings.catch_warnings():
-        # It warns that TorchScript is deprecated, and where a file stores no example input.
-        warnings.simplefilter("ignore")
-        module = torch.jit.load(path, map_location="cpu", _restore_shapes=True).eval()
+        warnings.filterwarnings("ignore", "`torch.jit.load` is deprecated")
+        with zipfile.ZipFile(path) as archive:
+            has_example = any("/traced_inputs/" in name for name in archive.namelist())
+        module = torch.jit.load(path, map_location="cpu", _restore_shapes=has_example).eval()
         inputs = [each for each in module.forward.schema.arguments[1:] if not each.has_default_value()]
         _check_count(path, len(inputs))
         traced = list(module.graph.inputs())[1].type()
@@ -42,6 +44,15 @@ def from_torchscript(path: Path) -> Network:
         signatures = [replace(fixed[0], least=1, most=None), *fixed]
     else:
         weights = [weight for weight in module.parameters() if weight.is_floating_point()]
+        # A frozen model holds its weights as constants.
+        constants = (
+            node.output().toIValue() for node in module.graph.nodes() if node.kind() == "prim::Constant"
+        )
+        weights += [
+            each
+            for each in constants
+            if isinstance(each, Tensor) and each.is_floating_point() and each.ndim > 1
+        ]
         dtype, steps = max(weights, key=Tensor.numel).dtype if weights else torch.float32, Preprocessing()
         signatures = [
             Signature(layout, dtype, batch or 1, batch)
@@ -80,7 +91,9 @@ def _network(path: Path, module: Any, signatures: list[Signature], steps: Prepro
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").digest()
     call = getattr(module, "forward", module)
-    return Network(Packaged(lambda images: call(images), signatures, digest), steps, declared=True)
+    graph = Packaged(lambda images: call(images), signatures, digest)
+    graph.scripted = isinstance(module, torch.jit.ScriptModule)
+    return Network(graph, steps, declared=True)
 
 
 def _check_count(path: Path, inputs: int) -> None:

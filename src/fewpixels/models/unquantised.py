@@ -22,6 +22,7 @@ def unquantised(stored: onnx.ModelProto) -> onnx.ModelProto:
     fixed |= {node.output[0]: node.attribute[0].t for node in graph.node if node.op_type == "Constant"}
     inputs = {each.name for each in graph.input} - fixed.keys()
     sums = {node.output[0] for node in graph.node if node.op_type in _SUMS}
+    squashed = {node.output[0] for node in graph.node if node.op_type in ("Softmax", "Sigmoid")}
 
     def constant(name: str, values: Any) -> str:
         graph.initializer.append(numpy_helper.from_array(np.asarray(values, np.float32), name))
@@ -47,15 +48,22 @@ def unquantised(stored: onnx.ModelProto) -> onnx.ModelProto:
             nodes.append(
                 helper.make_node("Mul", [f"{result}/at", constant(f"{result}/step", scale)], [result])
             )
-        elif (
-            node.op_type == "QuantizeLinear"
-            and source in sums
-            and np.all(zero == (levels := np.iinfo(zero.dtype)).min)
-        ):
-            # After a sum, a range that starts at 0 has swallowed a ReLU, and its end perhaps a ReLU6.
-            top = constant(f"{result}/top", np.max(scale) * (levels.max - levels.min))
-            nodes.append(helper.make_node("Relu", [source], [f"{result}/relu"]))
-            nodes.append(helper.make_node("Min", [f"{result}/relu", top], [result]))
+        elif node.op_type == "QuantizeLinear":
+            # Changed pixels drive activations past the calibrated range, so its ends matter.
+            levels = np.iinfo(zero.dtype)
+            # Half a step wider, so that a pixel at exactly 0 or 1 keeps its gradient.
+            ends = [
+                (level - zero.astype(np.float32)) * scale for level in (levels.min - 0.5, levels.max + 0.5)
+            ]
+            low, high = constant(f"{result}/low", ends[0].min()), constant(f"{result}/high", ends[1].max())
+            # After a sum, a range that starts at 0 has swallowed a ReLU.
+            if source in sums and np.all(zero == levels.min):
+                nodes.append(helper.make_node("Relu", [source], [f"{result}/relu"]))
+                nodes.append(helper.make_node("Min", [f"{result}/relu", high], [result]))
+            elif source in squashed:
+                nodes.append(helper.make_node("Identity", [source], [result]))
+            else:
+                nodes.append(helper.make_node("Clip", [source, low, high], [result]))
         else:
             nodes.append(helper.make_node("Identity", [source], [result]))
     del graph.node[:], graph.value_info[:]

@@ -1,6 +1,6 @@
 """How a result and a run show themselves in a notebook."""
 
-from fewpixels.core.images import LEVELS
+from fewpixels.core.images import unpacked
 from fewpixels.core.result import Result
 from fewpixels.metrics.rates import Rate
 from fewpixels.report.gallery import card, cards_of
@@ -47,9 +47,6 @@ def result_html(result: Result) -> str:
 
 
 def _example(result: Result, row: int) -> Example:
-    clean, adversarial = (
-        each[row].cpu() if each.is_floating_point() else each[row].cpu() / LEVELS
-        for each in (result.clean, result.adversarial)
-    )
+    clean, adversarial = (unpacked(each[row].cpu()) for each in (result.clean, result.adversarial))
     label, predicted, changed = (int(each[row]) for each in (result.labels, result.predicted, result.changed))
     return Example(row, f"image {row}", "", label, None, predicted, changed, clean, adversarial)

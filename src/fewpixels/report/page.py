@@ -5,6 +5,7 @@ from pathlib import Path
 
 from fewpixels import __version__
 from fewpixels.attacks import label
+from fewpixels.core.errors import InputError
 from fewpixels.core.files import write_atomically
 from fewpixels.report import classes
 from fewpixels.report.charts import Line, curves, heat_map
@@ -12,7 +13,7 @@ from fewpixels.report.gallery import cards_of
 from fewpixels.report.rendering import render, script_hash
 from fewpixels.report.side_by_side import differences, shared_conditions, side_by_side
 from fewpixels.report.tables import tables
-from fewpixels.report.verdict import measure_of, record_of, repeat_of, verdict_of
+from fewpixels.report.verdict import measure_of, record_of, repeat_of, terms_for, verdict_of
 from fewpixels.runs.breakdown import break_down
 from fewpixels.runs.run import Run
 from fewpixels.runs.summary import WORST_CASE
@@ -20,12 +21,17 @@ from fewpixels.runs.summary import WORST_CASE
 # The runs of a page share these, which keeps it under 10 MB.
 MOST_EXAMPLES = 240
 GALLERY_BYTES = 7_000_000
+SECTION_BYTES = 120_000
 CLASS_CELLS = 40_000
+_TITLE = b"<title>fewpixels report"
 
 
-def write_report(run: Run | str | Path, *others: Run | str | Path) -> Path:
-    """Write report.html in the first run's folder. Several runs are compared."""
+def write_report(run: Run | str | Path, *others: Run | str | Path, out: str | Path | None = None) -> Path:
+    """Write report.html in the first run's folder, or the file `out`. Several runs are compared."""
     runs = [each if isinstance(each, Run) else Run(each) for each in (run, *others)]
+    path = runs[0].path / "report.html" if out is None else Path(out).expanduser()
+    if out is not None and path.exists() and not (path.is_file() and _TITLE in path.read_bytes()[:1000]):
+        raise InputError(f"{path} exists and is not a report. Nothing is overwritten.")
     named = {
         f"{number}. " * bool(others) + each.path.resolve().name: each for number, each in enumerate(runs, 1)
     }
@@ -40,9 +46,9 @@ def write_report(run: Run | str | Path, *others: Run | str | Path) -> Path:
         comparison=comparison,
         sections=[_section(name, each, len(runs)) for name, each in named.items()],
         written=f"{datetime.now(UTC):%Y-%m-%d} by fewpixels {__version__}",
+        terms=terms_for([each.figures for each in runs]),
         script_hash=script_hash(),
     )
-    path = runs[0].path / "report.html"
     write_atomically(path, page.encode(errors="backslashreplace"))
     return path
 
@@ -57,7 +63,9 @@ def _line(name: str, run: Run, attack: str) -> Line:
 
 def _section(name: str, run: Run, sharing: int) -> dict[str, object]:
     attacks, parts = list(run.manifest.settings.attacks), break_down(run)
-    cards = cards_of(run, parts.examples, max(1, MOST_EXAMPLES // sharing), GALLERY_BYTES // sharing)
+    cards = cards_of(
+        run, parts.examples, max(1, MOST_EXAMPLES // sharing), GALLERY_BYTES // sharing - SECTION_BYTES
+    )
     fooled = len(parts.examples)
     return {
         "name": name,

@@ -9,7 +9,7 @@ from fewpixels.runs.run import Run
 
 # A gap between two runs says something about their models only where these are the same.
 _CONDITIONS: dict[str, Callable[[Run], object]] = {
-    "images or their preprocessing": lambda run: run.manifest.data.sha256,
+    "input images": lambda run: run.manifest.data.sha256,
     "attacks": lambda run: run.manifest.settings.attacks,
     "passes": lambda run: run.manifest.settings.passes,
     "goal": lambda run: run.manifest.settings.targets,
@@ -40,7 +40,8 @@ def side_by_side(runs: Mapping[str, Run]) -> Table:
         "Side by side",
         ["", *runs],
         rows,
-        "Each run's worst case over its attacks. In brackets: the count, and the 95% interval.",
+        "Each run's worst case over its attacks. In brackets: the count, and the 95% interval. Where two "
+        "intervals overlap, the gap may be chance.",
     )
 
 

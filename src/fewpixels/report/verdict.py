@@ -1,18 +1,22 @@
 """What a run found, and under which conditions, in plain words."""
 
 import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import PureWindowsPath
 
 from fewpixels.attacks import label
 from fewpixels.core.budget import Budget
+from fewpixels.core.findings import Code
 from fewpixels.metrics.rates import Rate
 from fewpixels.report.charts import rate_of
+from fewpixels.runs.attack import DEFAULT_PASSES
 from fewpixels.runs.breakdown import Breakdown
 from fewpixels.runs.gate import doubt
 from fewpixels.runs.run import Run
 from fewpixels.runs.summary import Summary
 
+FEW_IMAGES, FEW_PASSES = 100, 500
 _REGIONS = {"otsu": "the Otsu region", "gabor": "the Gabor region", "box": "each image's boxes"}
 
 
@@ -21,6 +25,7 @@ class Verdict:
     sentence: str
     doubt: str | None
     """Why it must not be signed off."""
+    caution: str | None
     figures: list[tuple[str, Rate]]
     conditions: dict[str, str]
 
@@ -29,6 +34,25 @@ def measure_of(summary: Summary) -> str:
     if summary.targeted:
         return "Reached the target"
     return "Robust accuracy" if summary.labelled else "Predictions kept"
+
+
+def terms_for(summaries: Sequence[Summary]) -> dict[str, str]:
+    """For a reader who has not met the field."""
+    measures = {
+        "Robust accuracy": "The share of all images that the model gets right and that no attack fooled.",
+        "Predictions kept": "The share of the images whose class no attack changed.",
+        "Reached the target": "The share of the attacked images that an attack sent to the wanted class.",
+    }
+    clean = {"Clean accuracy": "The share of the unchanged images that the model gets right."}
+    return {
+        **(clean if any(each.labelled for each in summaries) else {}),
+        **{measure: measures[measure] for measure in map(measure_of, summaries)},
+        "k, eps": "How many pixels may change, and by how much. An eps of 1 allows any colour.",
+        "Pass": "One run of the model on one image. More passes make a more thorough search.",
+        "Attack": "A way to search for changes. The worst case counts an image that any of them fooled.",
+        "95% interval": "Where the figure probably lies for further images of the same kind.",
+        "SSIM": "How alike the clean and the changed image are; 1 is identical.",
+    }
 
 
 def verdict_of(run: Run) -> Verdict:
@@ -45,7 +69,31 @@ def verdict_of(run: Run) -> Verdict:
     }
     if (source := run.manifest.model.source) and source.weights:
         conditions["Model"] += f" and the weights {PureWindowsPath(source.weights).name}"
-    return Verdict(_sentence(summary), doubt(run), figures, conditions)
+    if source and (
+        given := [
+            f"{name} {_numbers(values)}"
+            for name, values in (("mean", source.mean), ("std", source.std))
+            if values
+        ]
+    ):
+        conditions["Model"] += f"; {' and '.join(given)}"
+    elif source:
+        conditions["Model"] += "; no mean or std was given"
+    return Verdict(_sentence(summary), doubt(run), _caution(run), figures, conditions)
+
+
+def _numbers(values: Sequence[float]) -> str:
+    return ", ".join(f"{value:.4g}" for value in values)
+
+
+def _caution(run: Run) -> str | None:
+    images, passes = run.manifest.data.images, run.manifest.settings.passes
+    searched = Code.GENERATOR_ONLY not in run.manifest.health
+    reasons = [f"{images} images give wide intervals"] * (1 < images < FEW_IMAGES)
+    reasons += [f"{passes} passes find less than the usual {DEFAULT_PASSES:,}"] * (
+        searched and passes < FEW_PASSES
+    )
+    return f"This is a first look: {', and '.join(reasons)}." if reasons else None
 
 
 def _brief(budget: Budget) -> str:
@@ -60,12 +108,12 @@ def _change(budget: Budget) -> str:
 
 
 def _sentence(summary: Summary) -> str:
-    first, last = summary.worst_case[0], summary.weakest
+    last = summary.weakest
+    first = next((row for row in summary.worst_case if row.success.count), last)
     if not summary.attacked:
         return "No image was attacked."
     if not last.success.count:
         return f"The attacks fooled none of {summary.attacked:,} images by changing {_change(last.budget)}."
-    shown = [first, last] if first.success.count < last.success.count else [first]
     if summary.targeted:
         outcome = f"sends {first.success.value:.1%} of the attacked images to their target class"
     elif summary.labelled:
@@ -73,7 +121,7 @@ def _sentence(summary: Summary) -> str:
     else:
         outcome = f"changes {first.success.value:.1%} of the model's predictions"
     text = f"Changing {_change(first.budget)} {outcome}."
-    if len(shown) > 1:
+    if first.success.count < last.success.count:
         rate = rate_of(last) if summary.labelled else last.success
         text += f" With {_change(last.budget)}, it is {rate.value:.1%}."
     return text

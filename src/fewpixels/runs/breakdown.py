@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fewpixels.core.images import LEVELS
+from fewpixels.core.images import unpacked
 from fewpixels.runs.run import Run
 
 MAP_SIDE = 64
@@ -66,8 +66,7 @@ def break_down(run: Run) -> Breakdown:
         area = height * width
         pixels = (owners * area + shard.edit_places[edits] % area).unique() % area
         heat += (pixels // width // cell * columns + pixels % width // cell).bincount(minlength=len(heat))
-        clean = shard.clean_images if shard.clean_images.is_floating_point() else shard.clean_images / LEVELS
-        total += F.adaptive_avg_pool2d(clean.sum(0).float(), (rows, columns))
+        total += F.adaptive_avg_pool2d(unpacked(shard.clean_images).sum(0).float(), (rows, columns))
     every = torch.cat(examples)
     return Breakdown(
         counts[:, 0], counts[:, 1], counts[:, 2], counts[:, 3:], turns, every, cell, heat.view(rows, columns),

@@ -23,7 +23,10 @@ def command_for(
     """The words after `fewpixels evaluate`, less --out. `others` are further options, by their names."""
     if not isinstance(model, Model) or data is None or data.arguments is None:
         return None
-    if data.arguments.brought != (model.preprocessing, model.classes):
+    if (
+        data.arguments.brought != (model.preprocessing, model.classes)
+        or model.own_hash() != model.hash_as_loaded
+    ):
         return None
     source, given = model.source, data.arguments.options
     try:

@@ -1,10 +1,11 @@
 """`fp.evaluate`: several attacks and budgets on a data set, into a run folder that can resume."""
 
-import json
 import math
 import platform
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, cast
@@ -16,7 +17,7 @@ from fewpixels import __version__
 from fewpixels.attacks import Attack, Trained, check_supported, name_of, resolve
 from fewpixels.core.budget import Budget, check_budget
 from fewpixels.core.errors import InputError, whole_number
-from fewpixels.core.files import hash_of, write_atomically
+from fewpixels.core.files import hash_of
 from fewpixels.core.findings import Code
 from fewpixels.core.progress import Bars
 from fewpixels.data.label_check import check_labels
@@ -27,15 +28,19 @@ from fewpixels.engine.health import PROBE_IMAGES
 from fewpixels.engine.outputs import Model
 from fewpixels.engine.packaged import Packaged
 from fewpixels.engine.sizes import group_size
-from fewpixels.engine.tuning import Recipe, Tuning, recipes_for, tune
+from fewpixels.engine.tuning import Recipe, Tuning, check_tuning
 from fewpixels.models.model import ModelSource
 from fewpixels.runs.attack import DEFAULT_PASSES, announced
 from fewpixels.runs.command import command_for
-from fewpixels.runs.folder import SUMMARY, TIMING, RunFolder
+from fewpixels.runs.executors.brief import write_brief
+from fewpixels.runs.executors.placement import placed
+from fewpixels.runs.executors.worker import Executor, Worker
+from fewpixels.runs.filling import fill
+from fewpixels.runs.folder import RunFolder
 from fewpixels.runs.goals import Targets, as_targets
 from fewpixels.runs.manifest import DataRecord, Manifest, ModelRecord, Settings, settings_of
+from fewpixels.runs.parts import read_part
 from fewpixels.runs.run import Run
-from fewpixels.runs.work import Work
 
 
 @torch.inference_mode(False)
@@ -54,6 +59,9 @@ def evaluate(
     tuning: Tuning = "auto",
     device: str | torch.device | None = None,
     shard_size: int | None = None,
+    workers: int | None = None,
+    ray: str | None = None,
+    threads: int | None = None,
     allow_low_accuracy: bool = False,
     progress: bool = True,
 ) -> Run:
@@ -66,11 +74,15 @@ def evaluate(
         region: Also "box", for the boxes of a CSV, or a folder with a mask for each image.
         limit: Attack only a seeded sample, drawn across all classes.
         shard_size: Images searched and saved together; by default set by their size and the device.
+        workers: Compute shards in so many processes, one for each GPU where there are GPUs.
+        ray: The address of a Ray cluster, to compute them there; by default with all its GPUs, or else CPUs.
+        threads: For each worker. By default torch's threads are divided among them, and with Ray each has 1.
         allow_low_accuracy: Go on even if clean accuracy is near chance.
     """
     attacks, ladder = _named(method), _smallest_first(budgets)
     passes, seed = whole_number("passes", passes), whole_number("seed", seed, 0)
     shard_size = None if shard_size is None else whole_number("shard_size", shard_size)
+    check_tuning(tuning)
     folder = RunFolder(Path(out).expanduser())
     folder.check_usable()
     images = Selection(data, limit, seed)
@@ -79,7 +91,11 @@ def evaluate(
     regions = as_regions(region, images, model)
     probe = images.read(images.indices[:PROBE_IMAGES].tolist())[0]
 
-    with prepared(model, probe, seed, device) as engine, Bars(progress) as bars:
+    with (
+        placed(workers, ray, threads, device) as placement,
+        prepared(model, probe, seed, placement.driver_device) as engine,
+        Bars(progress) as bars,
+    ):
         targets = as_targets(targets, images.available, engine.classes)
         data_hash, labels = images.scan(bars.add("Reading images", len(images)))
         codes = engine.health.codes | check_labels(engine, images, labels, allow_low_accuracy)
@@ -100,48 +116,28 @@ def evaluate(
             codes.add(Code.GENERATOR_MISMATCH)
         if len(generators) == len(attacks):
             codes.add(Code.GENERATOR_ONLY)
-        size = shard_size or group_size(math.prod(images.shape), engine.device)
-        manifest = _manifest(settings, model, engine, images, (weights, data_hash), codes, size)
+        kind = placement.cluster_device or engine.device.type
+        size = shard_size or group_size(math.prod(images.shape), torch.device(kind))
         command = command_for(
             model, images.files, settings, attacks, region=region, shard_size=shard_size,
-            allow_low_accuracy=allow_low_accuracy, device=engine.device.type,
+            allow_low_accuracy=allow_low_accuracy, device=kind, workers=workers,
+            threads=placement.threads if workers or ray or threads else None,
         )  # fmt: skip
-        manifest = replace(manifest, command=command)
-        recipes = recipes_for(engine.health, tuning)
+        wanted = _manifest(settings, model, engine, images, (weights, data_hash), codes, size)
+        methods = list(attacks.values())
 
-        with folder.locked():
-            if folder.started:
-                manifest = _resumed(folder, manifest, shard_size)
-                recipes = [manifest.recipe]
-            missing = [number for number in range(manifest.shards) if not folder.shard_path(number).exists()]
-            if missing:
-                tuned = tune(engine.health, recipes)
-                if not folder.started:
-                    folder.write_manifest(manifest := replace(manifest, recipe=tuned.recipe))
-                _check_repeatable(folder, manifest, tuned.recipe)
-                work = Work(manifest, engine, tuned, list(attacks.values()), images, targets, regions)
-                _fill(folder, work, missing, bars)
-            run = Run(folder.path)
-            for name, content in ((TIMING, run.timing), (SUMMARY, run.summary)):
-                write_atomically(folder.path / name, json.dumps(content, indent=1).encode() + b"\n")
+        def executor_for(manifest: Manifest, shards: int) -> AbstractContextManager[Executor]:
+            brief = partial(write_brief, manifest, model, methods, probe, placement.threads)
+            return placement.executor(
+                Worker(manifest, engine, methods), brief, engine.device, shards, bars.say
+            )
+
+        reader = partial(read_part, images=images, targets=targets, regions=regions)
+        run = fill(
+            folder, replace(wanted, command=command, device=kind), reader, executor_for, bars, not shard_size
+        )
     announced(run.figures.findings)
     return run
-
-
-def _fill(folder: RunFolder, work: Work, missing: list[int], bars: Bars) -> None:
-    manifest = work.manifest
-    sizes = [
-        min(manifest.shard_size, manifest.data.images - number * manifest.shard_size) for number in missing
-    ]
-    done = manifest.data.images - sum(sizes)
-    show = bars.add("Attacking", manifest.data.images, done)
-
-    def advance(part: float) -> None:
-        show(done + part)
-
-    for number, size in zip(missing, sizes, strict=True):
-        folder.write_shard(manifest, number, work.shard(number, advance))
-        show(done := done + size)
 
 
 def _named(method: str | Attack | Sequence[str | Attack]) -> dict[str, Attack]:
@@ -214,30 +210,3 @@ def _manifest(
             **(graph.runtime if isinstance(graph := getattr(model, "network", None), Packaged) else {}),
         },
     )
-
-
-def _resumed(folder: RunFolder, wanted: Manifest, shard_size: int | None) -> Manifest:
-    stored = folder.read_manifest()
-    differences = stored.differences(wanted) + ["shard size"] * (shard_size not in (None, stored.shard_size))
-    if differences:
-        raise InputError(
-            f"{folder.path} holds a different run, with other {', '.join(differences)}. Nothing was changed. "
-            "Repeat the first command to resume it, or choose another folder."
-        )
-    # A damaged shard should stop the run now, not after the rest has been computed.
-    for _ in Run(folder.path).shards():
-        pass
-    return stored
-
-
-def _check_repeatable(folder: RunFolder, manifest: Manifest, recipe: Recipe) -> None:
-    """Shards from two different searches must not be added up as one."""
-    if manifest.versions["fewpixels"] != __version__:
-        raise InputError(
-            f"{folder.path} was begun by fewpixels {manifest.versions['fewpixels']}. Finish it with that "
-            "version, or choose another folder."
-        )
-    if recipe != manifest.recipe:
-        raise InputError(
-            f"{folder.path} searched on {manifest.recipe}, which fails its check here. Choose another folder."
-        )

@@ -12,7 +12,19 @@ from fewpixels.core.images import on_grid, to_uint8
 from fewpixels.data.image_files import write_image
 from fewpixels.runs.run import Run
 
-COLUMNS = ("file", "source", "index", "label", "predicted", "target", "changed", "unit", "attack")
+COLUMNS = (
+    "file",
+    "source",
+    "index",
+    "label",
+    "predicted",
+    "target",
+    "changed",
+    "unit",
+    "attack",
+    "label_name",
+    "predicted_name",
+)
 
 
 def export(run: Run | str | Path, out: str | Path) -> int:
@@ -33,9 +45,13 @@ def export(run: Run | str | Path, out: str | Path) -> int:
         stem = re.sub(r"[^A-Za-z0-9_-]+", "_", PureWindowsPath(example.source).stem)[:60]
         path = write_image(pixels.numpy(), out / f"{example.index:06d}_{stem}".rstrip("_"))
         numbers = example.index, example.label, example.predicted, example.target, example.changed
-        table.writerow(
-            [path.name, as_cell(example.source), *numbers, run.unit, as_cell(label(example.attack))]
+        texts = (
+            run.unit,
+            label(example.attack),
+            run.class_name(example.label),
+            run.class_name(example.predicted),
         )
+        table.writerow([path.name, as_cell(example.source), *numbers, *map(as_cell, texts)])
         count += 1
     write_atomically(out / "index.csv", text.getvalue().encode(errors="backslashreplace"))
     return count

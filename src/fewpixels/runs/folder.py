@@ -60,6 +60,10 @@ class RunFolder:
     def read_shard(self, manifest: Manifest, number: int) -> Shard:
         return Shard.read(self.shard_path(number), f"{manifest.identity}/{number}")
 
+    def set_aside(self, number: int) -> Path:
+        """Out of the run, but not deleted."""
+        return self.shard_path(number).replace(self.shard_path(number).with_suffix(".damaged"))
+
     def write_shard(self, manifest: Manifest, number: int, shard: Shard) -> None:
         self.shard_path(number).parent.mkdir(exist_ok=True)
         write_atomically(self.shard_path(number), shard.to_bytes(f"{manifest.identity}/{number}"))

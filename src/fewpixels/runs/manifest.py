@@ -16,7 +16,7 @@ from fewpixels.core.findings import Code
 from fewpixels.core.preprocessing import Preprocessing
 from fewpixels.data.dataset import DataSource
 from fewpixels.engine.health import agree
-from fewpixels.engine.tuning import Recipe
+from fewpixels.engine.tuning import Recipe, Tuning
 from fewpixels.models.model import ModelSource
 
 FORMAT = 4
@@ -36,7 +36,7 @@ class Settings:
     region: str | None
     """The name "otsu" or "gabor", or a hash of the masks."""
     limit: int | None
-    tuning: str
+    tuning: Tuning
 
 
 @dataclass(frozen=True)
@@ -113,15 +113,20 @@ class Manifest:
         names = [field.name for field in fields(Settings)]
         found = [name for name in names if getattr(self.settings, name) != getattr(other.settings, name)]
         if self.model.sha256 != other.model.sha256:
-            found.append("weights")
+            # The standardisation is among the model's buffers.
+            ours, theirs = (
+                json.dumps(each.source and [each.source.mean, each.source.std])
+                for each in (self.model, other.model)
+            )
+            found.append("weights" if ours == theirs or "null" in (ours, theirs) else "mean or std")
         if self.data.sha256 != other.data.sha256:
             found.append("data")
-        if not found and not _same_fingerprint(self.model.fingerprint, other.model.fingerprint):
+        if not found and not same_fingerprint(self.model.fingerprint, other.model.fingerprint):
             found.append("model outputs")
         return found
 
 
-def _same_fingerprint(first: list[list[float]] | None, second: list[list[float]] | None) -> bool:
+def same_fingerprint(first: list[list[float]] | None, second: list[list[float]] | None) -> bool:
     """Up to the rounding of another device."""
     if first is None or second is None:
         return first is second

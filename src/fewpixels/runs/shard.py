@@ -12,12 +12,16 @@ from torch import Tensor
 
 from fewpixels.core.errors import InputError, blamed_on
 from fewpixels.core.files import checksum
-from fewpixels.core.images import LEVELS
+from fewpixels.core.images import unpacked
 from fewpixels.metrics.similarity import global_ssim, windowed_ssim
 
 
 class DamagedShardError(InputError):
     """A shard is cut off, altered, or from another run."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"{cause} Repeat the command that made the run, to compute it again.")
+        self.cause = cause
 
 
 @dataclass(frozen=True)
@@ -92,8 +96,7 @@ class Shard:
     def rebuild(self, examples: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         """The clean images, the adversarial images and the regions of some examples."""
         kept = torch.searchsorted(self.example_row.unique(), self.example_row[examples])
-        clean = self.clean_images[kept]
-        clean = clean if clean.is_floating_point() else clean / LEVELS
+        clean = unpacked(self.clean_images[kept])
         owners, edits = self.edits(examples)
         changed = clean.clone()
         changed.flatten(1)[owners, self.edit_places[edits].long()] = self.edit_values[edits].to(clean.dtype)
@@ -106,16 +109,15 @@ class Shard:
 
     @staticmethod
     def read(path: Path, identity: str) -> "Shard":
-        advice = "Delete it and repeat the command that made the run"
         try:
-            with blamed_on(f"{path} is damaged. {advice}"), safe_open(path, "pt") as file:
+            with blamed_on(f"{path} is damaged or cut off"), safe_open(path, "pt") as file:
                 lacking = {"example_ssim"} - set(file.keys())
                 tensors = {name: file.get_tensor(name) for name in _TENSORS if name not in lacking}
                 notes, stated = file.metadata()["notes"], file.metadata()["sha256"]
         except InputError as error:
-            raise DamagedShardError(str(error)) from error
+            raise DamagedShardError(f"{error}.") from error
         if stated != checksum(identity + notes, tensors):
-            raise DamagedShardError(f"{path} was altered, or does not belong to this manifest. {advice}.")
+            raise DamagedShardError(f"{path} was altered, or does not belong to this manifest.")
         shard = Shard(**dict.fromkeys(lacking, torch.zeros(0, 2)) | tensors, notes=json.loads(notes))
         return _from_format_1(shard) if lacking else shard
 

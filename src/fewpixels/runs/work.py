@@ -13,15 +13,14 @@ from fewpixels.attacks import Attack, fallback_for
 from fewpixels.core.batch import Batch
 from fewpixels.core.budget import Budget
 from fewpixels.core.findings import Code
-from fewpixels.core.images import packed
-from fewpixels.data.regions import Regions
-from fewpixels.data.selection import Selection
+from fewpixels.core.images import packed, unpacked
 from fewpixels.engine.engine import Engine
 from fewpixels.engine.isolation import seeded
 from fewpixels.engine.ledger import Ledger
 from fewpixels.engine.tuning import Tuned
-from fewpixels.runs.goals import Targets, part_of, start
+from fewpixels.runs.goals import start
 from fewpixels.runs.manifest import Manifest
+from fewpixels.runs.parts import Part
 from fewpixels.runs.shard import Shard, similarities
 
 # With fewer passes, one search may end before it has come down to the small k, so each k gets its own.
@@ -34,26 +33,20 @@ class Work:
     engine: Engine
     tuned: Tuned
     attacks: list[Attack]
-    images: Selection
-    targets: Targets
-    regions: Regions | None
 
-    def shard(self, number: int, on_progress: Callable[[float], None]) -> Shard:
+    def shard(self, part: Part, on_progress: Callable[[float], None]) -> Shard:
         """`on_progress` is given how many of the shard's images are done, as a fraction."""
-        with seeded(self.manifest.settings.seed + number, self.engine.device):
-            return self._compute(number, on_progress)
+        with seeded(self.manifest.settings.seed + part.number, self.engine.device):
+            return self._compute(part, on_progress)
 
-    def _compute(self, number: int, on_progress: Callable[[float], None]) -> Shard:
-        began, settings, size = time.perf_counter(), self.manifest.settings, self.manifest.shard_size
-        indices = self.images.indices[number * size : (number + 1) * size]
-        clean, labels = self.images.read(indices.tolist())
-        targets = part_of(self.targets, indices)
-        region = None if self.regions is None else self.regions.masks(indices, clean)
+    def _compute(self, part: Part, on_progress: Callable[[float], None]) -> Shard:
+        began, settings = time.perf_counter(), self.manifest.settings
+        clean, labels, region = unpacked(part.images), part.labels, part.region
         begun = start(
             self.engine,
             clean,
             labels if self.manifest.data.labelled else None,
-            targets,
+            part.targets,
             region,
             settings.seed,
         )
@@ -96,7 +89,7 @@ class Work:
 
         kept = examples.rows()
         return Shard(
-            indices=indices,
+            indices=part.indices,
             labels=begun.batch.labels.cpu(),
             targets=torch.full_like(labels, -1) if begun.batch.targets is None else begun.batch.targets.cpu(),
             clean_predicted=begun.predicted,
@@ -108,7 +101,7 @@ class Work:
             clean_images=packed(clean[kept]),
             regions=torch.zeros(0, dtype=torch.bool) if region is None else region[kept],
             notes={
-                "sources": [self.images.source(index) for index in indices.tolist()],
+                "sources": part.sources,
                 "findings": {code: int(flagged.sum()) for code, flagged in flags.items() if flagged.any()},
                 "gains": {code: counts.tolist() for code, counts in gains.items()},
                 "seconds": round(time.perf_counter() - began, 3),

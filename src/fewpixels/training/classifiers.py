@@ -26,6 +26,7 @@ from fewpixels.models.code import absolute_spec, from_function
 from fewpixels.models.loading import load_model, runs_code
 from fewpixels.models.model import Model, ModelSource, Network
 from fewpixels.models.model_file import Card, check_dimensions
+from fewpixels.training import team
 from fewpixels.training.augmentation import augmentation_for
 from fewpixels.training.confusion import count_pairs
 from fewpixels.training.examples import Examples
@@ -75,6 +76,7 @@ def train_classifier(
         size, fit: For data from `fp.load_data`. By default chips are cropped to the smallest.
         classes: Names for the class numbers of data that has none.
     """
+    team.join(device)
     path, where = output_path(out), usable_device(device)
     known = _known_name(architecture)
     pretrained = pretrained or "." in (known or "")
@@ -87,7 +89,7 @@ def train_classifier(
     elif size is not None or fit is not None:
         raise InputError("size and fit apply to data from fp.load_data. Resize other data yourself.")
 
-    with Bars(progress) as bars:
+    with Bars(progress and team.leads()) as bars:
         examples = Examples(data, limit, seed, bars)
         if classes is not None and getattr(data, "classes", None):
             raise InputError(

@@ -23,6 +23,7 @@ from fewpixels.engine.outputs import Model
 from fewpixels.engine.tuning import recipes_for, tune
 from fewpixels.models.generators import build_generator
 from fewpixels.models.model_file import Card, check_dimensions
+from fewpixels.training import team
 from fewpixels.training.augmentation import augmentation_for
 from fewpixels.training.examples import Examples
 from fewpixels.training.fsaa_loss import Fooling
@@ -90,13 +91,14 @@ def train_generator(
         raise InputError(
             "tsaa-he has no amplitude term, so it takes no amplitude weight and no fooling rate."
         )
+    team.join(device)
     path, seed, paper = output_path(out), whole_number("seed", seed, 0), architecture == "paper"
     weights = Weights(attack_weight, amplitude_weight, sparsity_weight, fooling_rate)
     usual_rate = PAPER_LEARNING_RATE if paper else LEARNING_RATE
     gated = paper or budget.k is None or bool(sparsity_weight) or kind is TSAAHe
     rule = kind.rule_kind(budget, THRESHOLD if threshold is None and gated else threshold)
 
-    with Bars(progress) as bars:
+    with Bars(progress and team.leads()) as bars:
         examples = Examples(data, limit, seed, bars, region, model)
         augmentation = augmentation_for(augment, examples)
         schedule = Schedule(
@@ -128,7 +130,7 @@ def train_generator(
             with claimed(path, card, schedule, weights, target, predictions, examples.identity) as output:
                 if not output.finished(card.kind):
                     _train(engine, examples, card, rule, weights, schedule, output, bars)
-    return _announced(kind(path))
+    return _announced(kind(path)) if team.leads() else kind(path)
 
 
 def _train(
@@ -157,7 +159,7 @@ def _train(
         task = Fooling(network, classifier, rule, steering, footprint=card.architecture != "paper")
     record = fit(task, examples, schedule, engine.device, output, bars)
     if not record.history[record.kept_epoch - 1]["merit"]:
-        output.checkpoint.unlink()
+        output.checkpoint.unlink(missing_ok=True)
         raise InputError(
             "The generator changed next to nothing after every epoch, so it was not saved. "
             "Leave the loss weights to be steered, or train for longer."

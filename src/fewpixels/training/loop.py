@@ -2,6 +2,7 @@
 
 import math
 import time
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
@@ -14,6 +15,7 @@ from fewpixels.core.batch import Batch
 from fewpixels.core.errors import InputError, whole_number
 from fewpixels.core.progress import Bars
 from fewpixels.engine.isolation import seeded
+from fewpixels.training import team
 from fewpixels.training.augmentation import Augmentation
 from fewpixels.training.examples import Examples
 from fewpixels.training.output import Output
@@ -82,9 +84,8 @@ def fit(
 ) -> Record:
     """Leaves the kept epoch's weights in `task.network`."""
     # Accelerate's own device is fixed for the life of the process, but ours is chosen for each call.
-    accelerator = Accelerator(device_placement=False)
-    if accelerator.num_processes > 1:
-        raise InputError("Training runs in one process. Start it without `accelerate launch`.")
+    on_cpus = team.size() > 1 and device.type == "cpu"
+    accelerator = Accelerator(device_placement=False, cpu=on_cpus)
     task.to(device)
     optimizer = torch.optim.AdamW(
         [weight for weight in task.parameters() if weight.requires_grad],
@@ -92,12 +93,19 @@ def fit(
         fused=True,
     )
     record, kept = _resume(task, optimizer, output)
-    trained, stepper = accelerator.prepare(task, optimizer)
+    team.start_alike(task)
+    # Not wrapped for data parallelism, since the team averages for itself.
+    trained, stepper = accelerator.prepare_model(task, evaluation_mode=True), accelerator.prepare(optimizer)
 
     rows, held_out = examples.split(schedule.seed)
     # Equal batches: batch norm fails on a last one with a single image.
     per_epoch = max(1, len(rows) // schedule.batch_size)
     steps = per_epoch * schedule.epochs
+    if team.size() > 1 and len(rows) // per_epoch < 2 * team.size():
+        raise InputError(
+            f"{team.size()} processes share each batch, so it needs at least {2 * team.size()} images. "
+            "Raise --batch-size."
+        )
     show = bars.add("Training", len(rows) * schedule.epochs, len(rows) * record.step // per_epoch)
     began, saved = time.perf_counter() - record.seconds, time.perf_counter()
     for epoch in range(record.step // per_epoch, schedule.epochs):
@@ -109,7 +117,12 @@ def fit(
             for group in optimizer.param_groups:
                 group["lr"] = schedule.rate(progress)
             with seeded(_seed_of(schedule, record.step), device), torch.enable_grad():
-                accelerator.backward(trained(schedule.augmentation(examples.batch(part, device)), progress))
+                own = team.share_of(part)
+                with _own_draws(schedule, record.step, device):
+                    accelerator.backward(
+                        trained(schedule.augmentation(examples.batch(own, device)), progress)
+                    )
+                team.average(task, len(own) / len(part))
                 accelerator.clip_grad_norm_(task.parameters(), LONGEST_GRADIENT)
                 stepper.step()
                 stepper.zero_grad()
@@ -130,6 +143,13 @@ def fit(
 
 def _seed_of(schedule: Schedule, step: int) -> int:
     return schedule.seed * 2_654_435_761 + step
+
+
+def _own_draws(schedule: Schedule, step: int, device: torch.device) -> AbstractContextManager[None]:
+    """Each process augments in its own way, but all must make the same draws after the step."""
+    if team.size() == 1:
+        return nullcontext()
+    return seeded(_seed_of(schedule, step) + 40_503_001 * team.rank(), device)
 
 
 @torch.no_grad()

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from fewpixels import __version__
 from fewpixels.core.errors import InputError, blamed_on
 from fewpixels.core.files import checksum, write_tensors
 from fewpixels.models.model_file import Card, has_card, read_model_file, write_model_file
+from fewpixels.training import team
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,8 @@ class Output:
 
     def save_progress(self, tensors: dict[str, Tensor], notes: dict[str, Any]) -> None:
         text = json.dumps({"identity": self.identity, "version": __version__, **notes})
-        write_tensors(self.checkpoint, tensors, "notes", text)
+        if team.leads():
+            write_tensors(self.checkpoint, tensors, "notes", text)
 
     def load_progress(self) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
         if not self.checkpoint.exists():
@@ -66,9 +68,11 @@ class Output:
             "identity": self.identity,
             "version": __version__,
             "threads": torch.get_num_threads(),
+            "processes": team.size(),
         }
-        write_model_file(self.path, replace(card, training=training), state)
-        self.checkpoint.unlink(missing_ok=True)
+        if team.leads():
+            write_model_file(self.path, replace(card, training=training), state)
+            self.checkpoint.unlink(missing_ok=True)
 
 
 def output_path(out: str | Path) -> Path:
@@ -83,12 +87,16 @@ def output_path(out: str | Path) -> Path:
 @contextmanager
 def claimed(path: Path, *depends_on: Any) -> Iterator[Output]:
     """Keeps a second command away from the same file."""
+    mark = path.with_name(f".{path.name}.lock")
     try:
-        lock = FileLock(mark := path.with_name(f".{path.name}.lock")).acquire(timeout=0)
+        lock = FileLock(mark).acquire(timeout=0) if team.leads() else nullcontext()
     except Timeout:
         raise InputError(f"Another command is training {path}.") from None
     with lock:
+        team.meet()
         yield Output(path, hashlib.sha256(json.dumps(depends_on, default=repr).encode()).hexdigest())
+        # The others go on to load the file that the first has written.
+        team.meet()
     # The finished file now keeps other commands from writing.
     mark.unlink(missing_ok=True)
 

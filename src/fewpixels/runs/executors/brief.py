@@ -1,0 +1,128 @@
+"""All that a worker in another process needs, and how it starts from that."""
+
+import io
+import pickle
+import sys
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import torch
+from torch import Tensor
+
+from fewpixels import __version__
+from fewpixels.attacks import Attack
+from fewpixels.core.errors import InputError, blamed_on
+from fewpixels.core.files import hash_of
+from fewpixels.engine.engine import prepared, usable_device
+from fewpixels.engine.tuning import Recipe
+from fewpixels.models.code import MODULE_PREFIX
+from fewpixels.models.loading import load_model
+from fewpixels.models.model import Model, ModelSource
+from fewpixels.models.weights import search_too
+from fewpixels.runs.executors.worker import Outcome, Progress, Worker, portable
+from fewpixels.runs.manifest import Manifest, same_fingerprint
+from fewpixels.runs.parts import Part
+
+
+@dataclass(frozen=True)
+class Brief:
+    manifest: Manifest
+    model: bytes | ModelSource
+    attacks: bytes
+    probe: Tensor
+    threads: int
+    import_paths: list[Path]
+    version: str = __version__
+
+
+def write_brief(manifest: Manifest, model: Any, attacks: list[Attack], probe: Tensor, threads: int) -> Brief:
+    with blamed_on("The attacks cannot be sent to workers"):
+        methods = _pickled(attacks)
+    return Brief(
+        manifest, _sendable(model), methods, probe, threads, [Path(each).absolute() for each in sys.path]
+    )
+
+
+def _sendable(model: Any) -> bytes | ModelSource:
+    """The model itself if possible, so that a worker needs no file. Otherwise where to load it from."""
+    if isinstance(model, Model) and model.declared:
+        return model.source
+    try:
+        with blamed_on(
+            "The model cannot be sent to workers. Load it with fp.load_model, from file.py:function"
+        ):
+            return _pickled(model)
+    except InputError:
+        if isinstance(model, Model):
+            return model.source
+        raise
+
+
+def _pickled(value: Any) -> bytes:
+    # A module that was loaded from the user's file has no name that another process could import.
+    for name, module in list(sys.modules.items()):
+        if name.startswith(MODULE_PREFIX):
+            cloudpickle.register_pickle_by_value(module)
+    torch.save(value, buffer := io.BytesIO(), pickle_module=cloudpickle)
+    return buffer.getvalue()
+
+
+def _unpickled(content: bytes, device: torch.device) -> Any:
+    def place(storage: Any, home: str) -> Any:
+        return storage if home == "cpu" or device.type == "cpu" else storage.to(device=device)
+
+    return torch.load(io.BytesIO(content), map_location=place, pickle_module=pickle, weights_only=False)
+
+
+class RemoteWorker:
+    """It returns errors as values, so that they reach the driver as they are."""
+
+    def __init__(self, brief: Brief, device: str, on_progress: Progress) -> None:
+        self._on_progress, self._held = on_progress, ExitStack()
+        self._worker: Worker | Exception
+        try:
+            self._worker = self._start(brief, device)
+        except Exception as error:  # Loading runs the user's code.
+            self._worker = portable(error)
+
+    def _start(self, brief: Brief, device: str) -> Worker:
+        if brief.version != __version__:
+            raise InputError(f"A worker has fewpixels {__version__}, but the driver has {brief.version}.")
+        torch.set_num_threads(brief.threads)
+        search_too(*brief.import_paths)
+        where, source, manifest = usable_device(device), brief.model, brief.manifest
+        if where.type == "cuda":
+            torch.cuda.set_device(where)
+        with blamed_on("A worker cannot load the model or the attacks"):
+            attacks = _unpickled(brief.attacks, where)
+            model = (
+                _unpickled(source, where)
+                if isinstance(source, bytes)
+                else load_model(
+                    source.spec,
+                    weights=source.weights,
+                    mean=source.mean,
+                    std=source.std,
+                    trust=source.trusted,
+                )
+            )
+        engine = self._held.enter_context(prepared(model, brief.probe, manifest.settings.seed, where))
+        same = hash_of(engine.weights) == manifest.model.sha256
+        if not (same and same_fingerprint(engine.fingerprint(), manifest.model.fingerprint)):
+            raise InputError("A worker's copy of the model has other weights or outputs than the driver's.")
+        return Worker(manifest, engine, attacks)
+
+    def close(self) -> None:
+        self._held.close()
+
+    def recipe(self, fixed: Recipe | None) -> Recipe | Exception:
+        return self._worker if isinstance(self._worker, Exception) else self._worker.recipe(fixed)
+
+    def outcome(self, part: Part, recipe: Recipe) -> Outcome:
+        if isinstance(self._worker, Exception):
+            return Outcome(part.number, self._worker)
+        result = self._worker.outcome(part, recipe, self._on_progress).result
+        return Outcome(part.number, portable(result) if isinstance(result, Exception) else result)

@@ -1,0 +1,86 @@
+"""How many workers there are, where, and with how many threads each."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from fewpixels.core.errors import InputError, whole_number
+from fewpixels.runs.executors.brief import Brief
+from fewpixels.runs.executors.cluster import Actors, connected
+from fewpixels.runs.executors.local import Processes
+from fewpixels.runs.executors.worker import Executor, Worker
+
+MAX_WORKERS = 1024
+
+Device = str | torch.device | None
+
+
+@dataclass(frozen=True)
+class Placement:
+    workers: int
+    threads: int
+    """For each worker."""
+    driver_device: Device
+    spread: bool
+    """Whether local workers take a GPU each, since none was named."""
+    cluster_device: str | None = None
+    """Only with Ray."""
+
+    @contextmanager
+    def executor(
+        self,
+        own: Worker,
+        brief: Callable[[], Brief],
+        device: torch.device,
+        shards: int,
+        say: Callable[[str], None],
+    ) -> Iterator[Executor]:
+        count = min(self.workers, shards)
+        if count < self.workers:
+            say(f"Only {count} of {self.workers} workers get a shard. A smaller --shard-size gives more.")
+        if self.cluster_device:
+            with closing(Actors(brief(), count, self.cluster_device, say)) as actors:
+                yield actors
+        elif self.workers > 1:
+            gpus = torch.cuda.device_count() if self.spread and device.type == "cuda" else 0
+            devices = [f"cuda:{number % gpus}" if gpus else str(device) for number in range(count)]
+            yield Processes(own, brief(), devices, say)
+        else:
+            yield own
+
+
+@contextmanager
+def placed(workers: int | None, ray: str | None, threads: int | None, device: Device) -> Iterator[Placement]:
+    if workers is not None and whole_number("workers", workers) > MAX_WORKERS:
+        raise InputError(f"The limit is {MAX_WORKERS:,} workers, not {workers:,}.")
+    threads = None if threads is None else whole_number("threads", threads)
+    available = torch.get_num_threads()
+    with ExitStack() as stack:
+        if ray is not None:
+            yield _on_cluster(stack.enter_context(connected(ray)), workers, threads or 1, device)
+            return
+        threads = threads or max(1, available // (workers or 1))
+        if (workers or 1) == 1 and threads != available:
+            stack.callback(torch.set_num_threads, available)
+            torch.set_num_threads(threads)
+        yield Placement(workers or 1, threads, device, ":" not in str(device))
+
+
+def _on_cluster(resources: dict[str, float], workers: int | None, threads: int, device: Device) -> Placement:
+    gpus, cpus = int(resources.get("GPU", 0)), int(resources.get("CPU", 0))
+    kind = ("cuda" if gpus else "cpu") if device in (None, "auto") else str(device)
+    if kind not in ("cpu", "cuda"):
+        raise InputError(
+            f"With Ray the device is cpu, cuda or auto, not {kind!r}. Ray chooses among the GPUs."
+        )
+    room = min(cpus // threads, gpus) if kind == "cuda" else cpus // threads
+    if not (workers or room):
+        raise InputError(
+            f"The cluster has {cpus} CPUs and {gpus} GPUs, too few for one worker. If it grows on demand, "
+            "say how many with --workers."
+        )
+    # The driver only checks the model, and may have no GPU.
+    own = None if device is None else "auto" if kind == "cuda" else "cpu"
+    return Placement(workers or room, threads, own, False, kind)

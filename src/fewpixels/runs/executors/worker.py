@@ -1,0 +1,93 @@
+"""One copy of the model, made ready once, that computes one shard after another."""
+
+import pickle
+import time
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+from fewpixels.attacks import Attack
+from fewpixels.core.errors import RAISED_BY_MODEL, InputError, one_line
+from fewpixels.engine.engine import Engine
+from fewpixels.engine.tuning import Recipe, Tuned, recipes_for, tune
+from fewpixels.runs.manifest import Manifest
+from fewpixels.runs.parts import Part
+from fewpixels.runs.shard import Shard
+from fewpixels.runs.work import Work
+
+SECONDS_BETWEEN_REPORTS = 0.5
+# How often a shard is given to a new worker after its own has died.
+RETRIES = 2
+
+Progress = Callable[[int, float], None]
+"""Is given a shard's number, and how many of its images are done."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    number: int
+    result: Shard | Exception
+
+
+class Executor(Protocol):
+    def recipe(self, fixed: Recipe | None) -> Recipe:
+        """What the workers search on: `fixed` if it passes its check, or else what their device suits."""
+
+    def outcomes(self, parts: Iterable[Part], recipe: Recipe, on_progress: Progress) -> Iterator[Outcome]:
+        """In any order. A part is taken only when a worker is free for it."""
+
+
+class Worker:
+    """Also the executor that stays in this process."""
+
+    def __init__(self, manifest: Manifest, engine: Engine, attacks: list[Attack]) -> None:
+        self._manifest, self._engine, self._attacks = manifest, engine, attacks
+        self._tuned: Tuned | None = None
+
+    def recipe(self, fixed: Recipe | None) -> Recipe:
+        health = self._engine.health
+        if self._tuned is None or self._tuned.recipe != fixed:
+            self._tuned = tune(
+                health, [fixed] if fixed else recipes_for(health, self._manifest.settings.tuning)
+            )
+        return self._tuned.recipe
+
+    def outcomes(self, parts: Iterable[Part], recipe: Recipe, on_progress: Progress) -> Iterator[Outcome]:
+        return (self.outcome(part, recipe, on_progress) for part in parts)
+
+    def outcome(self, part: Part, recipe: Recipe, on_progress: Progress) -> Outcome:
+        reported = time.monotonic()
+
+        def report(done: float) -> None:
+            nonlocal reported
+            if time.monotonic() - reported > SECONDS_BETWEEN_REPORTS:
+                reported = time.monotonic()
+                on_progress(part.number, done)
+
+        try:
+            if self.recipe(recipe) != recipe or self._tuned is None:
+                raise InputError(f"The run searches on {recipe}, which fails its check on a worker.")
+            return Outcome(
+                part.number,
+                Work(self._manifest, self._engine, self._tuned, self._attacks).shard(part, report),
+            )
+        except Exception as error:  # The driver decides whether the run goes on.
+            return Outcome(part.number, error)
+
+
+def portable(error: Exception) -> Exception:
+    """The error as another process can raise it, with its traceback as a note."""
+    notes = [
+        *getattr(error, "__notes__", ()),
+        "In a worker:\n" + "".join(traceback.format_tb(error.__traceback__)),
+    ]
+    try:
+        copied: Exception = pickle.loads(pickle.dumps(error))
+    except Exception:  # The user's own exception may not survive pickling.
+        copied = RuntimeError(one_line(error))
+    # Its class may be one that only this process can import.
+    if RAISED_BY_MODEL in notes and type(copied).__module__.partition(".")[0] not in ("builtins", "torch"):
+        copied = RuntimeError(one_line(error))
+    copied.__notes__ = notes
+    return copied

@@ -1,0 +1,150 @@
+"""Bringing a run folder from whatever state it is in to complete."""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing
+from dataclasses import replace
+from typing import Any, cast
+
+from fewpixels import __version__
+from fewpixels.core.errors import RAISED_BY_MODEL, InputError, WorkerDiedError, one_line
+from fewpixels.core.files import write_atomically
+from fewpixels.core.progress import Bars
+from fewpixels.runs.executors.worker import Executor
+from fewpixels.runs.folder import SUMMARY, TIMING, RunFolder
+from fewpixels.runs.manifest import Manifest
+from fewpixels.runs.parts import Part
+from fewpixels.runs.run import Run
+from fewpixels.runs.shard import DamagedShardError
+
+# One bad image should not hold up the rest of a long run, but a model that always fails should stop it.
+MOST_FAILED_SHARDS = 3
+
+
+def fill(
+    folder: RunFolder,
+    wanted: Manifest,
+    read_part: Callable[[int, int], Part],
+    executor_for: Callable[[Manifest, int], AbstractContextManager[Executor]],
+    bars: Bars,
+    any_shard_size: bool,
+) -> Run:
+    """`read_part` takes a shard's number and the shard size; `executor_for`, the count of missing shards."""
+    with folder.locked():
+        manifest = _resumed(folder, wanted, any_shard_size) if folder.started else wanted
+        damaged = _damaged(folder, manifest)
+        missing = [
+            each for each in range(manifest.shards) if each in damaged or not folder.shard_path(each).exists()
+        ]
+        if missing:
+            if manifest.versions["fewpixels"] != __version__:
+                # Shards from two different searches must not be added up as one.
+                raise InputError(
+                    "".join(f"{cause} " for cause in list(damaged.values())[:1])
+                    + f"{folder.path} was begun by fewpixels {manifest.versions['fewpixels']}. Finish it "
+                    "with that version, or choose another folder."
+                )
+            with executor_for(manifest, len(missing)) as executor:
+                manifest = _with_recipe(folder, manifest, executor)
+                for number, cause in damaged.items():
+                    bars.say(f"{cause} It is kept as {folder.set_aside(number).name}, and computed again.")
+                # Until the run is whole again, these would describe another.
+                for name in (SUMMARY, TIMING):
+                    (folder.path / name).unlink(missing_ok=True)
+                _compute(folder, manifest, missing, read_part, executor, bars)
+        run = Run(folder.path)
+        for name, content in ((TIMING, run.timing), (SUMMARY, run.summary)):
+            write_atomically(folder.path / name, json.dumps(content, indent=1).encode() + b"\n")
+    return run
+
+
+def _resumed(folder: RunFolder, wanted: Manifest, any_shard_size: bool) -> Manifest:
+    stored = folder.read_manifest()
+    other_size = not any_shard_size and wanted.shard_size != stored.shard_size
+    if differences := stored.differences(wanted) + ["shard size"] * other_size:
+        raise InputError(
+            f"{folder.path} holds a different run, with other {', '.join(differences)}. Nothing was changed. "
+            "Repeat the first command to resume it, or choose another folder."
+        )
+    return stored
+
+
+def _damaged(folder: RunFolder, manifest: Manifest) -> dict[int, str]:
+    found = {}
+    for number in range(manifest.shards):
+        try:
+            if folder.shard_path(number).exists():
+                folder.read_shard(manifest, number)
+        except DamagedShardError as error:
+            found[number] = error.cause
+    return found
+
+
+def _with_recipe(folder: RunFolder, manifest: Manifest, executor: Executor) -> Manifest:
+    if not folder.started:
+        folder.write_manifest(manifest := replace(manifest, recipe=executor.recipe(None)))
+    elif executor.recipe(manifest.recipe) != manifest.recipe:
+        raise InputError(
+            f"{folder.path} searched on {manifest.recipe}, which fails its check here. Choose another folder."
+        )
+    return manifest
+
+
+def _compute(
+    folder: RunFolder,
+    manifest: Manifest,
+    missing: list[int],
+    read_part: Callable[[int, int], Part],
+    executor: Executor,
+    bars: Bars,
+) -> None:
+    size, images = manifest.shard_size, manifest.data.images
+    done = images - sum(min(size, images - number * size) for number in missing)
+    show = bars.add("Attacking", images, done)
+    running: dict[int, float] = {}
+    names: dict[int, str] = {}
+    failures: list[Exception] = []
+
+    def parts() -> Iterator[Part]:
+        """After a fatal error, the shards that are under way still finish."""
+        for number in missing:
+            if len(failures) >= MOST_FAILED_SHARDS or not all(map(_confined, failures)):
+                return
+            try:
+                part = read_part(number, size)
+            except InputError as error:
+                failures.append(error)
+                return
+            running[number], names[number] = (
+                0,
+                " to ".join(dict.fromkeys([part.sources[0], part.sources[-1]])),
+            )
+            yield part
+
+    def advance(number: int, part: float) -> None:
+        if number in running:
+            running[number] = part
+        show(done + sum(running.values()))
+
+    with closing(cast(Any, executor.outcomes(parts(), manifest.recipe, advance))) as outcomes:
+        for outcome in outcomes:
+            number, result = outcome.number, outcome.result
+            running.pop(number)
+            name = names.pop(number)
+            if isinstance(result, Exception):
+                failures.append(result)
+                if _confined(result):
+                    bars.say(
+                        f"Shard {number} ({name}) failed, and its images are left out: {one_line(result)}"
+                    )
+            else:
+                folder.write_shard(manifest, number, result)
+                done += len(result.indices)
+            advance(number, 0)
+    if failures:
+        raise failures[0]
+
+
+def _confined(error: Exception) -> bool:
+    """Whether other shards may yet succeed."""
+    return isinstance(error, WorkerDiedError) or RAISED_BY_MODEL in getattr(error, "__notes__", ())

@@ -1,0 +1,178 @@
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import numpy as np
+import psutil
+import pytest
+import torch
+
+import fewpixels as fp
+from fewpixels.core.errors import WorkerDiedError
+from fewpixels.runs.executors.brief import RemoteWorker, write_brief
+from fewpixels.runs.executors.placement import placed
+from fewpixels.runs.parts import Part
+from tests import jobs, toys
+
+
+@pytest.fixture(scope="module")
+def undisturbed(tmp_path_factory):
+    return jobs.evaluate(tmp_path_factory.mktemp("undisturbed"))
+
+
+def test_two_workers_give_the_result_of_one_though_one_is_killed(tmp_path, undisturbed, capsys, monkeypatch):
+    shown = []
+    monkeypatch.setattr(
+        "fewpixels.core.progress.Bars.add", lambda _, name, *__: shown.append(name) or shown.append
+    )
+    jobs.assert_same(jobs.evaluate(tmp_path / "run", jobs.ordering(tmp_path, "die"), workers=2), undisturbed)
+    assert "killed by SIGKILL during shard 3" in capsys.readouterr().err
+    # Two workers and the one that took over, each once.
+    assert len(list(tmp_path.glob("loaded-by-*"))) == 3
+    assert [each for each in shown if isinstance(each, str)] == ["Reading images", "Attacking"] and shown[
+        -1
+    ] == 12
+    assert not [
+        child for child in psutil.Process().children() if "executors.child" in " ".join(child.cmdline())
+    ]
+
+
+def test_a_worker_that_keeps_dying_stops_only_its_shard(tmp_path, undisturbed, monkeypatch):
+    monkeypatch.setattr("fewpixels.runs.executors.local.RETRIES", 0)
+    with pytest.raises(WorkerDiedError, match=r"SIGKILL during shard 3.*memory"):
+        jobs.evaluate(tmp_path / "run", jobs.ordering(tmp_path, "die"), workers=2)
+    assert fp.open_run(tmp_path / "run").finished_shards() == [0, 1, 2, 4, 5]
+    jobs.assert_same(jobs.evaluate(tmp_path / "run"), undisturbed)
+
+
+NET = """
+import os, time
+from pathlib import Path
+from torch import nn
+from helper import build
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = build()
+
+    def forward(self, images):
+        print("a model that talks")
+        if Path("slow").exists() and list(Path("run").glob("shards/0*")):
+            Path("waiting").touch()
+            time.sleep(60)
+        return self.inner(images)
+"""
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+def test_no_worker_outlives_its_driver(tmp_path, monkeypatch, stop):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "net.py").write_text(NET)
+    (tmp_path / "helper.py").write_text("from tests.toys import convnet as build")
+    (tmp_path / "slow").touch()
+    np.savez("data.npz", images=jobs.CLEAN)
+    command = (
+        "evaluate net.py:Net data.npz --k 2 --passes 30 --shard-size 2 --workers 2 --device cpu --out run"
+    )
+    driver = subprocess.Popen(
+        [sys.executable, "-m", "fewpixels", *command.split()],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        stderr=(log := (tmp_path / "log").open("w")),
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+    )
+    while not (tmp_path / "waiting").exists():
+        assert driver.poll() is None, (tmp_path / "log").read_text()
+        time.sleep(0.05)
+    workers = psutil.Process(driver.pid).children()
+    # As a terminal sends it.
+    os.killpg(driver.pid, stop)
+    assert driver.wait(30) == (130 if stop == signal.SIGINT else -stop)
+    lingering = psutil.wait_procs(workers, 1)[1]
+    deadline = time.monotonic() + 30
+    while any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in lingering):
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+    log.close()
+    said = (tmp_path / "log").read_text()
+    assert (
+        len(workers) == 2 and "Traceback" not in said and ("work is kept" in said or stop == signal.SIGKILL)
+    )
+
+    (tmp_path / "slow").unlink()
+    assert 0 < len(fp.open_run("run").finished_shards()) < 6
+    model, options = fp.load_model("net.py:Net"), {"passes": 30, "shard_size": 2, "threads": 1}
+    jobs.assert_same(
+        *(fp.evaluate(model, jobs.CLEAN, fp.Budget(2), out, **options) for out in ("run", "whole"))
+    )
+
+
+def remote(run, model):
+    """A worker's side, without the cost of a process."""
+    brief = write_brief(
+        run.manifest, model, [fp.attacks.resolve("saif")], jobs.CLEAN[:2], torch.get_num_threads()
+    )
+    worker = RemoteWorker(brief, "cpu", lambda *_: None)
+    part = Part(0, torch.arange(12), jobs.CLEAN, torch.full((12,), -1), None, None, [""] * 12)
+    try:
+        return worker.outcome(part, run.manifest.recipe).result
+    finally:
+        worker.close()
+
+
+def locked():
+    model = toys.convnet()
+    model.lock = threading.Lock()
+    return model
+
+
+def traced(path):
+    torch.jit.trace(toys.convnet(), jobs.CLEAN[:1]).save(path)
+    return fp.load_model(path, trust=True)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda _: (lambda net: lambda x: net(x))(toys.convnet()),
+        lambda _: fp.load_model(f"{__name__}:locked"),
+        traced,
+    ],
+    ids=["a function", "one that cannot be pickled", "a file"],
+)
+def test_any_model_reaches_a_worker(tmp_path, make):
+    run = fp.evaluate(
+        model := make(tmp_path / "m.pt"), jobs.CLEAN, fp.Budget(3), tmp_path / "run", method="saif", passes=9
+    )
+    shard = remote(run, model)
+    assert len(shard.edit_values) and torch.equal(shard.edit_values, next(run.shards()).edit_values)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_worker_with_another_model_computes_nothing(tmp_path):
+    run = fp.evaluate(
+        model := traced(tmp_path / "m.pt"), jobs.CLEAN, fp.Budget(3), tmp_path / "run", passes=3
+    )
+    torch.jit.trace(toys.linear(classes=4), jobs.CLEAN[:1]).save(tmp_path / "m.pt")
+    assert "other weights" in str(remote(run, model))
+    with pytest.raises(fp.InputError, match=r"cannot be sent.*load_model"):
+        jobs.evaluate(tmp_path / "other", locked(), workers=2)
+
+
+def test_threads_are_divided_and_gpus_are_shared_out(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 16)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(
+        "fewpixels.runs.executors.placement.Processes", lambda own, brief, devices, say: devices
+    )
+    for device, expected in (("auto", ["cuda:0", "cuda:1", "cuda:0"]), ("cuda:1", ["cuda:1"] * 3)):
+        with (
+            placed(3, None, None, device) as placement,
+            placement.executor(None, lambda: None, torch.device("cuda:1"), 9, print) as devices,
+        ):
+            assert (placement.threads, devices) == (5, expected)
