@@ -169,6 +169,7 @@ def test_a_model_of_1000_unnamed_classes_is_given_imagenets(tmp_path, names):
         ("a.txt", "\ufeffcow\r\n\r\nbee \r\nant\r\n"),
         ("a.txt", "0 cow\n1 bee\n2 ant"),
         ("a.csv", "0,cow\n1,bee\n2,ant"),
+        ("a.csv", 'Our classes\nid;name\n"0";"cow"\n"1";"bee"\n"2";"ant"'),
         ("a.txt", "n00000003 cow, moo\nn00000002 bee\nn00000001 ant"),
         ("a.JSON", json.dumps(["cow", "bee", "ant"], indent=1)),
         ("a.json", json.dumps({"ant": 2, "bee": 1, "cow": 0})),

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from typer.testing import CliRunner
 
 import fewpixels as fp
@@ -47,7 +48,7 @@ def test_a_driver_killed_at_20_random_moments(tmp_path, undisturbed):
         reached.add(len(kept))
         jobs.assert_same(jobs.evaluate(folder), undisturbed)
         assert kept == {path: path.stat().st_mtime_ns for path in kept}
-    assert reached & {1, 2, 3, 4, 5}
+    assert len(reached & {1, 2, 3, 4, 5}) > 1
 
 
 def test_a_model_that_raises_on_one_batch(tmp_path, undisturbed, capsys):
@@ -131,3 +132,23 @@ def test_a_second_command_in_the_same_folder(whole, monkeypatch):
         (2, True)
     ] * 3
     jobs.assert_same(fp.open_run("run"), whole)
+
+
+def test_bad_images_side_by_side_do_not_hide_those_behind_them_or_a_worse_error(tmp_path):
+    def picky(images):
+        if len(images) == 1 and any(torch.equal(images[0], bad) for bad in jobs.CLEAN[4:7]):
+            raise ZeroDivisionError
+        return images.mean((2, 3))
+
+    with pytest.raises(ZeroDivisionError):
+        jobs.evaluate(tmp_path, picky, shard_size=1)
+    assert fp.open_run(tmp_path).finished_shards() == [0, 1, 2, 3, 7, 8, 9, 10, 11]
+
+    class Vanishing(list):
+        def __getitem__(self, index):
+            if index == 11 and (tmp_path / "other/manifest.json").exists():
+                raise OSError("image 11 is gone")
+            return super().__getitem__(index)
+
+    with pytest.raises(OSError, match="is gone"):
+        fp.evaluate(picky, Vanishing(jobs.CLEAN), fp.Budget(1), tmp_path / "other", passes=3, shard_size=1)

@@ -32,9 +32,11 @@ def _from_file(path: Path) -> list[str]:
         if path.suffix.lower() == ".json":
             return _from_json(path, json.loads(text))
     lines = [line.strip() for line in text.splitlines() if line.strip()]
-    numbered = [match for line in lines if (match := _NUMBERED.fullmatch(line))]
-    # Only 0, 1, 2, ... is a numbering. Other leading numbers may be part of the names.
-    if [int(match[1]) for match in numbered] == list(range(len(lines))):
+    numbered = [match for line in lines if (match := _NUMBERED.fullmatch(line.replace('"', "")))]
+    # Only 0, 1, 2, ... is a numbering, and then any other line is a title or a header.
+    if len(numbered) > max(1, len(lines) / 2) and [int(match[1]) for match in numbered] == list(
+        range(len(numbered))
+    ):
         # A folder may be named like the whole line, as in "0 cat".
         return [
             match[2] if "," in match[0] or is_number(match[2]) else f"{match[2]}, {match[0]}"

@@ -144,7 +144,9 @@ class ImageData(Dataset[tuple[Tensor, int]]):
 
     def select(self, rows: Sequence[int]) -> Self:
         labels = None if self.labels is None else self.labels[list(rows)]
-        return type(self)(self._stored.select(rows), labels, self.origin, self.numbering)
+        # The path no longer gives these images.
+        origin = self.origin if list(rows) == list(range(len(self))) else replace(self.origin, path=None)
+        return type(self)(self._stored.select(rows), labels, origin, self.numbering)
 
     @property
     def has_boxes(self) -> bool:

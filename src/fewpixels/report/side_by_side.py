@@ -17,9 +17,10 @@ _CONDITIONS: dict[str, Callable[[Run], object]] = {
 }
 
 
-def side_by_side(runs: Mapping[str, Run]) -> Table:
+def side_by_side(runs: Mapping[str, Run], brief: bool = False) -> Table:
+    """If `brief`, without the conditions in which they differ."""
     verdicts = [verdict_of(run) for run in runs.values()]
-    differing = [name for name in verdicts[0].conditions if name not in shared_conditions(runs)]
+    differing = [name for name in verdicts[0].conditions if not brief and name not in shared_conditions(runs)]
     rows = [[name, *(each.conditions[name] for each in verdicts)] for name in differing]
     summaries = [run.figures for run in runs.values()]
     rows.append(
@@ -57,4 +58,4 @@ def differences(runs: Mapping[str, Run]) -> list[str]:
 
 def _warnings(run: Run) -> str:
     count = sum(not finding.mended for finding in run.figures.findings)
-    return f"{count} warning{'s' * (count != 1)}; see below" if count else "No warnings"
+    return f"{count} warning{'s' * (count != 1)}" if count else "No warnings"

@@ -1,6 +1,7 @@
 """Bringing a run folder from whatever state it is in to complete."""
 
 import json
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing
 from dataclasses import replace
@@ -18,7 +19,7 @@ from fewpixels.runs.run import Run
 from fewpixels.runs.shard import DamagedShardError
 
 # One bad image should not hold up the rest of a long run, but a model that always fails should stop it.
-MOST_FAILED_SHARDS = 3
+MOST_FAILURES_IN_A_ROW = 3
 
 
 def fill(
@@ -105,14 +106,14 @@ def _compute(
     names: dict[int, str] = {}
     failures: list[Exception] = []
 
+    queue, in_a_row = deque(missing), 0
+
     def parts() -> Iterator[Part]:
         """After a fatal error, the shards that are under way still finish."""
-        for number in missing:
-            if len(failures) >= MOST_FAILED_SHARDS or not all(map(_confined, failures)):
-                return
+        while queue and in_a_row < MOST_FAILURES_IN_A_ROW and all(map(_confined, failures)):
             try:
-                part = read_part(number, size)
-            except InputError as error:
+                part = read_part(number := queue.popleft(), size)
+            except Exception as error:  # The user's own Dataset may raise anything.
                 failures.append(error)
                 return
             running[number], names[number] = (
@@ -133,16 +134,21 @@ def _compute(
             name = names.pop(number)
             if isinstance(result, Exception):
                 failures.append(result)
+                in_a_row += 1
+                # Bad images often lie together, and must not keep every repeat from those behind them.
+                queue.rotate(-len(queue) // 2)
                 if _confined(result):
                     bars.say(
                         f"Shard {number} ({name}) failed, and its images are left out: {one_line(result)}"
                     )
             else:
                 folder.write_shard(manifest, number, result)
-                done += len(result.indices)
+                done, in_a_row = done + len(result.indices), 0
             advance(number, 0)
     if failures:
-        raise failures[0]
+        if queue:
+            bars.say(f"The run stops here, with {len(queue):,} shards not yet tried.")
+        raise min(failures, key=_confined)
 
 
 def _confined(error: Exception) -> bool:

@@ -76,7 +76,7 @@ def train_classifier(
         size, fit: For data from `fp.load_data`. By default chips are cropped to the smallest.
         classes: Names for the class numbers of data that has none.
     """
-    team.join(device)
+    device = team.join(device)
     path, where = output_path(out), usable_device(device)
     known = _known_name(architecture)
     pretrained = pretrained or "." in (known or "")

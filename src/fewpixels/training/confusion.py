@@ -28,7 +28,13 @@ def unseen_images(path: Path, trained_on: ImageData) -> ImageData:
     """Test images, numbered and scaled like the training images, and with none of those among them."""
     origin = trained_on.origin
     split = "test" if origin.split and load_data(path, preprocessing=origin.preprocessing).headers else None
-    data = load_data(path, preprocessing=origin.preprocessing, classes=origin.classes, split=split)
+    data = load_data(
+        path,
+        preprocessing=origin.preprocessing,
+        classes=origin.classes,
+        split=split,
+        channels=origin.channels,
+    )
     if data.labels is None or trained_on.labels is None:
         raise InputError(f"The images in {path if data.labels is None else origin.path} have no labels.")
     as_classes(

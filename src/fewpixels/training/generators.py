@@ -91,7 +91,7 @@ def train_generator(
         raise InputError(
             "tsaa-he has no amplitude term, so it takes no amplitude weight and no fooling rate."
         )
-    team.join(device)
+    device = team.join(device)
     path, seed, paper = output_path(out), whole_number("seed", seed, 0), architecture == "paper"
     weights = Weights(attack_weight, amplitude_weight, sparsity_weight, fooling_rate)
     usual_rate = PAPER_LEARNING_RATE if paper else LEARNING_RATE

@@ -8,7 +8,6 @@ from numbers import Real
 from typing import Any
 
 import torch
-from accelerate import Accelerator
 from torch import Tensor, nn
 
 from fewpixels.core.batch import Batch
@@ -80,12 +79,15 @@ class Record:
 
 
 def fit(
-    task: Task, examples: Examples, schedule: Schedule, device: torch.device, output: Output, bars: Bars
+    task: Task,
+    examples: Examples,
+    schedule: Schedule,
+    device: torch.device,
+    output: Output,
+    bars: Bars,
+    checked: Tensor | None = None,
 ) -> Record:
-    """Leaves the kept epoch's weights in `task.network`."""
-    # Accelerate's own device is fixed for the life of the process, but ours is chosen for each call.
-    on_cpus = team.size() > 1 and device.type == "cpu"
-    accelerator = Accelerator(device_placement=False, cpu=on_cpus)
+    """Leaves the kept epoch's weights in `task.network`. `checked` narrows the held-out rows."""
     task.to(device)
     optimizer = torch.optim.AdamW(
         [weight for weight in task.parameters() if weight.requires_grad],
@@ -94,8 +96,6 @@ def fit(
     )
     record, kept = _resume(task, optimizer, output)
     team.start_alike(task)
-    # Not wrapped for data parallelism, since the team averages for itself.
-    trained, stepper = accelerator.prepare_model(task, evaluation_mode=True), accelerator.prepare(optimizer)
 
     rows, held_out = examples.split(schedule.seed)
     # Equal batches: batch norm fails on a last one with a single image.
@@ -119,17 +119,20 @@ def fit(
             with seeded(_seed_of(schedule, record.step), device), torch.enable_grad():
                 own = team.share_of(part)
                 with _own_draws(schedule, record.step, device):
-                    accelerator.backward(
-                        trained(schedule.augmentation(examples.batch(own, device)), progress)
-                    )
+                    task(schedule.augmentation(examples.batch(own, device)), progress).backward()
                 team.average(task, len(own) / len(part))
-                accelerator.clip_grad_norm_(task.parameters(), LONGEST_GRADIENT)
-                stepper.step()
-                stepper.zero_grad()
+                nn.utils.clip_grad_norm_(task.parameters(), LONGEST_GRADIENT)
+                optimizer.step()
+                optimizer.zero_grad()
                 record.step += 1
                 task.after_step(record.step)
             if record.step % per_epoch == 0:
-                kept = _end_epoch(task, examples, held_out, device, record, output) or kept
+                kept = (
+                    _end_epoch(
+                        task, examples, held_out if checked is None else checked, device, record, output
+                    )
+                    or kept
+                )
                 bars.say(f"Epoch {epoch + 1} of {schedule.epochs}: {task.describe(record.history[-1])}")
             record.seconds = time.perf_counter() - began
             if record.step % per_epoch == 0 or time.perf_counter() - saved > SECONDS_BETWEEN_CHECKPOINTS:

@@ -2,9 +2,14 @@
 
 import os
 from collections.abc import Iterable
+from typing import TypeVar
 
 import torch
 from torch import Tensor, distributed, nn
+
+from fewpixels.core.errors import InputError
+
+Device = TypeVar("Device", bound=str | torch.device | None)
 
 
 def size() -> int:
@@ -21,12 +26,19 @@ def leads() -> bool:
     return rank() == 0
 
 
-def join(device: str | torch.device | None) -> None:
-    """From here on, "cuda" means this process's own GPU."""
-    if size() > 1:
-        from accelerate import PartialState
+def join(device: Device) -> Device | str:
+    """The device to train on. In a team, "cuda" means this process's own GPU from here on."""
+    if size() == 1:
+        return device
+    from accelerate import PartialState
 
-        PartialState(cpu=str(device) == "cpu" or not torch.cuda.is_available())
+    if ":" in str(device):
+        raise InputError(
+            f"Each of the {size()} processes takes a GPU of its own, so give cuda, not {device}."
+        )
+    on_cpu = str(device) == "cpu" or not torch.cuda.is_available()
+    PartialState(cpu=on_cpu)
+    return "cpu" if on_cpu else "cuda"
 
 
 def meet() -> None:

@@ -26,7 +26,10 @@ def address():
     with pytest.MonkeyPatch.context() as patched, tempfile.TemporaryDirectory() as home:
         # Without this file, Ray asks the cloud providers' metadata addresses, even with usage statistics off.
         (Path(home) / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
-        for name, value in (LOCAL_ONLY | {"HOME": home, "RAY_TMPDIR": home}).items():
+        # At Ray's own niceness, its workers would starve beside the other tests.
+        for name, value in (
+            LOCAL_ONLY | {"HOME": home, "RAY_TMPDIR": home, "RAY_worker_niceness": "0"}
+        ).items():
             patched.setenv(name, value)
         from ray._private import ray_constants
         from ray.cluster_utils import Cluster
@@ -56,6 +59,13 @@ def test_a_models_error_comes_back_and_a_worker_with_no_room_holds_nothing_up(tm
         jobs.evaluate(tmp_path / "run", jobs.ordering(tmp_path, "raise"), ray=address, workers=3)
     assert fp.open_run(tmp_path / "run").finished_shards() == [0, 1, 2, 4, 5]
     jobs.assert_same(jobs.evaluate(tmp_path / "run"), undisturbed)
+
+
+def test_a_shard_that_keeps_killing_its_worker_holds_up_no_other(tmp_path, address, monkeypatch):
+    monkeypatch.setattr("fewpixels.runs.executors.cluster.RETRIES", 0)
+    with pytest.raises(OSError, match="Ray gave up"):
+        jobs.evaluate(tmp_path / "run", jobs.ordering(tmp_path, "die"), ray=address)
+    assert {0, 1, 2} < set(fp.open_run(tmp_path / "run").finished_shards()) <= {0, 1, 2, 4, 5}
 
 
 def test_an_address_where_nothing_listens_is_refused_at_once(tmp_path, address):

@@ -51,7 +51,9 @@ def test_a_worker_that_keeps_dying_stops_only_its_shard(tmp_path, undisturbed, m
 NET = """
 import os, time
 from pathlib import Path
+import torch
 from torch import nn
+from torch.utils.data import DataLoader
 from helper import build
 
 class Net(nn.Module):
@@ -61,6 +63,9 @@ class Net(nn.Module):
 
     def forward(self, images):
         print("a model that talks")
+        if not Path(f"forked-{os.getpid()}").exists():
+            Path(f"forked-{os.getpid()}").touch()
+            list(DataLoader([1], num_workers=1, generator=torch.Generator()))
         if Path("slow").exists() and list(Path("run").glob("shards/0*")):
             Path("waiting").touch()
             time.sleep(60)
@@ -160,6 +165,10 @@ def test_a_worker_with_another_model_computes_nothing(tmp_path):
     )
     torch.jit.trace(toys.linear(classes=4), jobs.CLEAN[:1]).save(tmp_path / "m.pt")
     assert "other weights" in str(remote(run, model))
+    # Loading it again would lose the hook.
+    model.register_forward_pre_hook(lambda *_: None)
+    with pytest.raises(fp.InputError, match="cannot be sent"):
+        remote(run, model)
     with pytest.raises(fp.InputError, match=r"cannot be sent.*load_model"):
         jobs.evaluate(tmp_path / "other", locked(), workers=2)
 

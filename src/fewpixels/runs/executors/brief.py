@@ -4,9 +4,9 @@ import io
 import pickle
 import sys
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import cloudpickle
 import torch
@@ -36,6 +36,7 @@ class Brief:
     threads: int
     import_paths: list[Path]
     version: str = __version__
+    matmul_precision: str = field(default_factory=torch.get_float32_matmul_precision)
 
 
 def write_brief(manifest: Manifest, model: Any, attacks: list[Attack], probe: Tensor, threads: int) -> Brief:
@@ -48,16 +49,23 @@ def write_brief(manifest: Manifest, model: Any, attacks: list[Attack], probe: Te
 
 def _sendable(model: Any) -> bytes | ModelSource:
     """The model itself if possible, so that a worker needs no file. Otherwise where to load it from."""
-    if isinstance(model, Model) and model.declared:
-        return model.source
+    reloadable = (
+        isinstance(model, Model)
+        and model.own_hash() == model.hash_as_loaded
+        and not any(
+            each._forward_hooks or each._forward_pre_hooks or each._backward_hooks for each in model.modules()
+        )
+    )
+    if reloadable and model.declared:
+        return cast(ModelSource, model.source)
     try:
         with blamed_on(
-            "The model cannot be sent to workers. Load it with fp.load_model, from file.py:function"
+            "The model cannot be sent to workers. Give fp.load_model a function that builds all of it"
         ):
             return _pickled(model)
     except InputError:
-        if isinstance(model, Model):
-            return model.source
+        if reloadable:
+            return cast(ModelSource, model.source)
         raise
 
 
@@ -92,6 +100,7 @@ class RemoteWorker:
         if brief.version != __version__:
             raise InputError(f"A worker has fewpixels {__version__}, but the driver has {brief.version}.")
         torch.set_num_threads(brief.threads)
+        torch.set_float32_matmul_precision(brief.matmul_precision)
         search_too(*brief.import_paths)
         where, source, manifest = usable_device(device), brief.model, brief.manifest
         if where.type == "cuda":

@@ -89,23 +89,39 @@ class Actors:
 
     def outcomes(self, parts: Iterable[Part], recipe: Recipe, on_progress: Progress) -> Iterator[Outcome]:
         import ray
-        from ray.util import ActorPool
 
-        pool, waiting, part = ActorPool([]), iter(parts), None
-        while (part := part or next(waiting, None)) or pool.has_next():
-            # An actor for which the cluster has no room yet must not hold up a shard.
-            for answer in ray.wait(list(self._starting), timeout=0)[0] if self._starting else ():
-                pool.push(self._starting.pop(answer))
-            if part and pool.has_free():
-                pool.submit(lambda actor, value: actor.outcome.remote(value, recipe), part)
-                part = None
-                continue
-            with suppress(TimeoutError), _deaths_named():
-                yield pool.get_next_unordered(SECONDS_BETWEEN_REPORTS)
+        # An actor gets a shard only once it has started, since the cluster may have no room for all of them.
+        calls: dict[Any, tuple[Any, int | None]] = {
+            call: (actor, None) for call, actor in self._starting.items()
+        }
+        waiting = iter(parts)
+        upcoming = next(waiting, None)
+        while calls and (upcoming or any(number is not None for _, number in calls.values())):
+            for call in ray.wait(list(calls), timeout=SECONDS_BETWEEN_REPORTS)[0]:
+                actor, number = calls.pop(call)
+                if number is not None:
+                    yield _outcome_of(call, number)
+                if upcoming:
+                    calls[actor.outcome.remote(upcoming, recipe)] = actor, upcoming.number
+                    upcoming = next(waiting, None)
+                else:
+                    # Its room may be needed by an actor that has lost its node.
+                    ray.kill(actor)
             # Progress is not worth a run: its queue may be on a node that has just gone.
             with suppress(ray.exceptions.RayError):
                 for report in self._reports.get_nowait_batch(self._reports.size()):
                     on_progress(*report)
+
+
+def _outcome_of(call: Any, number: int) -> Outcome:
+    import ray
+
+    try:
+        with _deaths_named():
+            outcome: Outcome = ray.get(call)
+    except WorkerDiedError as error:
+        return Outcome(number, error)
+    return outcome
 
 
 @contextmanager

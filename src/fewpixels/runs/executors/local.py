@@ -66,7 +66,11 @@ class _Child:
     def outcome(self, part: Part, recipe: Recipe) -> Outcome:
         for left in range(RETRIES, -1, -1):
             try:
-                return self._ask(part, recipe)
+                outcome = self._ask(part, recipe)
+                if isinstance(outcome.result, Exception):
+                    # After some CUDA errors, every later call in that process fails too.
+                    self._reap(wait=0)
+                return outcome
             except (EOFError, BrokenPipeError, pickle.UnpicklingError):
                 death = f"A worker {self._reap()} during shard {part.number}"
             finally:
@@ -75,8 +79,8 @@ class _Child:
                 break
             if left:
                 self._say(f"{death}. A new one starts that shard again.")
-        advice = f"{RETRIES + 1} times. If memory ran out, use fewer workers or a smaller --shard-size"
-        return Outcome(part.number, WorkerDiedError(f"{death}, {advice}."))
+        advice = " If memory ran out, use fewer workers or a smaller --shard-size." * ("SIGKILL" in death)
+        return Outcome(part.number, WorkerDiedError(f"{death}, {RETRIES + 1} times.{advice}"))
 
     def _ask(self, part: Part, recipe: Recipe) -> Outcome:
         with self._starting:
@@ -103,15 +107,19 @@ class _Child:
             start_new_session=True,
         )
 
-    def _reap(self) -> str:
-        """How the process ended."""
+    def _reap(self, wait: float = 5) -> str:
+        """How the process ended, if it did within so many seconds."""
         with self._starting:
             process, self._process = self._process, None
         if process is None:
             return "was stopped"
         with suppress(subprocess.TimeoutExpired):
-            process.wait(0 if self._closed else 5)
+            process.wait(wait)
         process.kill()
+        if sys.platform != "win32":
+            # What the model forked would keep the pipes open.
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
         with suppress(BrokenPipeError), process:
             pass
         status = process.wait()
@@ -121,4 +129,4 @@ class _Child:
 
     def close(self) -> None:
         self._closed = True
-        self._reap()
+        self._reap(wait=0)

@@ -35,7 +35,7 @@ class Executor(Protocol):
         """What the workers search on: `fixed` if it passes its check, or else what their device suits."""
 
     def outcomes(self, parts: Iterable[Part], recipe: Recipe, on_progress: Progress) -> Iterator[Outcome]:
-        """In any order. A part is taken only when a worker is free for it."""
+        """In any order. Parts are taken as workers come free, so only a few are in memory."""
 
 
 class Worker:
