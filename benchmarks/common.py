@@ -55,6 +55,13 @@ def load_split(name: str, root: Path, split: str):
     return fp.load_data(root / f"data/mstar-{rendering}/{split}", size=128, fit=fit)
 
 
+def hardened(name: str, root: Path, budget: fp.Budget, method: str, folder: Path, device: str):
+    """A reference model after `fp.harden` with its defaults. It is trained once, and kept in `folder`."""
+    model, train = load(name, root)[0], load_split(name, root, "train")
+    out = folder / f"{name}-{method}.safetensors"
+    return fp.harden(model, train, budget, out, method=method, report_images=0, device=device).model
+
+
 @torch.no_grad()
 def first_correct(model, data, count: int, stride: int = 1) -> tuple[torch.Tensor, torch.Tensor]:
     """The first `count` images that the model gets right, taking every `stride`-th."""

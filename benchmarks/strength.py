@@ -6,6 +6,7 @@ A minimising method gets one search for its whole row, and any other a search of
 import tempfile
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from pathlib import Path
 from unittest import mock
 
 import common
@@ -37,6 +38,8 @@ class Job:
     unit: str = "value"
     targets: str | None = None
     stride: int = 1
+    hardened_for: int | None = None
+    """Pixels."""
 
 
 def sparse_pgd(ks: tuple[int, ...]) -> list[Entry]:
@@ -77,6 +80,7 @@ JOBS = {
     "pixels": Job("resnet20", 100, (2,), equals(1000), unit="pixel"),
     "shufflenet": Job("shufflenet", 50, (4,), equals(300, UNSEEN), eps=64 / 255, stride=47),
     "transformer": Job("vit_tiny_patch16_224.augreg_in21k_ft_in1k", 16, (10,), equals(150, UNSEEN)),
+    "hardened": Job("resnet20", 100, (5,), equals(500), unit="pixel", hardened_for=5),
     "cifar-ablation": Job("resnet20", 200, CIFAR_KS, ablations(200)),
     "sar-ablation": Job("chipnet", 100, SAR_KS, ablations(400)),
 }  # fmt: skip
@@ -111,11 +115,17 @@ def fooled(
 def main() -> None:
     parser = common.parser(__doc__)
     parser.add_argument("jobs", nargs="*", default=list(JOBS), help=", ".join(JOBS))
+    parser.add_argument("--out", type=Path, default=Path("runs/hardening"), help="For hardened models.")
     arguments = parser.parse_args()
     print(common.machine(arguments.device))
     for name in arguments.jobs:
         job = JOBS[name]
         model, data = common.load(job.network, arguments.root)
+        if job.hardened_for:
+            budget = fp.Budget(job.hardened_for)
+            model = common.hardened(
+                job.network, arguments.root, budget, "greedy", arguments.out, arguments.device
+            )
         data = common.first_correct(model, data, job.images, job.stride)
         common.print_row(name, "Passes", *(f"k = {k}" for k in job.ks), "Findings")
         for entry in job.entries:

@@ -25,7 +25,11 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 BLOCK = re.compile(r"^```(sh|python)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 # Later options win, so these cut each job short.
-SHORTER = {"evaluate": ["--passes", "10"], "train": ["--epochs", "1", "--augment", "none"]}
+SHORTER = {
+    "harden": ["--epochs", "1", "--passes", "10"],
+    "evaluate": ["--passes", "10"],
+    "train": ["--epochs", "1", "--augment", "none"],
+}
 
 
 def build():
@@ -58,6 +62,9 @@ def project(tmp_path_factory):
         target, serial = (("t72_tank", "132"), ("btr70_transport", "c71"))[label]
         header = {"target": target, "serial": serial, "depression": 17 if number < 16 else 15}
         radar.write_chip(root / f"MSTAR/HB{number}.000", np.asarray(chip[0]), **header)
+    # Other images than those in train/.
+    for path in (root / "test").glob("*/*.png"):
+        Image.open(path).point(lambda level: level + 9).save(path)
     (root / "net.py").write_text("from tests.test_docs import build")
     torch.save(build().state_dict(), root / "net.pt")
     torch.onnx.export(build(), (images[:1],), root / "model.onnx", dynamo=False)
@@ -91,13 +98,19 @@ def test_the_examples_run(page, project, tmp_path, monkeypatch):
     for name, shorter in {
         "attack": {"passes": 6},
         "evaluate": {"passes": 6},
+        "harden": {"epochs": 1, "passes": 6},
         "train_classifier": {"epochs": 1},
         "train_generator": {"epochs": 1, "allow_low_accuracy": True},
     }.items():
         monkeypatch.setattr(fp, name, partial(getattr(fp, name), **shorter))
     images, labels = photos()
-    names = {"__name__": __name__, "fp": fp, "model": build(), "data": (images, labels)}
-    names |= {"images": images, "labels": labels}
+    names = {
+        "__name__": __name__,
+        "fp": fp,
+        "model": build(),
+        "data": (images.repeat(2, 1, 1, 1), labels.repeat(2)),
+    }
+    names |= {"build": build, "images": images, "labels": labels}
     for language, code in BLOCK.findall(page.read_text()):
         if language == "sh":
             for line in code.splitlines():
@@ -106,6 +119,7 @@ def test_the_examples_run(page, project, tmp_path, monkeypatch):
             # A page gives the same training both ways, and nothing is ever overwritten.
             for trained in Path().glob("*.safetensors"):
                 trained.unlink()
+                shutil.rmtree(f"{trained.stem}-report", ignore_errors=True)
             exec(code, names)
 
 

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from fewpixels.runs.verify import verify
     from fewpixels.training.classifiers import train_classifier
     from fewpixels.training.generators import train_generator
+    from fewpixels.workflows.hardening import harden
     from fewpixels.workflows.papers.fsaa import plan_fsaa
     from fewpixels.workflows.papers.plan import Plan
     from fewpixels.workflows.papers.saif import plan_saif
@@ -40,6 +41,7 @@ __all__ = [
     "attacks",
     "evaluate",
     "export",
+    "harden",
     "load_data",
     "load_model",
     "localise",
@@ -65,6 +67,7 @@ _HOMES = {
     "attack": "runs.attack",
     "evaluate": "runs.evaluate",
     "export": "runs.export",
+    "harden": "workflows.hardening",
     "load_data": "data.loading",
     "load_model": "models.loading",
     "localise": "runs.localise",

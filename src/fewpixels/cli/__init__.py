@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from fewpixels import __version__
-from fewpixels.cli import attacks, demo, evaluate, export, localise, report, reproduce, train, verify
+from fewpixels.cli import attacks, demo, evaluate, export, harden, localise, report, reproduce, train, verify
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for verb in (
@@ -15,6 +15,7 @@ for verb in (
     report.report,
     export.export,
     verify.verify,
+    harden.harden,
     localise.localise,
     attacks.attacks,
 ):

@@ -76,7 +76,7 @@ def classifier(
         from fewpixels.training.confusion import confusion_on, unseen_images
 
         images = options.load_data(
-            data, None, None, None, channels, classes, scale, _split(data, split), depression
+            data, None, None, None, channels, classes, scale, training_split(data, split), depression
         )
         unseen = None if test is None else unseen_images(test, images)
         model = fp.train_classifier(
@@ -160,7 +160,7 @@ def generator(
         budget = fp.Budget(ks[0], reaches[0], cast(Any, unit))
         target = options.load_model(model, weights, mean, std, trust)
         images = options.load_data(
-            data, target, size, fit, channels, classes, scale, _split(data, split), depression
+            data, target, size, fit, channels, classes, scale, training_split(data, split), depression
         )
         trained = fp.train_generator(
             target, images, budget, out=out, method=method, region=region,
@@ -178,7 +178,7 @@ def generator(
     say(f"Saved in {out}. Measure it on test images with `fewpixels evaluate MODEL DATA --generator {out}`.")
 
 
-def _split(data: Path, split: str | None) -> str | None:
+def training_split(data: Path, split: str | None) -> str | None:
     """A CIFAR-10 folder means its test batch elsewhere, but its training batches here."""
     from fewpixels.data.cifar import batches_in
 

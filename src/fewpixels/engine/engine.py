@@ -17,7 +17,7 @@ from fewpixels.core.errors import InputError, blamed_on
 from fewpixels.core.findings import Code
 from fewpixels.core.judge import Judge
 from fewpixels.engine import randomness
-from fewpixels.engine.health import Health, agree, check_health, scores_of
+from fewpixels.engine.health import Health, agree, check_health, probe_loss, scores_of
 from fewpixels.engine.isolation import Borrowed, seeded
 from fewpixels.engine.job import Job
 from fewpixels.engine.ledger import Ledger
@@ -58,6 +58,13 @@ class Engine:
             return None
         logits = logits.nan_to_num()
         return torch.cat([logits.topk(2).values, logits[:, :FINGERPRINT_LOGITS]], 1).tolist()
+
+    def refreshed(self) -> "Engine":
+        """For weights that have changed, since a tuned copy is checked against the probe's logits."""
+        classifier, probe = self.health.classifier, self.health.probe
+        logits = classifier.logits(probe)
+        gradient = classifier.gradient(probe, logits.argmax(1), probe_loss)[1]
+        return replace(self, health=replace(self.health, logits=logits, gradient=gradient))
 
     def descends(self, attack: Attack) -> bool:
         """Whether it can follow a success with a sparser one. On a random model, luck would pass for one."""

@@ -49,18 +49,20 @@ def load_model(
     means, stds = per_channel("mean", mean), per_channel("std", std)
     # Building a network draws its initial weights from the caller's generator.
     with seeded(0, torch.device("cpu")):
+        card = read_model_file(path, "classifier")[0] if path and has_card(path) else None
         if runs_code(spec):
             network = from_function(spec := absolute_spec(spec), path, trust)
-            if path is not None and has_card(path):
-                network = _as_trained(network.function, read_model_file(path, "classifier")[0])
         elif zoo not in ZOOS or not name:
-            if path is not None:
-                raise InputError(f"Weights go with a name or a function, and {spec} is neither.")
             network = _from_file(Path(spec := str(Path(spec).expanduser().absolute())), trust)
-        elif path is not None and has_card(path):
+            if path is not None:
+                if not isinstance(network.function, nn.Module) or network.declared:
+                    raise InputError(f"Weights go with a name or a function, and {spec} is neither.")
+                load_weights(network.function, read_weights(path, trust), path)
+        elif path and card and card.architecture:
             network = _from_card(path, canonical_architecture(spec))
         else:
             network = ZOOS[zoo](name, path, trust)
+        network = _as_trained(network.function, card) if card else network
     network = replace(network, mean=means or network.mean, std=stds or network.std)
     takes_levels = isinstance(graph := network.function, Packaged) and graph.signature.dtype == torch.uint8
     if takes_levels and (means or stds):
@@ -73,6 +75,17 @@ def load_model(
     model = Model(network, ModelSource(spec, None if path is None else str(path), means, stds, trust))
     model.hash_as_loaded = model.own_hash()
     return model
+
+
+def architecture_of(source: ModelSource) -> str | None:
+    """The name under which a model file could hold it; None for the user's own code."""
+    if source.spec.partition(":")[0] in ZOOS:
+        return canonical_architecture(source.spec.partition(".")[0])
+    return (
+        read_model_file(Path(source.spec), "classifier")[0].architecture
+        if has_card(Path(source.spec))
+        else None
+    )
 
 
 def runs_code(spec: str) -> bool:
@@ -117,7 +130,7 @@ def _from_card(path: Path, named: str | None = None) -> Network:
     card, state = read_model_file(path, "classifier")
     if card.architecture is None:
         raise InputError(
-            f"{path} was trained with your own code. Name file.py:function, with this as its weights."
+            f"{path} was trained with your own code. Name that MODEL, with this as its --weights."
         )
     if named and named.partition(".")[0] != card.architecture.partition(".")[0]:
         raise InputError(f"{path} holds {card.architecture}, not {named}. It is a MODEL by itself.")

@@ -17,9 +17,10 @@ _CONDITIONS: dict[str, Callable[[Run], object]] = {
 }
 
 
-def side_by_side(runs: Mapping[str, Run]) -> Table:
+def side_by_side(runs: Mapping[str, Run], brief: bool = False) -> Table:
+    """If `brief`, without the conditions in which they differ."""
     verdicts = [verdict_of(run) for run in runs.values()]
-    differing = [name for name in verdicts[0].conditions if name not in shared_conditions(runs)]
+    differing = [name for name in verdicts[0].conditions if not brief and name not in shared_conditions(runs)]
     rows = [[name, *(each.conditions[name] for each in verdicts)] for name in differing]
     summaries = [run.figures for run in runs.values()]
     rows.append(

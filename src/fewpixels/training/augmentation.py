@@ -43,10 +43,14 @@ AUGMENTATIONS = {
 }
 
 
-def augmentation_for(name: str | None, examples: Examples) -> Augmentation:
-    """By default, three channels mean photos, unless they were made from raw chips."""
+def usual_kind(examples: Examples) -> str:
+    """Three channels mean photos, unless they were made from raw chips."""
     files = examples.selection.files
-    name = name or ("photos" if examples.shape[0] == 3 and not (files and files.raw) else "chips")
+    return "photos" if examples.shape[0] == 3 and not (files and files.raw) else "chips"
+
+
+def augmentation_for(name: str | None, examples: Examples) -> Augmentation:
+    name = name or usual_kind(examples)
     if name not in AUGMENTATIONS:
         raise InputError(f"augment must be one of {', '.join(AUGMENTATIONS)}, not {name!r}.")
     return AUGMENTATIONS[name]

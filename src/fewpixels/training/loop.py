@@ -79,9 +79,15 @@ class Record:
 
 
 def fit(
-    task: Task, examples: Examples, schedule: Schedule, device: torch.device, output: Output, bars: Bars
+    task: Task,
+    examples: Examples,
+    schedule: Schedule,
+    device: torch.device,
+    output: Output,
+    bars: Bars,
+    checked: Tensor | None = None,
 ) -> Record:
-    """Leaves the kept epoch's weights in `task.network`."""
+    """Leaves the kept epoch's weights in `task.network`. `checked` narrows the held-out rows."""
     task.to(device)
     optimizer = torch.optim.AdamW(
         [weight for weight in task.parameters() if weight.requires_grad],
@@ -121,7 +127,12 @@ def fit(
                 record.step += 1
                 task.after_step(record.step)
             if record.step % per_epoch == 0:
-                kept = _end_epoch(task, examples, held_out, device, record, output) or kept
+                kept = (
+                    _end_epoch(
+                        task, examples, held_out if checked is None else checked, device, record, output
+                    )
+                    or kept
+                )
                 bars.say(f"Epoch {epoch + 1} of {schedule.epochs}: {task.describe(record.history[-1])}")
             record.seconds = time.perf_counter() - began
             if record.step % per_epoch == 0 or time.perf_counter() - saved > SECONDS_BETWEEN_CHECKPOINTS:

@@ -1,0 +1,234 @@
+"""Fine-tuning the user's own model against a budget, into a new model file."""
+
+import copy
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fewpixels.attacks import Attack, Trained, check_supported, name_of, resolve
+from fewpixels.core.budget import Budget, check_budget
+from fewpixels.core.errors import InputError, blamed_on, positive_number, whole_number
+from fewpixels.core.files import hash_of
+from fewpixels.core.findings import Code
+from fewpixels.core.preprocessing import Preprocessing
+from fewpixels.core.progress import Bars
+from fewpixels.data.label_check import check_labels
+from fewpixels.engine.engine import Engine, prepared
+from fewpixels.engine.health import PROBE_IMAGES, agree
+from fewpixels.engine.isolation import seeded
+from fewpixels.models.architectures import build
+from fewpixels.models.loading import architecture_of, load_model
+from fewpixels.models.model import Model, ModelSource, Network
+from fewpixels.models.model_file import Card, check_dimensions, read_model_file
+from fewpixels.models.weights import load_weights
+from fewpixels.training.adversaries import Adversary, Greedy, Noise, Searching
+from fewpixels.training.augmentation import augmentation_for, usual_kind
+from fewpixels.training.examples import Examples
+from fewpixels.training.hardening_task import Hardening
+from fewpixels.training.loop import Schedule, fit
+from fewpixels.training.output import claimed
+
+EPOCHS, BATCH_SIZE, WEIGHT_DECAY, BETA, INNER_PASSES = 15, 32, 0.05, 6.0, 20
+# A white pixel is an outlier in a dark chip, and a small network must change much to ignore it. One for
+# photos knows more than its data can teach it again, and a large one was probably pretrained.
+CHIP_RATE, PHOTO_RATE, LARGE_RATE, LARGE_FROM_WEIGHTS = 1e-2, 2e-3, 2e-4, 5_000_000
+MOST_CHECKED = 128
+
+
+@dataclass(frozen=True)
+class Regimen:
+    """How to harden."""
+
+    budget: Budget
+    method: str | Attack = "greedy"
+    objective: str = "sat"
+    beta: float | None = None
+    passes: int | None = None
+
+    def __post_init__(self) -> None:
+        check_budget(self.budget)
+        if self.objective not in ("sat", "trades"):
+            raise InputError(f"The objective is sat or trades, not {self.objective!r}.")
+        if self.beta is not None:
+            positive_number("beta", self.beta)
+            if self.objective != "trades":
+                raise InputError("beta is the weight of TRADES's second term. Choose the objective 'trades'.")
+        self.adversary()
+
+    def adversary(self) -> Adversary:
+        passes = None if self.passes is None else whole_number("passes", self.passes, 2)
+        if self.method == "greedy":
+            return Greedy(self.budget, passes // 2) if passes else Greedy(self.budget)
+        if self.method == "noise":
+            return Noise(self.budget)
+        return Searching(self.budget, resolve(self.method), passes or INNER_PASSES)
+
+    def record(self) -> dict[str, Any]:
+        return {
+            "budget": asdict(self.budget),
+            "method": self.method if isinstance(self.method, str) else name_of(self.method),
+            "objective": self.objective,
+            "beta": (self.beta or BETA) if self.objective == "trades" else None,
+            "passes": self.passes,
+        }
+
+
+def check_hardenable(model: Any, path: Path) -> None:
+    network = _bare(model)
+    graph = getattr(model, "declared", False) or isinstance(network, torch.jit.ScriptModule)
+    if graph or not isinstance(network, nn.Module) or not list(network.parameters()):
+        raise InputError(
+            "Hardening needs the network as Python code with weights: a name, file.py:function or an "
+            "nn.Module. ONNX, TorchScript and exported files cannot be trained; harden their source."
+        )
+    sources = (model.source.spec, model.source.weights) if isinstance(model, Model) else ()
+    if path.exists() and any(each and Path(each).exists() and path.samefile(each) for each in sources):
+        raise InputError(f"{path} is the original model, which is never overwritten. Choose another file.")
+
+
+def fine_tune(
+    model: nn.Module,
+    examples: Examples,
+    checked: Tensor,
+    path: Path,
+    regimen: Regimen,
+    bars: Bars,
+    *,
+    epochs: int | None,
+    batch_size: int,
+    learning_rate: float | None,
+    augment: str | None,
+    seed: int,
+    device: str | torch.device | None,
+    allow_low_accuracy: bool,
+) -> Model:
+    """`checked` are the held-out rows that choose the epoch."""
+    with blamed_on("The model cannot be copied"):
+        own = copy.deepcopy(model).float().requires_grad_()
+    schedule = Schedule(
+        EPOCHS if epochs is None else epochs,
+        batch_size,
+        _usual_rate(own, examples) if learning_rate is None else learning_rate,
+        augmentation_for(augment, examples),
+        seed,
+        weight_decay=WEIGHT_DECAY,
+    )
+    probe = examples.batch(torch.arange(min(PROBE_IMAGES, len(examples))), torch.device("cpu")).images
+    with prepared(own, probe, seed, device) as engine:
+        _check(engine, examples, regimen, allow_low_accuracy)
+        card, start = _card(own, engine, examples), hash_of(engine.weights)
+    # It may be a copy on another device.
+    trained: Any = engine.health.classifier.model
+    settings = regimen.record()
+    with claimed(
+        path, card, schedule, start, repr(regimen.method), settings, examples.identity, checked.tolist()
+    ) as output:
+        if not output.finished(card.kind):
+            task = Hardening(
+                trained, _channels_last(engine), regimen.adversary(), regimen.budget, settings["beta"]
+            )
+            record = fit(task, examples, schedule, engine.device, output, bars, checked)
+            training = {
+                **asdict(schedule),
+                "hardening": settings,
+                "original_sha256": start,
+                "images": len(examples),
+                "seconds": round(record.seconds, 1),
+                "kept_epoch": record.kept_epoch,
+                "held_out": record.history,
+            }
+            output.finish(replace(card, training=training), _bare(trained).state_dict())
+    return _loaded(model, _bare(own), path)
+
+
+def _usual_rate(model: nn.Module, examples: Examples) -> float:
+    if sum(weight.numel() for weight in model.parameters()) >= LARGE_FROM_WEIGHTS:
+        return LARGE_RATE
+    # Without batch norm, so high a rate may diverge.
+    normalised = any(isinstance(each, nn.BatchNorm2d) for each in model.modules())
+    return CHIP_RATE if normalised and usual_kind(examples) == "chips" else PHOTO_RATE
+
+
+def _bare(model: Any) -> Any:
+    """Without the standardisation, so that its weights have the names of the user's own class."""
+    return model.network if isinstance(model, Model) else model
+
+
+def _check(engine: Engine, examples: Examples, regimen: Regimen, allow_low_accuracy: bool) -> None:
+    if not examples.labelled:
+        raise InputError("The images have no labels. Put them in class folders, or list them in a CSV.")
+    if Code.MISSING_GRADIENTS in engine.health.codes or not engine.health.gradient.nan_to_num(0, 0, 0).any():
+        raise InputError("The model gives no gradients, so it cannot be trained.")
+    check_dimensions(examples.shape, engine.classes)
+    check_labels(engine, examples.selection, examples.labels, allow_low_accuracy)
+    if isinstance(regimen.method, Trained):
+        check_supported(regimen.method, examples.shape, targeted=False)
+    lower, upper = regimen.budget.box(engine.health.probe[:1])
+    if not (lower < upper).any():
+        raise InputError("The budget allows no change at all. Check that eps is at least 1/255.")
+
+
+def _channels_last(engine: Engine) -> Engine:
+    """It is faster, but the user's own code may call `view`, which refuses it."""
+    classifier, probe = engine.health.classifier, engine.health.probe
+    network: Any = classifier.model
+    with suppress(RuntimeError):
+        trial = replace(
+            classifier,
+            model=copy.deepcopy(network).eval().to(memory_format=torch.channels_last),
+            layout=torch.channels_last,
+        )
+        if probe.device.type != "mps" and agree(trial.logits(probe), engine.health.logits, 1e-2):
+            network.to(memory_format=torch.channels_last)
+            return replace(engine, health=replace(engine.health, classifier=replace(trial, model=network)))
+    return engine
+
+
+def _card(model: nn.Module, engine: Engine, examples: Examples) -> Card:
+    loaded, files = model if isinstance(model, Model) else None, examples.selection.files
+    steps = files.origin.preprocessing if files else loaded.preprocessing if loaded else Preprocessing()
+    channels, height, width = examples.shape
+    names = (loaded and loaded.classes) or (files and files.classes) or None
+    settings = (
+        {"mean": loaded.mean.flatten().tolist(), "std": loaded.std.flatten().tolist()}
+        if loaded and loaded.standardises
+        else {}
+    )
+    return Card(
+        "classifier",
+        _rebuildable(loaded, engine, examples.shape) if loaded else None,
+        examples.shape,
+        engine.classes,
+        names if names and len(names) == engine.classes else None,
+        replace(steps, size=(height, width), channels=channels),
+        settings,
+        {},
+    )
+
+
+def _rebuildable(model: Model, engine: Engine, shape: tuple[int, ...]) -> str | None:
+    """Its architecture's name, if that alone gives this very network."""
+    with suppress(InputError, RuntimeError), seeded(0, torch.device("cpu")):
+        if name := architecture_of(model.source):
+            network: Any = model.network
+            (twin := build(name, shape, engine.classes).eval()).load_state_dict(network.state_dict())
+            images = engine.health.probe.cpu()
+            if agree(twin(images), copy.deepcopy(network).cpu().eval()(images), 1e-4):
+                return name
+    return None
+
+
+def _loaded(original: nn.Module, spare: nn.Module, path: Path) -> Model:
+    """From the file, as a user would load it. `spare` is a copy of the network to put the weights in."""
+    card, weights = read_model_file(path, "classifier")
+    if card.architecture:
+        return load_model(path)
+    if isinstance(original, Model) and original.own_hash() == original.hash_as_loaded:
+        return load_model(original.source.spec, weights=path, trust=original.source.trusted)
+    load_weights(spare, weights, path)
+    network = Network(spare.cpu(), card.preprocessing, card.classes, record=card.training, **card.settings)
+    return Model(network, ModelSource(type(spare).__name__, str(path)))

@@ -1,0 +1,242 @@
+import json
+
+import numpy as np
+import pytest
+import timm
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+from torch import nn
+from typer.testing import CliRunner
+
+import fewpixels as fp
+from fewpixels.cli import app
+from fewpixels.core.batch import Batch
+from fewpixels.engine.engine import prepared
+from fewpixels.training.adversaries import Greedy, Noise, Searching
+from fewpixels.training.hardening_task import Hardening
+from tests import toys
+
+SHAPE, BUDGET = (1, 8, 8), fp.Budget(1)
+QUICK = {"augment": "none", "learning_rate": 0.05, "batch_size": 20, "progress": False}
+
+
+def task(count, seed):
+    """The whole image tells the class, and so does its first pixel, which one change can turn."""
+    labels = torch.arange(count) % 2
+    levels = torch.randint(0, 40, (count, *SHAPE), generator=torch.Generator().manual_seed(seed))
+    levels[labels == 0, :, :4] += 120
+    levels[labels == 1, :, 4:] += 120
+    levels[:, 0, 0, 0] = 255 * labels
+    return levels / 255, labels
+
+
+def brittle():
+    """It reads the first pixel alone."""
+    model = toys.linear(SHAPE, 2)
+    with torch.no_grad():
+        model[1].weight.zero_()[1, 0] = 2
+        model[1].bias.copy_(torch.tensor([1.0, 0]))
+    return model
+
+
+TRAIN, TEST = task(120, 0), task(40, 1)
+
+
+def exact_robust_accuracy(path):
+    """In closed form, with the file loaded into the user's own class."""
+    (model := brittle()).load_state_dict(load_file(path))
+    right = toys.predictions(model, TEST[0]) == TEST[1]
+    return float((right & ~toys.breakable(model, *TEST, BUDGET)).float().mean())
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"objective": "trades"},
+        {"method": "saif", "inner_passes": 6},
+        {"method": "sparse-pgd", "inner_passes": 4},
+    ],
+    ids=str,
+)
+def test_a_brittle_model_becomes_robust_and_the_report_says_by_how_much(tmp_path, options):
+    original = brittle()
+    done = fp.harden(
+        original, TRAIN, BUDGET, tmp_path / "h.safetensors", epochs=4, test=TEST, passes=30, **QUICK | options
+    )
+    before, after = (run.figures.weakest.robust.value for run in (done.before, done.after))
+    assert before == 0 and after == exact_robust_accuracy(tmp_path / "h.safetensors") > 0.9
+    assert torch.equal(original[1].weight, brittle()[1].weight) and "side by side" in done.report.read_text()
+
+
+@given(
+    k=st.integers(1, 30),
+    levels=st.sampled_from([3, 255]),
+    unit=st.sampled_from(["pixel", "value"]),
+    kind=st.sampled_from([Noise, Greedy, lambda budget: Searching(budget, fp.attacks.SAIF(), 4)]),
+)
+def test_training_images_keep_to_eps_and_to_the_training_budget(k, levels, unit, kind):
+    clean = toys.images(5)
+    with prepared(toys.linear(), clean, k) as engine:
+        changed = kind(fp.Budget(k, levels / 255, unit))(engine, Batch(clean, torch.arange(5) % 3))
+    assert fp.Budget(8 * k + 1, levels / 255, unit).allows(clean, changed).all() and torch.equal(
+        clean, toys.images(5)
+    )
+
+
+def test_greedy_takes_the_change_that_matters_and_noise_does_not():
+    batch = Batch(*TEST)
+    with prepared(brittle(), batch.images, 0) as engine:
+        greedy, noise = (toys.predictions(brittle(), kind(BUDGET)(engine, batch)) for kind in (Greedy, Noise))
+    assert (greedy != batch.labels).all() and (noise != batch.labels).float().mean() < 0.2
+
+
+def test_trades_is_cross_entropy_plus_beta_times_the_divergence():
+    model, batch = toys.linear(SHAPE, 2), Batch(*TEST)
+    with prepared(model, batch.images, 0) as engine:
+        loss = Hardening(model, engine, lambda _, batch: batch.images.flip(3), BUDGET, 3.0)(batch, 0.5)
+    clean, changed = (torch.distributions.Categorical(logits=model(x)) for x in (TEST[0], TEST[0].flip(3)))
+    entropy = -(0.9 * clean.log_prob(TEST[1]) + 0.1 * clean.logits.mean(1)).mean()
+    assert torch.allclose(loss, entropy + 3 * torch.distributions.kl_divergence(clean, changed).mean())
+
+
+def test_the_most_robust_epoch_is_kept(tmp_path, monkeypatch):
+    merits, states = iter([1, 5, 2]), []
+
+    def validate(self, *_):
+        states.append({name: tensor.clone() for name, tensor in self.network.state_dict().items()})
+        return {"accuracy": 1, "robust_accuracy": 1, "merit": next(merits)}
+
+    monkeypatch.setattr(Hardening, "validate", validate)
+    done = fp.harden(brittle(), TRAIN, BUDGET, tmp_path / "h", epochs=3, report_images=0, **QUICK)
+    assert done.report is None and torch.equal(load_file(tmp_path / "h")["1.weight"], states[1]["1.weight"])
+
+
+def test_the_report_uses_no_image_that_trained_the_model_or_chose_its_epoch(tmp_path, monkeypatch):
+    seen, forward, validate = [], Hardening.forward, Hardening.validate
+    monkeypatch.setattr(
+        Hardening, "forward", lambda self, batch, at: seen.append(batch.images) or forward(self, batch, at)
+    )
+    monkeypatch.setattr(
+        Hardening,
+        "validate",
+        lambda self, examples, rows, device: (
+            seen.append(TRAIN[0][rows]) or validate(self, examples, rows, device)
+        ),
+    )
+    shown = [
+        each.clean
+        for each in fp.harden(
+            brittle(), TRAIN, BUDGET, tmp_path / "a", epochs=1, passes=9, **QUICK
+        ).before.examples()
+    ]
+    assert len(shown) == 6 and not any((torch.cat(seen) == image).flatten(1).all(1).any() for image in shown)
+    mixed = tuple(torch.cat([one[:4], two]) for one, two in zip(TRAIN, TEST, strict=True))
+    assert (
+        fp.harden(
+            brittle(), TRAIN, BUDGET, tmp_path / "b", epochs=1, passes=9, test=mixed, **QUICK
+        ).after.summary["images"]
+        == 40
+    )
+    with pytest.raises(fp.InputError, match="also a training image"):
+        fp.harden(brittle(), TRAIN, BUDGET, tmp_path / "c", test=TRAIN, **QUICK)
+
+
+def test_an_interrupted_hardening_resumes_to_the_same_weights(tmp_path, monkeypatch):
+    def harden(name):
+        model = nn.Sequential(toys.convnet(1, 2), nn.Softmax(1)).eval()
+        options = {"epochs": 2, "report_images": 0, "allow_low_accuracy": True}
+        return fp.harden(model, TRAIN, BUDGET, tmp_path / name, **QUICK | options).model(TEST[0])
+
+    with monkeypatch.context() as patched, pytest.raises(ZeroDivisionError):
+        patched.setattr(Hardening, "after_step", lambda self, step: 1 / (step - 8))
+        harden("stopped")
+    assert (tmp_path / "stopped.resume").exists() and torch.equal(harden("stopped"), harden("whole"))
+
+
+def test_a_generator_can_make_the_training_images(tmp_path):
+    generator = fp.train_generator(brittle(), TRAIN, BUDGET, out=tmp_path / "g", epochs=1, progress=False)
+    batch = Batch(*TEST)
+    with prepared(toys.linear(SHAPE, 2), batch.images, 0) as engine:
+        assert torch.equal(Searching(BUDGET, generator, 20)(engine, batch), generator.perturb(batch.images))
+    done = fp.harden(
+        brittle(), TRAIN, BUDGET, tmp_path / "h", method=generator, epochs=1, report_images=0, **QUICK
+    )
+    assert done.model.record["hardening"]["method"] == "fsaa"
+
+
+def cli(command, status=0):
+    outcome = CliRunner().invoke(app, command.split(), catch_exceptions=False)
+    assert outcome.exit_code == status, outcome.output
+    return outcome
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, (images, labels) in (("train", TRAIN), ("test", TEST)):
+        padded = nn.functional.pad(images, (2, 2, 2, 2), value=1)
+        np.savez(f"{name}.npz", images=padded, labels=np.array(["cat", "dog"])[labels])
+
+
+def test_the_file_carries_its_preprocessing_to_evaluate(project):
+    own = f"{__name__}:brittle"
+    command = (
+        f"harden {own} train.npz --size 8 --fit crop --mean 0.01 --std 0.9 --k 1 --epochs 3 --passes 20 "
+        "--augment none --learning-rate 0.05 --test test.npz --out h.safetensors --device cpu"
+    )
+    first = json.loads(cli(f"{command} --json").stdout)
+    again = cli(command)
+    assert (
+        "Robust accuracy at 1 pixel" in again.stdout
+        and "--weights" in again.stderr
+        and "Epoch" not in again.stderr
+    )
+    later = cli(
+        f"evaluate {own} test.npz --weights h.safetensors --k 1 --passes 20 --out run --device cpu --json"
+    )
+    assert json.loads(later.stdout) == first["after"] != first["before"]
+    for run in ("before", "after"):
+        cli(f"verify h-report/{run}")
+    assert (
+        "never overwritten"
+        in cli(f"harden {own} train.npz --weights h.safetensors --out h.safetensors", 2).stderr
+    )
+
+
+def test_a_known_architecture_gives_a_model_by_itself_and_a_pickled_one_takes_the_file(project):
+    options = "--epochs 1 --report-images 0 --limit 12 --allow-low-accuracy --device cpu"
+    torch.save(timm.create_model("test_resnet", num_classes=2, in_chans=1).state_dict(), "w.pt")
+    assert (
+        "by itself"
+        in cli(f"harden timm:test_resnet train.npz --weights w.pt --size 16 --out a {options}").stderr
+    )
+    assert fp.load_model("a").classes == ["cat", "dog"]
+    torch.save(brittle(), "whole.pt")
+    cli(f"harden whole.pt train.npz --trust --size 8 --out b {options}")
+    loaded = fp.load_model("whole.pt", weights="b", trust=True)
+    assert loaded.preprocessing.size == (8, 8) and torch.equal(
+        loaded.network[1].weight, load_file("b")["1.weight"]
+    )
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("change", "hint"),
+    [
+        (lambda: {"model": torch.jit.script(brittle())}, "cannot be trained"),
+        (lambda: {"model": lambda x: x.mean((2, 3))}, "with weights"),
+        (lambda: {"data": TRAIN[0]}, "no labels"),
+        (lambda: {"budget": fp.Budget(1, 0.001)}, "no change"),
+        (lambda: {"method": "fsaa"}, "needs a trained generator"),
+        (lambda: {"objective": "mart"}, "sat or trades"),
+        (lambda: {"beta": 3}, "objective 'trades'"),
+        (lambda: {"test": (toys.images(4), [0] * 4)}, "shape"),
+    ],
+)
+def test_what_cannot_be_hardened_is_refused_before_training(tmp_path, change, hint):
+    with pytest.raises(fp.InputError, match=hint):
+        fp.harden(out=tmp_path / "h", **{"model": brittle(), "data": TRAIN, "budget": BUDGET} | change())
+    assert not list(tmp_path.glob("h*"))
