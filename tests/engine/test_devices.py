@@ -67,3 +67,17 @@ def test_both_trainings_run_on_an_accelerator(device, tmp_path):
     assert torch.equal(toys.predictions(model, images), labels)
     generator = fp.train_generator(model, data, fp.Budget(60), out=tmp_path / "g", epochs=8, device=device)
     assert fp.attack(model, images, labels, fp.Budget(60), generator, device=device).success.any()
+
+
+@on_accelerators
+@pytest.mark.parametrize("method", toys.SEARCHES)
+def test_an_accelerators_examples_hold_on_the_cpu(device, method):
+    model, clean, budget = toys.linear(), toys.images(32), fp.Budget(6, 200 / 255)
+    labels, region = toys.predictions(model, clean), torch.arange(64).view(8, 8) % 3 > 0
+    result = fp.attack(model, clean, labels, budget, method, passes=200, region=region, device=device)
+    examples = result.adversarial.cpu()
+    changed = (examples != clean).any(1)
+    assert torch.equal(toys.predictions(model, examples) != labels, result.success.cpu())
+    assert torch.equal(examples, (examples * 255).round() / 255)
+    assert changed.sum((1, 2)).max() <= 6 and not (changed & ~region).any()
+    assert (examples - clean).abs().max() <= budget.eps + 1e-6

@@ -40,6 +40,10 @@ class Health:
     def searched(self) -> "Health":
         return self.stand_in or self
 
+    @property
+    def has_gradients(self) -> bool:
+        return Code.MISSING_GRADIENTS not in self.codes and bool(self.gradient.nan_to_num(0, 0, 0).any())
+
 
 def check_health(
     model: outputs.Model, borrowed: Borrowed, images: Tensor, device: torch.device, chunk_size: int

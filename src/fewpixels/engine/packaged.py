@@ -52,15 +52,21 @@ class Packaged(nn.Module):
         signatures: Sequence[Signature],
         sha256: bytes,
         convert: Callable[[], Model] | None = None,
+        *,
+        runtime: dict[str, str] | None = None,
+        scripted: bool = False,
+        quantised: bool = False,
     ) -> None:
-        """Of several `signatures`, the first that works is kept. `convert` gives the graph with gradients."""
+        """Of several `signatures`, the first that works is kept.
+
+        Args:
+            convert: Gives the graph with gradients.
+            runtime: The version of what runs the graph, if that is not torch.
+            quantised: Whether `convert` leaves out the graph's rounding.
+        """
         super().__init__()
         self.graph, self.signatures, self.convert = graph, signatures, convert
-        self.runtime: dict[str, str] = {}
-        """The version of what runs the graph, if that is not torch."""
-        self.scripted = False
-        self.quantised = False
-        """Whether `convert` leaves out its rounding."""
+        self.runtime, self.scripted, self.quantised = runtime or {}, scripted, quantised
         # It stands for the weights, which a graph may hold as constants.
         self.register_buffer("sha256", torch.tensor(list(sha256), dtype=torch.uint8))
 

@@ -66,7 +66,7 @@ def _twin(graph: nn.Module, probe: Tensor, retrace: bool) -> nn.Module:
 
 def _checked_error(original: Health, twin: Health, packages: list[Packaged]) -> float:
     """The largest gap between their logits. Raises unless it is small, and the twin has gradients."""
-    if not twin.gradient.nan_to_num(0, 0, 0).any():
+    if not twin.has_gradients:
         raise ValueError("it has no gradients")
     if twin.codes & {Code.BATCH_DEPENDENT} - original.codes:
         raise ValueError("it mixes the images of a batch")

@@ -64,9 +64,8 @@ def from_onnx(path: Path) -> Network:
             return lambda images: twin.forward(images)
         return lambda images: twin.forward(images)[every.index(wanted[0])]
 
-    graph = Packaged(run, signatures, _digest(path, stored), convert)
-    graph.quantised = is_quantised(stored)
-    graph.runtime = {"onnxruntime": onnxruntime.__version__}
+    runtime, digest = {"onnxruntime": onnxruntime.__version__}, _digest(path, stored)
+    graph = Packaged(run, signatures, digest, convert, runtime=runtime, quantised=is_quantised(stored))
     return Network(graph, steps, declared=True)
 
 

@@ -91,8 +91,8 @@ def _network(path: Path, module: Any, signatures: list[Signature], steps: Prepro
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").digest()
     call = getattr(module, "forward", module)
-    graph = Packaged(lambda images: call(images), signatures, digest)
-    graph.scripted = isinstance(module, torch.jit.ScriptModule)
+    scripted = isinstance(module, torch.jit.ScriptModule)
+    graph = Packaged(lambda images: call(images), signatures, digest, scripted=scripted)
     return Network(graph, steps, declared=True)
 
 

@@ -5,7 +5,6 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing
 from dataclasses import replace
-from typing import Any, cast
 
 from fewpixels import __version__
 from fewpixels.core.errors import RAISED_BY_MODEL, InputError, WorkerDiedError, one_line
@@ -127,7 +126,7 @@ def _compute(
             running[number] = part
         show(done + sum(running.values()))
 
-    with closing(cast(Any, executor.outcomes(parts(), manifest.recipe, advance))) as outcomes:
+    with closing(executor.outcomes(parts(), manifest.recipe, advance)) as outcomes:
         for outcome in outcomes:
             number, result = outcome.number, outcome.result
             running.pop(number)

@@ -13,7 +13,6 @@ from fewpixels.attacks.generators import FSAA, TRAINED, Rule, Trained, TSAAHe
 from fewpixels.core.budget import Budget, check_budget
 from fewpixels.core.errors import InputError, whole_number
 from fewpixels.core.files import hash_of
-from fewpixels.core.findings import Code
 from fewpixels.core.preprocessing import Preprocessing
 from fewpixels.core.progress import Bars
 from fewpixels.data.label_check import check_labels
@@ -202,8 +201,7 @@ def _clean_accuracy(engine: Engine, examples: Examples, rows: Tensor) -> float:
 def _check_trainable(engine: Engine, examples: Examples, budget: Budget, allow_low_accuracy: bool) -> None:
     """Also gives unlabelled images the model's own predictions."""
     check_dimensions(examples.shape, engine.classes)
-    gradient = engine.health.searched.gradient
-    if Code.MISSING_GRADIENTS in engine.health.codes or not gradient.nan_to_num(0, 0, 0).any():
+    if not engine.health.searched.has_gradients:
         raise InputError(
             "A generator learns from the model's gradients, and this model gives none. Train it against a "
             "similar model that does, and then use it on this one."

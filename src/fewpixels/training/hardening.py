@@ -13,7 +13,6 @@ from fewpixels.attacks import Attack, Trained, check_supported, name_of, resolve
 from fewpixels.core.budget import Budget, check_budget
 from fewpixels.core.errors import InputError, blamed_on, positive_number, whole_number
 from fewpixels.core.files import hash_of
-from fewpixels.core.findings import Code
 from fewpixels.core.preprocessing import Preprocessing
 from fewpixels.core.progress import Bars
 from fewpixels.data.label_check import check_labels
@@ -161,7 +160,7 @@ def _bare(model: Any) -> Any:
 def _check(engine: Engine, examples: Examples, regimen: Regimen, allow_low_accuracy: bool) -> None:
     if not examples.labelled:
         raise InputError("The images have no labels. Put them in class folders, or list them in a CSV.")
-    if Code.MISSING_GRADIENTS in engine.health.codes or not engine.health.gradient.nan_to_num(0, 0, 0).any():
+    if not engine.health.has_gradients:
         raise InputError("The model gives no gradients, so it cannot be trained.")
     check_dimensions(examples.shape, engine.classes)
     check_labels(engine, examples.selection, examples.labels, allow_low_accuracy)

@@ -173,6 +173,14 @@ def test_a_worker_with_another_model_computes_nothing(tmp_path):
         jobs.evaluate(tmp_path / "other", locked(), workers=2)
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_a_worker_that_cannot_convert_the_model_computes_nothing(tmp_path, monkeypatch):
+    model = traced(tmp_path / "m.pt")
+    run = fp.evaluate(model, jobs.CLEAN, fp.Budget(3), tmp_path / "run", passes=3)
+    monkeypatch.setattr("fewpixels.engine.stand_in.retraced", None)
+    assert "cannot search the model as the driver can" in str(remote(run, model))
+
+
 def test_threads_are_divided_and_gpus_are_shared_out(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 16)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)

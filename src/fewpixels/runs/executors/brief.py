@@ -16,6 +16,7 @@ from fewpixels import __version__
 from fewpixels.attacks import Attack
 from fewpixels.core.errors import InputError, blamed_on
 from fewpixels.core.files import hash_of
+from fewpixels.core.findings import Code
 from fewpixels.engine.engine import prepared, usable_device
 from fewpixels.engine.tuning import Recipe
 from fewpixels.models.code import MODULE_PREFIX
@@ -25,6 +26,8 @@ from fewpixels.models.weights import search_too
 from fewpixels.runs.executors.worker import Outcome, Progress, Worker, portable
 from fewpixels.runs.manifest import Manifest, same_fingerprint
 from fewpixels.runs.parts import Part
+
+WEAKER_SEARCH = {Code.MISSING_GRADIENTS, Code.NOT_CONVERTED, Code.SCRIPT_AS_IT_IS}
 
 
 @dataclass(frozen=True)
@@ -122,6 +125,12 @@ class RemoteWorker:
         same = hash_of(engine.weights) == manifest.model.sha256
         if not (same and same_fingerprint(engine.fingerprint(), manifest.model.fingerprint)):
             raise InputError("A worker's copy of the model has other weights or outputs than the driver's.")
+        # The run reports the driver's findings, so a search that is weaker on a worker would go unseen.
+        if weaker := engine.health.codes & WEAKER_SEARCH - set(manifest.health):
+            raise InputError(
+                f"A worker cannot search the model as the driver can ({', '.join(sorted(weaker))}). "
+                "Give it the driver's packages, or run without workers."
+            )
         return Worker(manifest, engine, attacks)
 
     def close(self) -> None:

@@ -2,7 +2,7 @@
 
 import logging
 import socket
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 from urllib.parse import urlsplit
@@ -87,7 +87,7 @@ class Actors:
             raise answer
         return answer
 
-    def outcomes(self, parts: Iterable[Part], recipe: Recipe, on_progress: Progress) -> Iterator[Outcome]:
+    def outcomes(self, parts: Iterable[Part], recipe: Recipe, on_progress: Progress) -> Generator[Outcome]:
         import ray
 
         # An actor gets a shard only once it has started, since the cluster may have no room for all of them.

@@ -9,7 +9,7 @@ import pickle
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from threading import Lock
@@ -32,7 +32,7 @@ class Processes:
         self.recipe = own.recipe
         self._brief, self._devices, self._say = brief, devices, say
 
-    def outcomes(self, parts: Iterable[Part], recipe: Recipe, on_progress: Progress) -> Iterator[Outcome]:
+    def outcomes(self, parts: Iterable[Part], recipe: Recipe, on_progress: Progress) -> Generator[Outcome]:
         children = [_Child(self._brief, device, self._say) for device in self._devices]
         free, waiting = list(children), iter(parts)
         busy: dict[Future[Outcome], _Child] = {}

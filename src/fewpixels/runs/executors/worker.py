@@ -3,7 +3,7 @@
 import pickle
 import time
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -34,7 +34,7 @@ class Executor(Protocol):
     def recipe(self, fixed: Recipe | None) -> Recipe:
         """What the workers search on: `fixed` if it passes its check, or else what their device suits."""
 
-    def outcomes(self, parts: Iterable[Part], recipe: Recipe, on_progress: Progress) -> Iterator[Outcome]:
+    def outcomes(self, parts: Iterable[Part], recipe: Recipe, on_progress: Progress) -> Generator[Outcome]:
         """In any order. Parts are taken as workers come free, so only a few are in memory."""
 
 
@@ -53,7 +53,7 @@ class Worker:
             )
         return self._tuned.recipe
 
-    def outcomes(self, parts: Iterable[Part], recipe: Recipe, on_progress: Progress) -> Iterator[Outcome]:
+    def outcomes(self, parts: Iterable[Part], recipe: Recipe, on_progress: Progress) -> Generator[Outcome]:
         return (self.outcome(part, recipe, on_progress) for part in parts)
 
     def outcome(self, part: Part, recipe: Recipe, on_progress: Progress) -> Outcome:
