@@ -124,7 +124,7 @@ def main() -> None:
         if job.hardened_for:
             budget = fp.Budget(job.hardened_for)
             model = common.hardened(
-                job.network, arguments.root, budget, "greedy", arguments.out, arguments.device
+                job.network, arguments.root, budget, "scouts", arguments.out, arguments.device
             )
         data = common.first_correct(model, data, job.images, job.stride)
         common.print_row(name, "Passes", *(f"k = {k}" for k in job.ks), "Findings")

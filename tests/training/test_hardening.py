@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,8 +15,9 @@ import fewpixels as fp
 from fewpixels.cli import app
 from fewpixels.core.batch import Batch
 from fewpixels.engine.engine import prepared
-from fewpixels.training.adversaries import Greedy, Noise, Searching
+from fewpixels.training.adversaries import Noise, Scouts, Searching
 from fewpixels.training.hardening_task import Hardening
+from fewpixels.training.regimen import Regimen
 from tests import toys
 
 SHAPE, BUDGET = (1, 8, 8), fp.Budget(1)
@@ -56,8 +58,8 @@ def exact_robust_accuracy(path):
     [
         {},
         {"objective": "trades"},
-        {"method": "saif", "inner_passes": 6},
-        {"method": "sparse-pgd", "inner_passes": 4},
+        {"method": "saif", "objective": "sat", "inner_passes": 6},
+        {"method": "sparse-pgd", "objective": "trades", "inner_passes": 4},
     ],
     ids=str,
 )
@@ -72,34 +74,81 @@ def test_a_brittle_model_becomes_robust_and_the_report_says_by_how_much(tmp_path
 
 
 @given(
-    k=st.integers(1, 30),
+    k=st.none() | st.integers(1, 300),
     levels=st.sampled_from([3, 255]),
     unit=st.sampled_from(["pixel", "value"]),
-    kind=st.sampled_from([Noise, Greedy, lambda budget: Searching(budget, fp.attacks.SAIF(), 4)]),
+    method=st.sampled_from(["noise", "clusters", "scouts", "saif"]),
+    shape=st.sampled_from([(3, 8, 8), (1, 5, 60), (2, 1, 7)]),
 )
-def test_training_images_keep_to_eps_and_to_the_training_budget(k, levels, unit, kind):
-    clean = toys.images(5)
-    with prepared(toys.linear(), clean, k) as engine:
-        changed = kind(fp.Budget(k, levels / 255, unit))(engine, Batch(clean, torch.arange(5) % 3))
-    assert fp.Budget(8 * k + 1, levels / 255, unit).allows(clean, changed).all() and torch.equal(
-        clean, toys.images(5)
-    )
+def test_training_images_keep_to_eps_and_leave_the_clean_ones_alone(k, levels, unit, method, shape):
+    clean, budget = toys.images(5, shape), fp.Budget(k, levels / 255, unit)
+    passes = None if method in ("noise", "clusters") else 4
+    with prepared(toys.linear(shape), clean, 0) as engine:
+        changed = Regimen(budget, method, passes=passes).adversary()(
+            engine, Batch(clean, torch.arange(5) % 3)
+        )
+    allowed = replace(budget, k=k and 4 * k if method == "saif" else None)
+    assert allowed.allows(clean, changed).all() and torch.equal(clean, toys.images(5, shape))
 
 
-def test_greedy_takes_the_change_that_matters_and_noise_does_not():
+def test_scouts_find_the_change_that_matters_and_noise_does_not():
     batch = Batch(*TEST)
     with prepared(brittle(), batch.images, 0) as engine:
-        greedy, noise = (toys.predictions(brittle(), kind(BUDGET)(engine, batch)) for kind in (Greedy, Noise))
-    assert (greedy != batch.labels).all() and (noise != batch.labels).float().mean() < 0.2
+        scouts, noise = (toys.predictions(brittle(), kind(BUDGET)(engine, batch)) for kind in (Scouts, Noise))
+    assert (scouts != batch.labels).float().mean() > 0.9 and (noise != batch.labels).float().mean() < 0.2
 
 
-def test_trades_is_cross_entropy_plus_beta_times_the_divergence():
-    model, batch = toys.linear(SHAPE, 2), Batch(*TEST)
-    with prepared(model, batch.images, 0) as engine:
-        loss = Hardening(model, engine, lambda _, batch: batch.images.flip(3), BUDGET, 3.0)(batch, 0.5)
-    clean, changed = (torch.distributions.Categorical(logits=model(x)) for x in (TEST[0], TEST[0].flip(3)))
-    entropy = -(0.9 * clean.log_prob(TEST[1]) + 0.1 * clean.logits.mean(1)).mean()
-    assert torch.allclose(loss, entropy + 3 * torch.distributions.kl_divergence(clean, changed).mean())
+def test_scouts_see_past_a_gradient_that_is_flat_at_both_ends(monkeypatch):
+    """Only the left half counts, and only between the levels 0.3 and 0.7."""
+    monkeypatch.setattr("fewpixels.training.adversaries.NOISE_CLUSTERS", 0)
+    monkeypatch.setattr("fewpixels.training.adversaries.NOISE_SHARE", 0)
+    model = toys.binary(lambda x: (x[..., :16].clamp(0.3, 0.7) - 0.3).sum((1, 2, 3)), 1)
+    batch = Batch(torch.zeros(50, 1, 32, 32), torch.zeros(50, dtype=torch.long))
+    with prepared(model, toys.images(4, (1, 32, 32)), 0) as engine:
+        changed = Scouts(fp.Budget(3))(engine, batch)
+    assert toys.predictions(model, changed).all()
+    assert changed[..., :16].sum() > 3 * changed[..., 16:].sum()
+
+
+def test_clustered_noise_has_neighbours_and_plain_noise_hardly_any():
+    batch = Batch(torch.zeros(64, 1, 64, 64), torch.zeros(64, dtype=torch.long))
+    plain, clustered = (Noise(BUDGET, each)(None, batch) for each in (False, True))
+    touching = [float((each * each.roll(1, 3)).sum() / each.sum()) for each in (plain, clustered)]
+    assert 20 < plain.sum() / 64 < 35 and touching[0] < 0.03 and touching[1] > 0.1
+
+
+@pytest.mark.parametrize("objective", ["pairing", "sat", "trades"])
+def test_each_loss_is_as_documented(objective, monkeypatch):
+    monkeypatch.setattr("fewpixels.training.quick_calls.has_bfloat16", lambda _: False)
+    model, (images, labels) = toys.linear(SHAPE, 2), TEST
+    with prepared(model, images, 0) as engine:
+        hardening = Hardening(
+            engine, Regimen(BUDGET, objective=objective, beta=None if objective == "sat" else 3), 1
+        )
+        hardening.adversary = lambda _, batch: batch.images.flip(3)
+        loss = hardening(Batch(*TEST), 0.5)
+    logits = model(images), model(images.flip(3))
+    clean, changed = (torch.distributions.Categorical(logits=each) for each in logits)
+    before, after = (-(0.9 * each.log_prob(labels) + 0.1 * each.logits.mean(1)) for each in (clean, changed))
+    expected = {
+        "pairing": before / 4 + 3 * after / 4 + 3 * (logits[0] - logits[1]).square().mean(1),
+        "sat": torch.cat([before[:10], after[10:]]),
+        "trades": before + 3 * torch.distributions.kl_divergence(clean, changed),
+    }
+    assert torch.allclose(loss, expected[objective].mean())
+
+
+def test_a_network_that_refuses_the_quick_calls_trains_without_them(tmp_path):
+    def picky(features):
+        assert features.dtype == torch.float32
+        return features.view(len(features), -1)[:, :2]
+
+    model = toys.Then(nn.Conv2d(1, 2, 3), after=picky)
+    options = {"epochs": 1, "report_images": 0, "allow_low_accuracy": True}
+    assert (
+        fp.harden(model, TRAIN, BUDGET, tmp_path / "h", **QUICK | options).model.record["precision"]
+        == "float32"
+    )
 
 
 def test_the_most_robust_epoch_is_kept(tmp_path, monkeypatch):
@@ -231,8 +280,9 @@ def test_a_known_architecture_gives_a_model_by_itself_and_a_pickled_one_takes_th
         (lambda: {"data": TRAIN[0]}, "no labels"),
         (lambda: {"budget": fp.Budget(1, 0.001)}, "no change"),
         (lambda: {"method": "fsaa"}, "needs a trained generator"),
+        (lambda: {"method": "scout"}, "also takes scouts"),
         (lambda: {"objective": "mart"}, "sat or trades"),
-        (lambda: {"beta": 3}, "objective 'trades'"),
+        (lambda: {"beta": 3, "objective": "sat"}, "sat lacks"),
         (lambda: {"test": (toys.images(4), [0] * 4)}, "shape"),
     ],
 )

@@ -20,16 +20,16 @@ def harden(
         str | None,
         option(
             "Training",
-            "What changes the images: greedy (the default), noise, or an attack.",
+            "What changes the images: scouts (the default), clusters, noise, or an attack.",
             "--method",
             "--attack",
         ),
     ] = None,
     generator: Annotated[Path | None, option("Training", "Change them with this generator.")] = None,
-    objective: Annotated[str, option("Training", "sat, or trades.")] = "sat",
-    beta: Annotated[float | None, option("Training", "The weight of TRADES's second term; 6.")] = None,
+    objective: Annotated[str, option("Training", "pairing, sat or trades.")] = "pairing",
+    beta: Annotated[float | None, option("Training", "The second term's weight: 1, or 6 for trades.")] = None,
     inner_passes: Annotated[
-        int | None, option("Training", "The method's passes for each image: 4 for greedy, or else 20.")
+        int | None, option("Training", "The method's passes for each image: 4 for scouts, or else 20.")
     ] = None,
     epochs: train.Epochs = None,
     batch_size: train.BatchSize = 32,
@@ -73,7 +73,7 @@ def harden(
         )
         done = fp.harden(
             original, images, fp.Budget(ks[0], reaches[0], cast(Any, unit)), out,
-            method=trained or method or "greedy", objective=objective, beta=beta, inner_passes=inner_passes,
+            method=trained or method or "scouts", objective=objective, beta=beta, inner_passes=inner_passes,
             epochs=epochs, batch_size=batch_size, learning_rate=learning_rate, augment=augment,
             test=None if test is None else unseen_images(test, images), report_images=report_images,
             passes=passes, limit=limit, seed=seed, device=device, allow_low_accuracy=allow_low_accuracy,

@@ -76,12 +76,11 @@ def recipes_for(health: Health, tuning: Tuning) -> list[Recipe]:
         return []
     if health.classifier.dtype != torch.float32 or not any(p.ndim > 1 for p in model.parameters()):
         return []
-    convolutions = [module for module in model.modules() if isinstance(module, nn.Conv2d)]
-    channels_last = bool(convolutions) and device.type != "mps"
+    channels_last = any(isinstance(each, nn.Conv2d) for each in model.modules()) and device.type != "mps"
     gains = (
         has_bfloat16(device)
         and sum(weight.numel() for weight in model.parameters()) >= BFLOAT16_LEAST_WEIGHTS
-        and not any(conv.groups == conv.in_channels > 1 for conv in convolutions)
+        and not has_depthwise(model)
     )
     low = tuning == "bfloat16" or (tuning != "float32" and gains)
     recipes = [
@@ -98,6 +97,13 @@ def has_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.version.hip is None and torch.cuda.get_device_capability(device)[0] >= 8
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def has_depthwise(model: nn.Module) -> bool:
+    """Such convolutions are slower in bfloat16."""
+    return any(
+        isinstance(each, nn.Conv2d) and each.groups == each.in_channels > 1 for each in model.modules()
+    )
 
 
 def tune(health: Health, recipes: list[Recipe]) -> Tuned:

@@ -8,21 +8,22 @@ import torch
 from torch import Tensor
 
 from fewpixels.attacks import Attack, Trained, fallback_for
+from fewpixels.attacks.vertex import HELD_STRENGTH, SCOUT_STRENGTH
 from fewpixels.core.batch import Batch
 from fewpixels.core.budget import Budget
 from fewpixels.engine.engine import Engine
 from fewpixels.engine.losses import loss_of
-from fewpixels.engine.search import Search
-from fewpixels.engine.selection import top
 from fewpixels.engine.tuning import Recipe, Tuned
+from fewpixels.training.canvas import Canvas
 
 Adversary = Callable[[Engine, Batch], Tensor]
 
-# A short attack is far weaker than the one that judges the model, so it gets several times the budget.
-LEAST_FACTOR, MOST_FACTOR = 1.0, 4.0
-NOISE_SHARE = 0.02
-# Each unit's score is multiplied by a random factor from this to 1.
-LEAST_LUCK = 0.3
+# A short attack is far weaker than the one that judges the model, so it gets up to this many times k.
+WIDER = 4
+NOISE_SHARE, NOISE_CLUSTERS = 0.02, 3
+# Scouts for each unit of k, at random and by the gradient; and the share of a held move's neighbours.
+SCOUTS_PER_MOVE, NEARBY_SHARE, NEARBY_REACH = 3, 0.15, 2
+LEAST_SCOUTS = 12
 
 _margin = partial(loss_of, name="cw", targeted=False)
 
@@ -32,32 +33,50 @@ class Noise:
     """Random corners at random places: up to 2% of the units, or the training budget if that is more."""
 
     budget: Budget
+    clustered: bool = False
+    """Add some tight groups, which is how the strongest attacks spend their budget."""
 
     def __call__(self, engine: Engine, batch: Batch) -> Tensor:
-        canvas = _Canvas(self.budget, batch)
-        canvas.add_noise()
-        return canvas.images
+        canvas = Canvas(self.budget, batch)
+        return canvas.painted(*_noise(canvas, self.clustered))
 
 
 @dataclass(frozen=True)
-class Greedy:
-    """That noise, and then a few gradient steps, each of which adds the most promising corners."""
+class Scouts:
+    """A few steps in the manner of `vertex`, with clustered noise on top.
+
+    A model soon learns to flatten the gradient at a clean image and at a finished change, and is then as weak
+    as before. Half way along a change, the gradient still tells its effect.
+    """
 
     budget: Budget
     steps: int = 2
 
     def __call__(self, engine: Engine, batch: Batch) -> Tensor:
-        canvas = _Canvas(self.budget, batch)
-        # Without noise and luck, a model can learn to mislead the gradient and stay as weak as before.
-        canvas.add_noise()
-        counts = canvas.counts(LEAST_FACTOR * canvas.k / self.steps, MOST_FACTOR * canvas.k / self.steps)
+        canvas = Canvas(self.budget, batch)
+        counts = (canvas.k * (1 + (WIDER - 1) * canvas.per_image())).round()
+        promised = SCOUTS_PER_MOVE * canvas.k
+        held, corners, promise = canvas.nowhere(), canvas.clean, None
         for _ in range(self.steps):
-            slope = engine.health.classifier.gradient(canvas.images, batch.labels, _margin)[1]
-            slope = self.budget.by_unit(slope).nan_to_num(0, 0, 0)
-            corners = torch.where(slope < 0, canvas.upper, canvas.lower)
-            gains = ((canvas.values - corners) * slope).sum(1)
-            canvas.add(corners, gains * torch.empty_like(gains).uniform_(LEAST_LUCK, 1), counts)
-        return canvas.images
+            scouts = canvas.scattered(max(LEAST_SCOUTS * canvas.scale, promised))
+            scouts |= canvas.clusters(canvas.usual_clusters)
+            known = held
+            if promise is not None:
+                known = held | canvas.best(promise * canvas.per_unit(), promised, promised)
+                scouts |= known | (canvas.around(held, NEARBY_REACH) & (canvas.per_unit() < NEARBY_SHARE))
+            change = torch.where(known, corners, canvas.far_corners()) - canvas.clean
+            point = canvas.clean + change * torch.where(held, HELD_STRENGTH, SCOUT_STRENGTH * scouts)
+            gradient = engine.health.classifier.gradient(
+                point.reshape_as(batch.images), batch.labels, _margin
+            )[1]
+            descent = -gradient.nan_to_num(0, 0, 0).reshape_as(point)
+
+            worth = (descent * change).clamp(min=0).sum(1, keepdim=True) * scouts
+            held = canvas.best(worth, counts, WIDER * canvas.k)
+            corners = torch.where(descent > 0, canvas.upper, canvas.lower)
+            promise = (descent * (corners - canvas.clean)).sum(1, keepdim=True)
+        specks, shades = _noise(canvas, clustered=True)
+        return canvas.painted(held | specks, torch.where(held, corners, shades))
 
 
 @dataclass(frozen=True)
@@ -69,8 +88,9 @@ class Searching:
     passes: int
 
     def __call__(self, engine: Engine, batch: Batch) -> Tensor:
-        wider = self.budget.k and not isinstance(self.attack, Trained)
-        budget = replace(self.budget, k=round(MOST_FACTOR * (self.budget.k or 0))) if wider else self.budget
+        budget = self.budget
+        if budget.k and not isinstance(self.attack, Trained):
+            budget = replace(budget, k=WIDER * budget.k)
         ledger = engine.search(
             Tuned(engine.health.classifier, Recipe()), batch, torch.ones(len(batch), dtype=torch.bool),
             budget, self.attack, fallback=fallback_for(self.attack), passes=self.passes,
@@ -80,34 +100,9 @@ class Searching:
         return torch.where(found, ledger.examples, ledger.nearest)
 
 
-class _Canvas:
-    """A batch that gains changed units, a different number in each image."""
-
-    def __init__(self, budget: Budget, batch: Batch) -> None:
-        self.images = batch.images.clone(memory_format=torch.contiguous_format)
-        self.values = budget.by_unit(self.images)
-        self.lower, self.upper = map(budget.by_unit, budget.box(batch.images, batch.region))
-        self.units = self.values.shape[2]
-        self.k = min(budget.k or self.units, self.units)
-
-    def counts(self, least: float, most: float) -> tuple[Tensor, int]:
-        """One for each image, and a bound on them that needs no look at the device."""
-        bound = min(max(1, round(most)), self.units)
-        drawn = torch.randint(min(round(least + 0.01), bound), bound + 1, (len(self.images), 1, 1))
-        return drawn.to(self.images.device), bound
-
-    def add_noise(self) -> None:
-        """Mostly little, as in an attack, and now and then much, which teaches the first layers quickly."""
-        bound = min(round(max(NOISE_SHARE * self.units, MOST_FACTOR * self.k)), self.units)
-        counts = (
-            (bound * torch.rand(len(self.images), 1, 1, device=self.images.device).square()).round(),
-            bound,
-        )
-        corners = torch.where(torch.rand_like(self.values) < 0.5, self.lower, self.upper)
-        self.add(corners, torch.rand_like(corners[:, 0]) * (corners != self.values).any(1), counts)
-
-    def add(self, corners: Tensor, scores: Tensor, counts: tuple[Tensor, int]) -> None:
-        units = top(scores, counts[1])[1]
-        taken = torch.arange(counts[1], device=units.device) < counts[0]
-        chosen = torch.where(taken, Search.at(corners, units), Search.at(self.values, units))
-        self.values.scatter_(2, units.unsqueeze(1).expand_as(chosen), chosen)
+def _noise(canvas: Canvas, clustered: bool) -> tuple[Tensor, Tensor]:
+    """Mostly little, as in an attack, and now and then much, which teaches the first layers quickly."""
+    places = canvas.scattered(max(NOISE_SHARE * canvas.units, WIDER * canvas.k) * canvas.per_image().square())
+    if clustered:
+        places |= canvas.clusters(NOISE_CLUSTERS * canvas.usual_clusters * canvas.per_image())
+    return places, canvas.far_corners()

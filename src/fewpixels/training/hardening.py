@@ -2,16 +2,15 @@
 
 import copy
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fewpixels.attacks import Attack, Trained, check_supported, name_of, resolve
-from fewpixels.core.budget import Budget, check_budget
-from fewpixels.core.errors import InputError, blamed_on, positive_number, whole_number
+from fewpixels.attacks import Trained, check_supported
+from fewpixels.core.errors import InputError, blamed_on
 from fewpixels.core.files import hash_of
 from fewpixels.core.preprocessing import Preprocessing
 from fewpixels.core.progress import Bars
@@ -24,56 +23,19 @@ from fewpixels.models.loading import architecture_of, load_model
 from fewpixels.models.model import Model, ModelSource, Network
 from fewpixels.models.model_file import Card, check_dimensions, read_model_file
 from fewpixels.models.weights import load_weights
-from fewpixels.training.adversaries import Adversary, Greedy, Noise, Searching
 from fewpixels.training.augmentation import augmentation_for, usual_kind
 from fewpixels.training.examples import Examples
 from fewpixels.training.hardening_task import Hardening
 from fewpixels.training.loop import Schedule, fit
 from fewpixels.training.output import claimed
+from fewpixels.training.regimen import Regimen
 
-EPOCHS, BATCH_SIZE, WEIGHT_DECAY, BETA, INNER_PASSES = 15, 32, 0.05, 6.0, 20
+BATCH_SIZE, WEIGHT_DECAY = 32, 0.05
+IMAGES_SEEN, LEAST_EPOCHS, MOST_EPOCHS = 60_000, 3, 50
 # A white pixel is an outlier in a dark chip, and a small network must change much to ignore it. One for
 # photos knows more than its data can teach it again, and a large one was probably pretrained.
 CHIP_RATE, PHOTO_RATE, LARGE_RATE, LARGE_FROM_WEIGHTS = 1e-2, 2e-3, 2e-4, 5_000_000
 MOST_CHECKED = 128
-
-
-@dataclass(frozen=True)
-class Regimen:
-    """How to harden."""
-
-    budget: Budget
-    method: str | Attack = "greedy"
-    objective: str = "sat"
-    beta: float | None = None
-    passes: int | None = None
-
-    def __post_init__(self) -> None:
-        check_budget(self.budget)
-        if self.objective not in ("sat", "trades"):
-            raise InputError(f"The objective is sat or trades, not {self.objective!r}.")
-        if self.beta is not None:
-            positive_number("beta", self.beta)
-            if self.objective != "trades":
-                raise InputError("beta is the weight of TRADES's second term. Choose the objective 'trades'.")
-        self.adversary()
-
-    def adversary(self) -> Adversary:
-        passes = None if self.passes is None else whole_number("passes", self.passes, 2)
-        if self.method == "greedy":
-            return Greedy(self.budget, passes // 2) if passes else Greedy(self.budget)
-        if self.method == "noise":
-            return Noise(self.budget)
-        return Searching(self.budget, resolve(self.method), passes or INNER_PASSES)
-
-    def record(self) -> dict[str, Any]:
-        return {
-            "budget": asdict(self.budget),
-            "method": self.method if isinstance(self.method, str) else name_of(self.method),
-            "objective": self.objective,
-            "beta": (self.beta or BETA) if self.objective == "trades" else None,
-            "passes": self.passes,
-        }
 
 
 def check_hardenable(model: Any, path: Path) -> None:
@@ -109,7 +71,7 @@ def fine_tune(
     with blamed_on("The model cannot be copied"):
         own = copy.deepcopy(model).float().requires_grad_()
     schedule = Schedule(
-        EPOCHS if epochs is None else epochs,
+        min(max(round(IMAGES_SEEN / len(examples)), LEAST_EPOCHS), MOST_EPOCHS) if epochs is None else epochs,
         batch_size,
         _usual_rate(own, examples) if learning_rate is None else learning_rate,
         augmentation_for(augment, examples),
@@ -120,27 +82,24 @@ def fine_tune(
     with prepared(own, probe, seed, device) as engine:
         _check(engine, examples, regimen, allow_low_accuracy)
         card, start = _card(own, engine, examples), hash_of(engine.weights)
-    # It may be a copy on another device.
-    trained: Any = engine.health.classifier.model
     settings = regimen.record()
     with claimed(
         path, card, schedule, start, repr(regimen.method), settings, examples.identity, checked.tolist()
     ) as output:
         if not output.finished(card.kind):
-            task = Hardening(
-                trained, _channels_last(engine), regimen.adversary(), regimen.budget, settings["beta"]
-            )
+            task = Hardening(engine, regimen, schedule.epochs)
             record = fit(task, examples, schedule, engine.device, output, bars, checked)
             training = {
                 **asdict(schedule),
                 "hardening": settings,
+                "precision": task.precision,
                 "original_sha256": start,
                 "images": len(examples),
                 "seconds": round(record.seconds, 1),
                 "kept_epoch": record.kept_epoch,
                 "held_out": record.history,
             }
-            output.finish(replace(card, training=training), _bare(trained).state_dict())
+            output.finish(replace(card, training=training), _bare(task.network).state_dict())
     return _loaded(model, _bare(own), path)
 
 
@@ -169,22 +128,6 @@ def _check(engine: Engine, examples: Examples, regimen: Regimen, allow_low_accur
     lower, upper = regimen.budget.box(engine.health.probe[:1])
     if not (lower < upper).any():
         raise InputError("The budget allows no change at all. Check that eps is at least 1/255.")
-
-
-def _channels_last(engine: Engine) -> Engine:
-    """It is faster, but the user's own code may call `view`, which refuses it."""
-    classifier, probe = engine.health.classifier, engine.health.probe
-    network: Any = classifier.model
-    with suppress(RuntimeError):
-        trial = replace(
-            classifier,
-            model=copy.deepcopy(network).eval().to(memory_format=torch.channels_last),
-            layout=torch.channels_last,
-        )
-        if probe.device.type != "mps" and agree(trial.logits(probe), engine.health.logits, 1e-2):
-            network.to(memory_format=torch.channels_last)
-            return replace(engine, health=replace(engine.health, classifier=replace(trial, model=network)))
-    return engine
 
 
 def _card(model: nn.Module, engine: Engine, examples: Examples) -> Card:

@@ -1,86 +1,88 @@
-"""Sparse adversarial training, and its TRADES form."""
+"""The losses of sparse adversarial training, and its check on held-out images."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
 from fewpixels.attacks import Auto, fallback_for
 from fewpixels.core.batch import Batch
-from fewpixels.core.budget import Budget
 from fewpixels.engine.engine import Engine
 from fewpixels.engine.outputs import two_sided
 from fewpixels.engine.tuning import recipes_for, tune
-from fewpixels.training.adversaries import Adversary, Noise
 from fewpixels.training.examples import Examples
 from fewpixels.training.loop import Task
+from fewpixels.training.quick_calls import quick_calls
+from fewpixels.training.regimen import Regimen
 
 CLEAN_SHARE, LABEL_SMOOTHING = 0.25, 0.1
-CHECK_PASSES = 100
-# For this share of the steps, noise alone: it costs half as much, and a weak model needs no more.
-NOISE_FIRST = 1 / 3
+# A shorter attack favours hidden gradients, so the passes go to the last epochs, whose rate is low.
+CHECK_PASSES, CHECKED_EPOCHS = 250, 3
 
 
 class Hardening(Task):
-    """`engine` calls `network` itself, so it follows the weights as they change."""
+    """`engine` calls the network that is trained, so it follows the weights as they change."""
 
-    def __init__(
-        self, network: nn.Module, engine: Engine, adversary: Adversary, budget: Budget, beta: float | None
-    ) -> None:
+    def __init__(self, engine: Engine, regimen: Regimen, epochs: int) -> None:
         super().__init__()
-        self.network, self.engine, self.adversary, self.budget, self.beta = (
-            network,
-            engine,
-            adversary,
-            budget,
-            beta,
-        )
+        network: Any = engine.health.classifier.model
+        self.network, self.engine, self.regimen = network, engine, regimen
+        self.adversary, self.epochs, self.progress = regimen.adversary(), epochs, 0.0
+        self.quick, self.precision = quick_calls(engine.health)
 
     def forward(self, batch: Batch, progress: float) -> Tensor:
-        # The batch is shuffled, so its first images are a random share.
-        clean = round(CLEAN_SHARE * len(batch)) if self.beta is None else 0
-        self.network.eval()
-        with torch.no_grad():
-            adversary = Noise(self.budget) if progress < NOISE_FIRST else self.adversary
-            changed = adversary(self.engine, batch.select(torch.arange(clean, len(batch))))
-        self.network.train()
-        if self.beta is None:
-            logits = self._logits(torch.cat([batch.images[:clean], changed]))
-            return F.cross_entropy(logits, batch.labels, label_smoothing=LABEL_SMOOTHING)
-        # In one batch, so that batch norm cannot tell the two kinds apart by their statistics.
-        before, after = self._logits(torch.cat([batch.images, changed])).log_softmax(1).chunk(2)
-        drift = F.kl_div(after, before, reduction="batchmean", log_target=True)
-        return F.cross_entropy(before, batch.labels, label_smoothing=LABEL_SMOOTHING) + self.beta * drift
+        self.progress = progress
+        if self.regimen.objective == "sat":
+            # The batch is shuffled, so its first images are a random share.
+            clean = round(CLEAN_SHARE * len(batch))
+            changed = self._changed(batch.select(torch.arange(clean, len(batch))))
+            return _entropy(self._logits(batch.images[:clean], changed), batch.labels)
+        before, after = self._logits(batch.images, self._changed(batch)).chunk(2)
+        if self.regimen.objective == "trades":
+            loss = _entropy(before, batch.labels)
+            drift = F.kl_div(
+                after.log_softmax(1), before.log_softmax(1), reduction="batchmean", log_target=True
+            )
+        else:
+            loss = torch.lerp(_entropy(after, batch.labels), _entropy(before, batch.labels), CLEAN_SHARE)
+            drift = F.mse_loss(after, before)
+        return loss + self.regimen.weight * drift
 
-    def _logits(self, images: Tensor) -> Tensor:
-        classifier = self.engine.health.classifier
-        return two_sided(classifier.read_logits(self.network, classifier.feed(images)))
+    @torch.no_grad()
+    def _changed(self, batch: Batch) -> Tensor:
+        self.network.eval()
+        return self.adversary(
+            replace(self.engine, health=replace(self.engine.health, classifier=self.quick)), batch
+        )
+
+    def _logits(self, clean: Tensor, changed: Tensor) -> Tensor:
+        """In one batch, so that batch norm cannot tell the two kinds apart by their statistics."""
+        self.network.train()
+        return two_sided(self.quick.read_logits(self.network, self.quick.feed(torch.cat([clean, changed]))))
 
     def validate(self, examples: Examples, rows: Tensor, device: torch.device) -> dict[str, Any]:
         """With `auto`, whose gradient-free stage sees through a model that has only hidden its gradients."""
-        engine, attack = self.engine.refreshed(), Auto()
-        tuned, right, fooled = tune(engine.health, recipes_for(engine.health, "auto")), 0, 0
-        for batch in examples.batches(rows, device):
-            correct = engine.judge.classify_clean(batch.images, batch.labels)[1].cpu()
+        engine, attack, batches = self.engine.refreshed(), Auto(), list(examples.batches(rows, device))
+        correct = [engine.judge.classify_clean(batch.images, batch.labels)[1].cpu() for batch in batches]
+        right = int(torch.cat(correct).sum())
+        if (1 - self.progress) * self.epochs > CHECKED_EPOCHS:
+            return {"accuracy": right / len(rows), "robust_accuracy": None, "merit": -1}
+        tuned, unbroken = tune(engine.health, recipes_for(engine.health, "auto")), right
+        for batch, wanted in zip(batches, correct, strict=True):
             ledger = engine.search(
-                tuned,
-                batch,
-                correct,
-                self.budget,
-                attack,
-                fallback=fallback_for(attack),
-                passes=CHECK_PASSES,
-                seed=0,
-            )
-            right, fooled = right + int(correct.sum()), fooled + int(ledger.found.sum())
-        return {
-            "accuracy": right / len(rows),
-            "robust_accuracy": (right - fooled) / len(rows),
-            "merit": right - fooled,
-        }
+                tuned, batch, wanted, self.regimen.budget, attack,
+                fallback=fallback_for(attack), passes=CHECK_PASSES, seed=0,
+            )  # fmt: skip
+            unbroken -= int(ledger.found.sum())
+        return {"accuracy": right / len(rows), "robust_accuracy": unbroken / len(rows), "merit": unbroken}
 
     def describe(self, figures: dict[str, Any]) -> str:
-        return "held-out accuracy {accuracy:.1%}, and {robust_accuracy:.1%} under a short attack".format(
-            **figures
-        )
+        robust = figures["robust_accuracy"]
+        attacked = "" if robust is None else f", and {robust:.1%} under a short attack"
+        return f"held-out accuracy {figures['accuracy']:.1%}{attacked}"
+
+
+def _entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    return F.cross_entropy(logits, labels, label_smoothing=LABEL_SMOOTHING)

@@ -20,8 +20,9 @@ from fewpixels.runs.evaluate import evaluate
 from fewpixels.runs.run import Run
 from fewpixels.training import team
 from fewpixels.training.examples import Examples
-from fewpixels.training.hardening import BATCH_SIZE, MOST_CHECKED, Regimen, check_hardenable, fine_tune
+from fewpixels.training.hardening import BATCH_SIZE, MOST_CHECKED, check_hardenable, fine_tune
 from fewpixels.training.output import output_path
+from fewpixels.training.regimen import Regimen
 
 REPORT_IMAGES = 200
 
@@ -42,8 +43,8 @@ def harden(
     budget: Budget,
     out: str | Path,
     *,
-    method: str | Attack = "greedy",
-    objective: str = "sat",
+    method: str | Attack = "scouts",
+    objective: str = "pairing",
     beta: float | None = None,
     inner_passes: int | None = None,
     epochs: int | None = None,
@@ -62,8 +63,8 @@ def harden(
     """Train a copy of `model` to withstand `budget`, and write it to `out`. Repeat the call to resume.
 
     Args:
-        method: What changes the training images: "greedy", "noise", or any attack, a generator included.
-        objective: "sat", for cross-entropy on those images, or "trades", with the weight `beta`.
+        method: What changes the training images: "scouts", "clusters", "noise", any attack or a generator.
+        objective: "pairing", "sat" or "trades". `beta` weighs the second term of the first and the last.
         inner_passes: The method's passes for each training image.
         test: Images for the report. By default, half of the held-out tenth of `data`.
         report_images: At most so many; 0 for no report.
