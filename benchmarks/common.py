@@ -55,11 +55,10 @@ def load_split(name: str, root: Path, split: str):
     return fp.load_data(root / f"data/mstar-{rendering}/{split}", size=128, fit=fit)
 
 
-def hardened(name: str, root: Path, budget: fp.Budget, method: str, folder: Path, device: str):
-    """A reference model after `fp.harden` with its defaults. It is trained once, and kept in `folder`."""
+def hardened(name: str, root: Path, budget: fp.Budget, out: Path, device: str, **options):
+    """A reference model after `fp.harden`. It is trained once, and kept in `out`."""
     model, train = load(name, root)[0], load_split(name, root, "train")
-    out = folder / f"{name}-{method}.safetensors"
-    return fp.harden(model, train, budget, out, method=method, report_images=0, device=device).model
+    return fp.harden(model, train, budget, out, report_images=0, device=device, **options).model
 
 
 @torch.no_grad()

@@ -122,9 +122,9 @@ def main() -> None:
         job = JOBS[name]
         model, data = common.load(job.network, arguments.root)
         if job.hardened_for:
-            budget = fp.Budget(job.hardened_for)
+            file = arguments.out / f"{job.network}-default.safetensors"
             model = common.hardened(
-                job.network, arguments.root, budget, "scouts", arguments.out, arguments.device
+                job.network, arguments.root, fp.Budget(job.hardened_for), file, arguments.device
             )
         data = common.first_correct(model, data, job.images, job.stride)
         common.print_row(name, "Passes", *(f"k = {k}" for k in job.ks), "Findings")
