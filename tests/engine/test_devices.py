@@ -81,3 +81,14 @@ def test_an_accelerators_examples_hold_on_the_cpu(device, method):
     assert torch.equal(examples, (examples * 255).round() / 255)
     assert changed.sum((1, 2)).max() <= 6 and not (changed & ~region).any()
     assert (examples - clean).abs().max() <= budget.eps + 1e-6
+
+
+@on_accelerators
+def test_hardening_runs_on_an_accelerator(device, tmp_path):
+    images, labels = data = radar.bars(160)
+    model = fp.train_classifier("chip", data, tmp_path / "net", epochs=4, batch_size=8, device=device).to(
+        device
+    )
+    done = fp.harden(model, data, fp.Budget(4), tmp_path / "hard", epochs=4, passes=20)
+    assert torch.equal(toys.predictions(done.model, images.to(device)).cpu(), labels)
+    assert fp.verify(done.after, fp.load_model(tmp_path / "hard")).ok

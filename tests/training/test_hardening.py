@@ -193,6 +193,75 @@ def test_the_report_uses_no_image_that_trained_the_model_or_chose_its_epoch(tmp_
         fp.harden(brittle(), TRAIN, BUDGET, tmp_path / "c", test=TRAIN, **QUICK)
 
 
+def test_the_report_leaves_out_copies_of_training_images(tmp_path):
+    with pytest.raises(fp.InputError, match="also a training image"):
+        fp.harden(
+            brittle(),
+            tuple(each[:2].repeat_interleave(60, 0) for each in TRAIN),
+            BUDGET,
+            tmp_path / "a",
+            **QUICK,
+        )
+
+
+def test_a_spec_that_gives_one_network_every_time_keeps_its_weights(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "one_net.py").write_text(
+        f"from {__name__} import brittle\nnet = brittle()\ndef build(): return net"
+    )
+    done = fp.harden(
+        fp.load_model("one_net:build"), TRAIN, BUDGET, "h", epochs=4, test=TEST, passes=20, **QUICK
+    )
+    assert done.before.figures.weakest.robust.value == 0 and done.after.figures.weakest.robust.value > 0.9
+
+
+def test_another_report_goes_beside_the_first_and_trains_nothing(tmp_path):
+    first, again, other = (
+        fp.harden(brittle(), TRAIN, BUDGET, tmp_path / "h.safetensors", epochs=1, **QUICK | options)
+        for options in ({"passes": 4}, {"passes": 4}, {"passes": 6, "test": TEST})
+    )
+    assert [each.report.parent.name for each in (first, again, other)] == [
+        "h-report",
+        "h-report",
+        "h-report-2",
+    ]
+    assert first.model.record == other.model.record
+
+
+class TwoFaced(nn.Sequential):
+    def forward(self, images):
+        return (images.flatten(1), None) if self.training else super().forward(images).softmax(1)
+
+
+@pytest.mark.filterwarnings("ignore:Using `torch.compile")
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda net: TwoFaced(*net).train(), nn.DataParallel, lambda net: torch.compile(net, backend="eager")],
+    ids=["other outputs in training", "DataParallel", "compiled"],
+)
+def test_a_wrapped_network_is_hardened_into_its_own_class(tmp_path, wrap):
+    fp.harden(wrap(brittle()), TRAIN, BUDGET, tmp_path / "h", epochs=4, test=TEST, passes=4, **QUICK)
+    assert exact_robust_accuracy(tmp_path / "h") > 0.9
+
+
+def test_an_attack_that_proposes_nothing_leaves_noise():
+    class Idle:
+        def run(self, search):
+            pass
+
+    with prepared(brittle(), TEST[0], 0) as engine:
+        changed = Searching(BUDGET, Idle(), 2)(engine, Batch(*TEST))
+    assert (changed != TEST[0]).any((1, 2, 3)).float().mean() > 0.4
+
+
+def through_a_lambda():
+    inner = brittle()
+    model = toys.Then(nn.Identity(), after=lambda images: inner(images))
+    model.inner = inner
+    return model
+
+
 def test_an_interrupted_hardening_resumes_to_the_same_weights(tmp_path, monkeypatch):
     def harden(name):
         model = nn.Sequential(toys.convnet(1, 2), nn.Softmax(1)).eval()
@@ -209,7 +278,9 @@ def test_a_generator_can_make_the_training_images(tmp_path):
     generator = fp.train_generator(brittle(), TRAIN, BUDGET, out=tmp_path / "g", epochs=1, progress=False)
     batch = Batch(*TEST)
     with prepared(toys.linear(SHAPE, 2), batch.images, 0) as engine:
-        assert torch.equal(Searching(BUDGET, generator, 20)(engine, batch), generator.perturb(batch.images))
+        made, own = Searching(BUDGET, generator, 20)(engine, batch), generator.perturb(batch.images)
+    changed = (own != batch.images).any((1, 2, 3))
+    assert changed.sum() > 10 and torch.equal(made[changed], own[changed])
     done = fp.harden(
         brittle(), TRAIN, BUDGET, tmp_path / "h", method=generator, epochs=1, report_images=0, **QUICK
     )
@@ -277,6 +348,8 @@ def test_a_known_architecture_gives_a_model_by_itself_and_a_pickled_one_takes_th
     [
         (lambda: {"model": torch.jit.script(brittle())}, "cannot be trained"),
         (lambda: {"model": lambda x: x.mean((2, 3))}, "with weights"),
+        (lambda: {"model": through_a_lambda()}, "original's layers"),
+        (lambda: {"test": (TEST[0], TEST[1] + 1)}, "In the test images"),
         (lambda: {"data": TRAIN[0]}, "no labels"),
         (lambda: {"budget": fp.Budget(1, 0.001)}, "no change"),
         (lambda: {"method": "fsaa"}, "needs a trained generator"),

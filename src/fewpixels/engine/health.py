@@ -16,6 +16,7 @@ from fewpixels.engine.classifier import Chunks, Classifier
 from fewpixels.engine.isolation import Borrowed, generator_states
 from fewpixels.engine.losses import loss_of
 from fewpixels.engine.randomness import image_keys, uniform
+from fewpixels.engine.smoothing import uncompiled
 
 PROBE_IMAGES = 2
 RANDOMNESS_REPEATS = 64
@@ -105,7 +106,8 @@ def _first_call(
         weights = [tensor for tensor in borrowed.tensors() if tensor.is_floating_point() and tensor.ndim]
         dtype = max(weights, key=Tensor.numel).dtype if weights else unknown_dtype
         classifier = Classifier(model, dtype, Chunks(chunk_size))
-        with borrowed.watching(), outputs.LastSquash() as squash:
+        # The compiler cannot trace these two.
+        with uncompiled(), borrowed.watching(), outputs.LastSquash() as squash:
             return classifier, model(classifier.feed(probe)), squash
 
     try:

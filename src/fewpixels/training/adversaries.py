@@ -81,7 +81,7 @@ class Scouts:
 
 @dataclass(frozen=True)
 class Searching:
-    """Any attack: its first success, or else its closest try."""
+    """Any attack: its first success, or else its closest try, or else clustered noise."""
 
     budget: Budget
     attack: Attack
@@ -97,7 +97,10 @@ class Searching:
             seed=int(torch.randint(2**31, ())),
         )  # fmt: skip
         found = ledger.found.to(batch.images.device).view(-1, 1, 1, 1)
-        return torch.where(found, ledger.examples, ledger.nearest)
+        tries = torch.where(found, ledger.examples, ledger.nearest)
+        # A minimising method may never come within the budget in so few passes.
+        changed = (tries != batch.images).any((1, 2, 3), keepdim=True)
+        return torch.where(changed, tries, Noise(self.budget, clustered=True)(engine, batch))
 
 
 def _noise(canvas: Canvas, clustered: bool) -> tuple[Tensor, Tensor]:

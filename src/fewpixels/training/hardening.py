@@ -1,7 +1,6 @@
 """Fine-tuning the user's own model against a budget, into a new model file."""
 
 import copy
-from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -12,19 +11,15 @@ from torch import Tensor, nn
 from fewpixels.attacks import Trained, check_supported
 from fewpixels.core.errors import InputError, blamed_on
 from fewpixels.core.files import hash_of
-from fewpixels.core.preprocessing import Preprocessing
 from fewpixels.core.progress import Bars
 from fewpixels.data.label_check import check_labels
 from fewpixels.engine.engine import Engine, prepared
-from fewpixels.engine.health import PROBE_IMAGES, agree
-from fewpixels.engine.isolation import seeded
-from fewpixels.models.architectures import build
-from fewpixels.models.loading import architecture_of, load_model
-from fewpixels.models.model import Model, ModelSource, Network
-from fewpixels.models.model_file import Card, check_dimensions, read_model_file
-from fewpixels.models.weights import load_weights
+from fewpixels.engine.health import PROBE_IMAGES
+from fewpixels.models.model import Model
+from fewpixels.models.model_file import check_dimensions
 from fewpixels.training.augmentation import augmentation_for, usual_kind
 from fewpixels.training.examples import Examples
+from fewpixels.training.hardened_file import bare, card_for, loaded_like
 from fewpixels.training.hardening_task import Hardening
 from fewpixels.training.loop import Schedule, fit
 from fewpixels.training.output import claimed
@@ -35,17 +30,18 @@ IMAGES_SEEN, LEAST_EPOCHS, MOST_EPOCHS = 60_000, 3, 50
 # A white pixel is an outlier in a dark chip, and a small network must change much to ignore it. One for
 # photos knows more than its data can teach it again, and a large one was probably pretrained.
 CHIP_RATE, PHOTO_RATE, LARGE_RATE, LARGE_FROM_WEIGHTS = 1e-2, 2e-3, 2e-4, 5_000_000
-MOST_CHECKED = 128
 
 
 def check_hardenable(model: Any, path: Path) -> None:
-    network = _bare(model)
+    network = bare(model)
     graph = getattr(model, "declared", False) or isinstance(network, torch.jit.ScriptModule)
     if graph or not isinstance(network, nn.Module) or not list(network.parameters()):
         raise InputError(
             "Hardening needs the network as Python code with weights: a name, file.py:function or an "
             "nn.Module. ONNX, TorchScript and exported files cannot be trained; harden their source."
         )
+    if not all(isinstance(each, Tensor) for each in network.state_dict().values()):
+        raise InputError("The model's state holds more than tensors, which a safetensors file cannot store.")
     sources = (model.source.spec, model.source.weights) if isinstance(model, Model) else ()
     if path.exists() and any(each and Path(each).exists() and path.samefile(each) for each in sources):
         raise InputError(f"{path} is the original model, which is never overwritten. Choose another file.")
@@ -69,7 +65,11 @@ def fine_tune(
 ) -> Model:
     """`checked` are the held-out rows that choose the epoch."""
     with blamed_on("The model cannot be copied"):
-        own = copy.deepcopy(model).float().requires_grad_()
+        own = (
+            copy.deepcopy(model if isinstance(model, Model) else bare(model)).float().requires_grad_().eval()
+        )
+        if isinstance(own, Model):
+            own.network = bare(own)
     schedule = Schedule(
         min(max(round(IMAGES_SEEN / len(examples)), LEAST_EPOCHS), MOST_EPOCHS) if epochs is None else epochs,
         batch_size,
@@ -80,8 +80,9 @@ def fine_tune(
     )
     probe = examples.batch(torch.arange(min(PROBE_IMAGES, len(examples))), torch.device("cpu")).images
     with prepared(own, probe, seed, device) as engine:
+        _check_copy(engine, model)
         _check(engine, examples, regimen, allow_low_accuracy)
-        card, start = _card(own, engine, examples), hash_of(engine.weights)
+        card, start = card_for(own, engine, examples), hash_of(engine.weights)
     settings = regimen.record()
     with claimed(
         path, card, schedule, start, repr(regimen.method), settings, examples.identity, checked.tolist()
@@ -99,8 +100,8 @@ def fine_tune(
                 "kept_epoch": record.kept_epoch,
                 "held_out": record.history,
             }
-            output.finish(replace(card, training=training), _bare(task.network).state_dict())
-    return _loaded(model, _bare(own), path)
+            output.finish(replace(card, training=training), bare(task.network).state_dict())
+    return loaded_like(model, path)
 
 
 def _usual_rate(model: nn.Module, examples: Examples) -> float:
@@ -109,11 +110,6 @@ def _usual_rate(model: nn.Module, examples: Examples) -> float:
     # Without batch norm, so high a rate may diverge.
     normalised = any(isinstance(each, nn.BatchNorm2d) for each in model.modules())
     return CHIP_RATE if normalised and usual_kind(examples) == "chips" else PHOTO_RATE
-
-
-def _bare(model: Any) -> Any:
-    """Without the standardisation, so that its weights have the names of the user's own class."""
-    return model.network if isinstance(model, Model) else model
 
 
 def _check(engine: Engine, examples: Examples, regimen: Regimen, allow_low_accuracy: bool) -> None:
@@ -130,47 +126,12 @@ def _check(engine: Engine, examples: Examples, regimen: Regimen, allow_low_accur
         raise InputError("The budget allows no change at all. Check that eps is at least 1/255.")
 
 
-def _card(model: nn.Module, engine: Engine, examples: Examples) -> Card:
-    loaded, files = model if isinstance(model, Model) else None, examples.selection.files
-    steps = files.origin.preprocessing if files else loaded.preprocessing if loaded else Preprocessing()
-    channels, height, width = examples.shape
-    names = (loaded and loaded.classes) or (files and files.classes) or None
-    settings = (
-        {"mean": loaded.mean.flatten().tolist(), "std": loaded.std.flatten().tolist()}
-        if loaded and loaded.standardises
-        else {}
-    )
-    return Card(
-        "classifier",
-        _rebuildable(loaded, engine, examples.shape) if loaded else None,
-        examples.shape,
-        engine.classes,
-        names if names and len(names) == engine.classes else None,
-        replace(steps, size=(height, width), channels=channels),
-        settings,
-        {},
-    )
-
-
-def _rebuildable(model: Model, engine: Engine, shape: tuple[int, ...]) -> str | None:
-    """Its architecture's name, if that alone gives this very network."""
-    with suppress(InputError, RuntimeError), seeded(0, torch.device("cpu")):
-        if name := architecture_of(model.source):
-            network: Any = model.network
-            (twin := build(name, shape, engine.classes).eval()).load_state_dict(network.state_dict())
-            images = engine.health.probe.cpu()
-            if agree(twin(images), copy.deepcopy(network).cpu().eval()(images), 1e-4):
-                return name
-    return None
-
-
-def _loaded(original: nn.Module, spare: nn.Module, path: Path) -> Model:
-    """From the file, as a user would load it. `spare` is a copy of the network to put the weights in."""
-    card, weights = read_model_file(path, "classifier")
-    if card.architecture:
-        return load_model(path)
-    if isinstance(original, Model) and original.own_hash() == original.hash_as_loaded:
-        return load_model(original.source.spec, weights=path, trust=original.source.trusted)
-    load_weights(spare, weights, path)
-    network = Network(spare.cpu(), card.preprocessing, card.classes, record=card.training, **card.settings)
-    return Model(network, ModelSource(type(spare).__name__, str(path)))
+def _check_copy(engine: Engine, original: nn.Module) -> None:
+    """A deep copy keeps a lambda or a hook as it is, and so may still call the original's layers."""
+    if {each.data_ptr() for each in original.parameters()} & {each.data_ptr() for each in engine.weights} - {
+        0
+    }:
+        raise InputError(
+            "A copy of the model still calls the original's layers, probably through a lambda or a hook, "
+            "so it cannot be trained. Call the layers from forward."
+        )

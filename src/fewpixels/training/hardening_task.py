@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fewpixels.attacks import Auto, fallback_for
@@ -34,6 +34,7 @@ class Hardening(Task):
         self.network, self.engine, self.regimen = network, engine, regimen
         self.adversary, self.epochs, self.progress = regimen.adversary(), epochs, 0.0
         self.quick, self.precision = quick_calls(engine.health)
+        self.switched = _layers_that_switch(network)
 
     def forward(self, batch: Batch, progress: float) -> Tensor:
         self.progress = progress
@@ -64,7 +65,8 @@ class Hardening(Task):
 
     def _logits(self, clean: Tensor, changed: Tensor) -> Tensor:
         """In one batch, so that batch norm cannot tell the two kinds apart by their statistics."""
-        self.network.train()
+        for layer in self.switched:
+            layer.training = True
         return two_sided(self.quick.read_logits(self.network, self.quick.feed(torch.cat([clean, changed]))))
 
     def validate(self, examples: Examples, rows: Tensor, device: torch.device) -> dict[str, Any]:
@@ -87,6 +89,16 @@ class Hardening(Task):
         robust = figures["robust_accuracy"]
         attacked = "" if robust is None else f", and {robust:.1%} under a short attack"
         return f"held-out accuracy {figures['accuracy']:.1%}{attacked}"
+
+
+def _layers_that_switch(network: nn.Module) -> list[nn.Module]:
+    """Only these leave evaluation mode: the user's own layers may return something else while they train."""
+    kinds = nn.modules.batchnorm._NormBase, nn.modules.dropout._DropoutNd
+    layers: list[nn.Module] = [
+        each for each in network.train().modules() if each.training and isinstance(each, kinds)
+    ]
+    network.eval()
+    return layers
 
 
 def _entropy(logits: Tensor, labels: Tensor) -> Tensor:

@@ -20,9 +20,10 @@ def quick_calls(health: Health) -> tuple[Classifier, str]:
     classifier, device = health.classifier, health.probe.device
     network: Any = classifier.model
     last = torch.channels_last
-    trial = replace(classifier, model=copy.deepcopy(network).to(memory_format=last), layout=last)
-    if device.type != "mps" and _works(trial, health, 1e-2):
-        classifier = replace(trial, model=network.to(memory_format=last))
+    if device.type != "mps" and all(each.ndim < 5 for each in network.state_dict().values()):
+        trial = replace(classifier, model=copy.deepcopy(network).to(memory_format=last), layout=last)
+        if _works(trial, health, 1e-2):
+            classifier = replace(trial, model=network.to(memory_format=last))
     mixed = replace(classifier, read_logits=partial(_in_bfloat16, classifier.read_logits))
     if has_bfloat16(device) and not has_depthwise(network) and _works(mixed, health, 5e-2):
         return mixed, "bfloat16"

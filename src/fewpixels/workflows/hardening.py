@@ -1,18 +1,20 @@
 """`fp.harden`: fine-tune a model against sparse changes, and then measure it beside the original."""
 
+import itertools
+import json
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from fewpixels import __version__
 from fewpixels.attacks import Attack
 from fewpixels.core.budget import Budget
-from fewpixels.core.errors import InputError, whole_number
-from fewpixels.core.files import hash_of
+from fewpixels.core.errors import whole_number
 from fewpixels.core.progress import Bars
-from fewpixels.data.selection import Selection, sample_across_classes
+from fewpixels.data.selection import Selection
 from fewpixels.models.model import Model
 from fewpixels.report.page import write_report
 from fewpixels.runs.attack import DEFAULT_PASSES
@@ -20,9 +22,10 @@ from fewpixels.runs.evaluate import evaluate
 from fewpixels.runs.run import Run
 from fewpixels.training import team
 from fewpixels.training.examples import Examples
-from fewpixels.training.hardening import BATCH_SIZE, MOST_CHECKED, check_hardenable, fine_tune
+from fewpixels.training.hardening import BATCH_SIZE, check_hardenable, fine_tune
 from fewpixels.training.output import output_path
 from fewpixels.training.regimen import Regimen
+from fewpixels.training.unseen import check_test_labels, divided, report_images_from
 
 REPORT_IMAGES = 200
 
@@ -77,18 +80,23 @@ def harden(
     count, passes = whole_number("report_images", report_images, 0), whole_number("passes", passes)
     with Bars(progress and team.leads()) as bars:
         examples = Examples(data, limit, seed, bars)
-        checked, spare = _divided(examples, seed, test is None)
-        shown = _report_data(examples, spare, test, count, seed, bars) if count else None
+        checked, spare = divided(examples, seed)
+        shown = report_images_from(examples, spare, test, count, seed, bars) if count else None
+        if shown is not None and test is not None:
+            check_test_labels(model, shown, count, seed, device, allow_low_accuracy)
         hardened = fine_tune(
             model, examples, checked, path, regimen, bars, epochs=epochs, batch_size=batch_size,
             learning_rate=learning_rate, augment=augment, seed=seed, device=device,
             allow_low_accuracy=allow_low_accuracy,
         )  # fmt: skip
-    if shown is None or not team.leads():
-        return Hardened(hardened, None, None, None)
+        if shown is None or not team.leads():
+            return Hardened(hardened, None, None, None)
+        bars.say(f"{path.name} is written. Both models are now attacked for the report.")
     # The smaller k cost little, since one search serves them all.
     ks = {budget.k} if budget.k is None else {budget.k, *(2**power for power in range(budget.k.bit_length()))}
-    folder = path.with_name(f"{path.stem}-report")
+    folder = _report_folder(
+        path, hardened.own_hash(), Selection(shown, count, seed).scan()[0], passes, str(device)
+    )
     before, after = (
         evaluate(
             each,
@@ -107,43 +115,15 @@ def harden(
     return Hardened(hardened, before, after, write_report(before, after, out=folder / "report.html"))
 
 
-def _divided(examples: Examples, seed: int, share: bool) -> tuple[Tensor, Tensor]:
-    """Held-out rows that choose the epoch, and others for the report, which that choice would flatter."""
-    held = examples.split(seed)[1]
-    most = min(MOST_CHECKED, -(-len(held) // 2) if share else len(held))
-    checked = held[sample_across_classes(examples.labels[held], most, seed)]
-    return checked, held[~torch.isin(held, checked)]
-
-
-def _report_data(examples: Examples, spare: Tensor, test: Any, count: int, seed: int, bars: Bars) -> Any:
-    """Read now, so that a fault in it shows before the training."""
-    if test is None:
-        if not len(spare):
-            raise InputError("There are too few images to keep some for the report. Give test images.")
-        return _subset(examples.selection, examples.selection.indices[spare].tolist())
-    unseen = Selection(test, count, seed)
-    if unseen.scan()[1] is None or unseen.shape != examples.shape:
-        raise InputError(
-            f"The test images must be labelled, and of the training images' shape {examples.shape}."
-        )
-    cpu = torch.device("cpu")
-    trained_on = {
-        hash_of([image])
-        for batch in examples.batches(torch.arange(len(examples)), cpu)
-        for image in batch.images
-    }
-    fresh = [
-        row
-        for row in unseen.indices.tolist()
-        if hash_of([unseen.read([row])[0][0].float()]) not in trained_on
-    ]
-    if not fresh:
-        raise InputError("Every test image is also a training image, so they cannot serve as a test.")
-    if len(fresh) == len(unseen):
-        return test
-    bars.say(f"The report leaves out {len(unseen) - len(fresh)} test images that are also training images.")
-    return _subset(unseen, fresh)
-
-
-def _subset(images: Selection, rows: list[int]) -> Any:
-    return images.read(rows) if images.files is None else images.files.select(rows)
+def _report_folder(path: Path, *depends_on: object) -> Path:
+    """The first that is new, or was begun for this very report."""
+    key, name = json.dumps([__version__, *depends_on]), f"{path.name.removesuffix('.safetensors')}-report"
+    for number in itertools.count(1):
+        folder = path.with_name(name if number == 1 else f"{name}-{number}")
+        mark = folder / ".made-from"
+        if not folder.exists():
+            folder.mkdir()
+            mark.write_text(key)
+        if mark.is_file() and mark.read_text() == key:
+            break
+    return folder

@@ -1,0 +1,82 @@
+"""What a hardened model's file says of itself, and the model that it gives back."""
+
+import copy
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from fewpixels.core.errors import InputError
+from fewpixels.core.preprocessing import Preprocessing
+from fewpixels.engine.engine import Engine
+from fewpixels.engine.health import agree
+from fewpixels.engine.isolation import seeded
+from fewpixels.models.architectures import build
+from fewpixels.models.loading import architecture_of, load_model
+from fewpixels.models.model import Model, ModelSource, Network
+from fewpixels.models.model_file import Card, read_model_file
+from fewpixels.models.weights import load_weights
+from fewpixels.training.examples import Examples
+
+
+def bare(model: Any) -> Any:
+    """Without standardisation or torch's wrappers, so that its weights have the user's own names."""
+    if isinstance(model, Model):
+        return bare(model.network)
+    if isinstance(model, nn.DataParallel):
+        return bare(model.module)
+    return bare(model._orig_mod) if hasattr(model, "_orig_mod") else model
+
+
+def card_for(model: nn.Module, engine: Engine, examples: Examples) -> Card:
+    loaded, files = model if isinstance(model, Model) else None, examples.selection.files
+    steps = files.origin.preprocessing if files else loaded.preprocessing if loaded else Preprocessing()
+    channels, height, width = examples.shape
+    names = (loaded and loaded.classes) or (files and files.classes) or None
+    settings = (
+        {"mean": loaded.mean.flatten().tolist(), "std": loaded.std.flatten().tolist()}
+        if loaded and loaded.standardises
+        else {}
+    )
+    return Card(
+        "classifier",
+        _rebuildable(loaded, engine, examples.shape) if loaded else None,
+        examples.shape,
+        engine.classes,
+        names if names and len(names) == engine.classes else None,
+        replace(steps, size=(height, width), channels=channels),
+        settings,
+        {},
+    )
+
+
+def _rebuildable(model: Model, engine: Engine, shape: tuple[int, ...]) -> str | None:
+    """Its architecture's name, if that alone gives this very network."""
+    with suppress(InputError, RuntimeError), seeded(0, torch.device("cpu")):
+        if name := architecture_of(model.source):
+            network: Any = model.network
+            (twin := build(name, shape, engine.classes).eval()).load_state_dict(network.state_dict())
+            images = engine.health.probe.cpu()
+            if agree(twin(images), copy.deepcopy(network).cpu().eval()(images), 1e-4):
+                return name
+    return None
+
+
+def loaded_like(original: nn.Module, path: Path) -> Model:
+    """On the original's device. Its spec is not run again, since that may give the very same network."""
+    card, weights = read_model_file(path, "classifier")
+    device = next(original.parameters()).device
+    if card.architecture:
+        return load_model(path).to(device)
+    load_weights(twin := copy.deepcopy(bare(original)), weights, path)
+    source = ModelSource(type(twin).__name__, str(path))
+    if as_loaded := isinstance(original, Model) and original.own_hash() == original.hash_as_loaded:
+        source = ModelSource(original.source.spec, str(path), trusted=original.source.trusted)
+    model = Model(
+        Network(twin, card.preprocessing, card.classes, record=card.training, **card.settings), source
+    )
+    model.hash_as_loaded = model.own_hash() if as_loaded else None
+    return model.to(device)
