@@ -262,6 +262,14 @@ def through_a_lambda():
     return model
 
 
+def test_a_collapse_of_clean_accuracy_is_said_even_with_no_report(tmp_path, caplog, monkeypatch):
+    fp.harden(brittle(), TRAIN, BUDGET, tmp_path / "a", epochs=2, report_images=0, **QUICK)
+    assert "clean accuracy" not in caplog.text
+    monkeypatch.setattr(Hardening, "after_step", lambda self, _: nn.init.zeros_(self.network[1].weight))
+    fp.harden(brittle(), TRAIN, BUDGET, tmp_path / "b", epochs=1, report_images=0, **QUICK)
+    assert "from 100% to 50%" in caplog.text
+
+
 def test_an_interrupted_hardening_resumes_to_the_same_weights(tmp_path, monkeypatch):
     def harden(name):
         model = nn.Sequential(toys.convnet(1, 2), nn.Softmax(1)).eval()

@@ -1,6 +1,7 @@
 """Fine-tuning the user's own model against a budget, into a new model file."""
 
 import copy
+import logging
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from fewpixels.models.model_file import check_dimensions
 from fewpixels.training.augmentation import augmentation_for, usual_kind
 from fewpixels.training.examples import Examples
 from fewpixels.training.hardened_file import bare, card_for, loaded_like
-from fewpixels.training.hardening_task import Hardening
+from fewpixels.training.hardening_task import Hardening, rightly_classified
 from fewpixels.training.loop import Schedule, fit
 from fewpixels.training.output import claimed
 from fewpixels.training.regimen import Regimen
@@ -30,6 +31,9 @@ IMAGES_SEEN, LEAST_EPOCHS, MOST_EPOCHS = 60_000, 3, 50
 # A white pixel is an outlier in a dark chip, and a small network must change much to ignore it. One for
 # photos knows more than its data can teach it again, and a large one was probably pretrained.
 CHIP_RATE, PHOTO_RATE, LARGE_RATE, LARGE_FROM_WEIGHTS = 1e-2, 2e-3, 2e-4, 5_000_000
+MOST_ACCURACY_LOST = 0.15
+
+logger = logging.getLogger("fewpixels.training")
 
 
 def check_hardenable(model: Any, path: Path) -> None:
@@ -83,6 +87,7 @@ def fine_tune(
         _check_copy(engine, model)
         _check(engine, examples, regimen, allow_low_accuracy)
         card, start = card_for(own, engine, examples), hash_of(engine.weights)
+        accuracy = float(rightly_classified(engine, examples.batches(checked, engine.device)).float().mean())
     settings = regimen.record()
     with claimed(
         path, card, schedule, start, repr(regimen.method), settings, examples.identity, checked.tolist()
@@ -101,7 +106,18 @@ def fine_tune(
                 "held_out": record.history,
             }
             output.finish(replace(card, training=training), bare(task.network).state_dict())
-    return loaded_like(model, path)
+    hardened = loaded_like(model, path)
+    _warn_of_lost_accuracy(accuracy, hardened.record or {})
+    return hardened
+
+
+def _warn_of_lost_accuracy(before: float, record: dict[str, Any]) -> None:
+    after = record["held_out"][record["kept_epoch"] - 1]["accuracy"]
+    if before - after > MOST_ACCURACY_LOST:
+        logger.warning(
+            f"fewpixels: Hardening took clean accuracy on held-out images from {before:.0%} to {after:.0%}. "
+            "Try more epochs, a lower learning rate or a smaller k."
+        )
 
 
 def _usual_rate(model: nn.Module, examples: Examples) -> float:

@@ -1,5 +1,6 @@
 """The losses of sparse adversarial training, and its check on held-out images."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -72,12 +73,12 @@ class Hardening(Task):
     def validate(self, examples: Examples, rows: Tensor, device: torch.device) -> dict[str, Any]:
         """With `auto`, whose gradient-free stage sees through a model that has only hidden its gradients."""
         engine, attack, batches = self.engine.refreshed(), Auto(), list(examples.batches(rows, device))
-        correct = [engine.judge.classify_clean(batch.images, batch.labels)[1].cpu() for batch in batches]
-        right = int(torch.cat(correct).sum())
+        correct = rightly_classified(engine, batches)
+        right = int(correct.sum())
         if (1 - self.progress) * self.epochs > CHECKED_EPOCHS:
             return {"accuracy": right / len(rows), "robust_accuracy": None, "merit": -1}
         tuned, unbroken = tune(engine.health, recipes_for(engine.health, "auto")), right
-        for batch, wanted in zip(batches, correct, strict=True):
+        for batch, wanted in zip(batches, correct.split([len(each) for each in batches]), strict=True):
             ledger = engine.search(
                 tuned, batch, wanted, self.regimen.budget, attack,
                 fallback=fallback_for(attack), passes=CHECK_PASSES, seed=0,
@@ -89,6 +90,10 @@ class Hardening(Task):
         robust = figures["robust_accuracy"]
         attacked = "" if robust is None else f", and {robust:.1%} under a short attack"
         return f"held-out accuracy {figures['accuracy']:.1%}{attacked}"
+
+
+def rightly_classified(engine: Engine, batches: Iterable[Batch]) -> Tensor:
+    return torch.cat([engine.judge.classify_clean(batch.images, batch.labels)[1].cpu() for batch in batches])
 
 
 def _layers_that_switch(network: nn.Module) -> list[nn.Module]:
