@@ -32,7 +32,7 @@ def harden(
         int | None, option("Training", "The method's passes for each image: 4 for scouts, or else 20.")
     ] = None,
     epochs: train.Epochs = None,
-    batch_size: train.BatchSize = 16,
+    batch_size: train.BatchSize = 32,
     learning_rate: train.LearningRate = None,
     augment: train.Augment = None,
     seed: train.Seed = 0,

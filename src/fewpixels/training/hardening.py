@@ -26,7 +26,7 @@ from fewpixels.training.loop import Schedule, fit
 from fewpixels.training.output import claimed
 from fewpixels.training.regimen import Regimen
 
-BATCH_SIZE, WEIGHT_DECAY = 16, 0.05
+BATCH_SIZE, WEIGHT_DECAY = 32, 0.05
 IMAGES_SEEN, LEAST_EPOCHS, MOST_EPOCHS = 60_000, 3, 50
 # A white pixel is an outlier in a dark chip, and a small network must change much to ignore it. One for
 # photos knows more than its data can teach it again, and a large one was probably pretrained.

@@ -13,7 +13,6 @@ from fewpixels.core.batch import Batch
 from fewpixels.engine.engine import Engine
 from fewpixels.engine.outputs import two_sided
 from fewpixels.engine.tuning import recipes_for, tune
-from fewpixels.training.adversaries import Noise
 from fewpixels.training.examples import Examples
 from fewpixels.training.loop import Task
 from fewpixels.training.quick_calls import quick_calls
@@ -22,8 +21,6 @@ from fewpixels.training.regimen import Regimen
 CLEAN_SHARE, LABEL_SMOOTHING = 0.25, 0.1
 # A shorter attack favours hidden gradients, so the passes go to the last epochs, whose rate is low.
 CHECK_PASSES, CHECKED_EPOCHS = 250, 3
-# A network that any speck upsets would answer a real attack by ignoring the image. Noise costs less, too.
-NOISE_FIRST = 0.4
 
 
 class Hardening(Task):
@@ -58,9 +55,7 @@ class Hardening(Task):
     @torch.no_grad()
     def _changed(self, batch: Batch) -> Tensor:
         self.network.eval()
-        first = self.progress < NOISE_FIRST and not isinstance(self.adversary, Noise)
-        adversary = Noise(self.regimen.budget, clustered=True) if first else self.adversary
-        return adversary(
+        return self.adversary(
             replace(self.engine, health=replace(self.engine.health, classifier=self.quick)), batch
         )
 
