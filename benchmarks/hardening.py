@@ -18,15 +18,13 @@ IMAGES = 200
 RECIPES = {
     "default": {},
     "noise": {"method": "noise", "objective": "sat"},
-    "paired-noise": {"method": "noise"},
     "clusters": {"method": "clusters"},
-    "sat": {"objective": "sat"},
     "trades": {"objective": "trades"},
-    "saif": {"method": "saif", "objective": "sat", "epochs": 4},
+    "saif": {"method": "saif", "objective": "sat"},
 }
 STEPS = [
     *("/".join(step) for step in product(KS, ("original", "noise", "default"), ["auto-2000"])),
-    *("/".join(step) for step in product(KS, ["default"], ("sparse-rs-10000", "auto-10000"))),
+    *("/".join(step) for step in product(KS, ["default"], ["sparse-rs-10000"])),
     "shufflenet/default/fsaa",
 ]
 
@@ -37,6 +35,7 @@ def main() -> None:
         "steps", nargs="*", default=STEPS, help=f"Recipes: original, {', '.join(RECIPES)}."
     )
     arguments.add_argument("--out", type=Path, default=Path("runs/hardening"))
+    arguments.add_argument("--tuning", default="auto", help="Of the search; the judge is always exact.")
     options = arguments.parse_args()
     root, out, device = options.root, options.out, options.device
     print(machine(device))
@@ -57,7 +56,7 @@ def main() -> None:
             attack = {"method": fp.train_generator(model, train, budget, out=file, device=device)}
         else:
             method, _, passes = measure.rpartition("-")
-            attack = {"method": method, "passes": int(passes), "limit": IMAGES}
+            attack = {"method": method, "passes": int(passes), "limit": IMAGES, "tuning": options.tuning}
         run = fp.evaluate(model, test, budget, out / step.replace("/", "-"), device=device, **attack)
         spent = time.perf_counter() - began
         right = sum(count for label, guess, count in confusion_on(model, test, device) if label == guess)

@@ -39,7 +39,7 @@ class Job:
     targets: str | None = None
     stride: int = 1
     hardened_for: int | None = None
-    """Pixels."""
+    """In pixels. The model is the one that hardening.py makes with the defaults."""
 
 
 def sparse_pgd(ks: tuple[int, ...]) -> list[Entry]:
