@@ -108,7 +108,7 @@ def test_the_examples_run(page, project, tmp_path, monkeypatch):
         "__name__": __name__,
         "fp": fp,
         "model": build(),
-        "data": (images.repeat(2, 1, 1, 1), labels.repeat(2)),
+        "data": (torch.cat([images, 0.9 * images]), labels.repeat(2)),
     }
     names |= {"build": build, "images": images, "labels": labels}
     for language, code in BLOCK.findall(page.read_text()):
@@ -119,7 +119,6 @@ def test_the_examples_run(page, project, tmp_path, monkeypatch):
             # A page gives the same training both ways, and nothing is ever overwritten.
             for trained in Path().glob("*.safetensors"):
                 trained.unlink()
-                shutil.rmtree(f"{trained.stem}-report", ignore_errors=True)
             exec(code, names)
 
 

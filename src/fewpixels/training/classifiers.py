@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -34,6 +35,7 @@ from fewpixels.training.fitting import input_steps
 from fewpixels.training.loop import Schedule, Task
 from fewpixels.training.loop import fit as run_loop
 from fewpixels.training.output import claimed, output_path
+from fewpixels.training.precision import mixed_precision
 
 EPOCHS, BATCH_SIZE, LEARNING_RATE, WEIGHT_DECAY, LABEL_SMOOTHING = 30, 32, 3e-3, 0.05, 0.1
 PRETRAINED_LEARNING_RATE = 5e-4
@@ -159,7 +161,7 @@ class _Classifying(Task):
             raise InputError(f"The network has {outputs} outputs, but the data has {card.outputs} classes.")
 
     def forward(self, batch: Batch, progress: float) -> Tensor:
-        with torch.autocast(batch.images.device.type, torch.bfloat16, enabled=self.mixed):
+        with mixed_precision(batch.images.device) if self.mixed else nullcontext():
             logits = self._logits(batch.images)
         return F.cross_entropy(logits.float(), batch.labels, label_smoothing=self.smoothing)
 

@@ -13,6 +13,7 @@ from fewpixels.engine.classifier import Classifier
 from fewpixels.engine.health import Health, agree, probe_loss
 from fewpixels.engine.outputs import Model
 from fewpixels.engine.tuning import has_bfloat16, has_depthwise
+from fewpixels.training.precision import mixed_precision
 
 
 def quick_calls(health: Health) -> tuple[Classifier, str]:
@@ -39,5 +40,5 @@ def _works(classifier: Classifier, health: Health, tolerance: float) -> bool:
 
 
 def _in_bfloat16(read_logits: Callable[[Model, Tensor], Tensor], model: Model, images: Tensor) -> Tensor:
-    with torch.autocast(images.device.type, torch.bfloat16):
+    with mixed_precision(images.device):
         return read_logits(model, images)
