@@ -14,7 +14,7 @@ import fewpixels as fp
 from fewpixels.training.confusion import confusion_on
 
 KS = {"chipnet": 7, "shufflenet": 7, "resnet20": 5}
-IMAGES = 200
+IMAGES, GENERATOR_EPOCHS = 200, 10
 RECIPES = {
     "default": {},
     "noise": {"method": "noise", "objective": "sat"},
@@ -53,7 +53,11 @@ def main() -> None:
         began = time.perf_counter()
         if measure == "fsaa":
             train, file = load_split(name, root, "train"), out / f"{name}-{recipe}-generator.safetensors"
-            attack = {"method": fp.train_generator(model, train, budget, out=file, device=device)}
+            attack = {
+                "method": fp.train_generator(
+                    model, train, budget, out=file, epochs=GENERATOR_EPOCHS, device=device
+                )
+            }
         else:
             method, _, passes = measure.rpartition("-")
             attack = {"method": method, "passes": int(passes), "limit": IMAGES, "tuning": options.tuning}
