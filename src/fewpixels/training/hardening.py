@@ -144,9 +144,8 @@ def _check(engine: Engine, examples: Examples, regimen: Regimen, allow_low_accur
 
 def _check_copy(engine: Engine, original: nn.Module) -> None:
     """A deep copy keeps a lambda or a hook as it is, and so may still call the original's layers."""
-    if {each.data_ptr() for each in original.parameters()} & {each.data_ptr() for each in engine.weights} - {
-        0
-    }:
+    addresses = {each.data_ptr() for each in original.parameters() if each.numel()}
+    if any(each.data_ptr() in addresses for each in engine.weights):
         raise InputError(
             "A copy of the model still calls the original's layers, probably through a lambda or a hook, "
             "so it cannot be trained. Call the layers from forward."

@@ -92,7 +92,7 @@ def harden(
         if shown is None or not team.leads():
             return Hardened(hardened, None, None, None)
         bars.say(f"{path.name} is written. Both models are now attacked for the report.")
-    # The smaller k cost little, since one search serves them all.
+    # One search serves every k.
     ks = {budget.k} if budget.k is None else {budget.k, *(2**power for power in range(budget.k.bit_length()))}
     folder = _report_folder(
         path, hardened.own_hash(), Selection(shown, count, seed).scan()[0], passes, str(device)
