@@ -69,6 +69,11 @@ def codes(result):
     return {finding.code.value for finding in result.findings}
 
 
+def faults(result):
+    """Its findings, less those that any short search or single method gets."""
+    return codes(result) - {"no-full-search", "short-search"}
+
+
 def breakable(model, images, labels, budget):
     """In closed form, for a `linear` model: which images some example within the budget fools."""
     weight = model[1].weight.detach().double()

@@ -314,7 +314,7 @@ def test_a_reconstruction_is_labelled_wherever_it_is_shown(tmp_path):
 def test_images_that_withstood_only_a_baseline_are_reported():
     model, clean = toys.linear(), toys.images(6)
     weak = fp.attack(model, clean, None, fp.Budget(1, 1 / 255), "pgd0", passes=9)
-    assert [each.images for each in weak.findings if each.code == "baseline-only"] == [6]
+    assert [each.images for each in weak.findings if each.code == "no-full-search"] == [6]
     assert "baseline-only" not in toys.codes(fp.attack(model, clean, None, fp.Budget(60), "pgd0", passes=30))
 
 

@@ -44,7 +44,9 @@ def test_every_result_survives_an_independent_recount(method, shape, k, eps, uni
     assert result.adversarial.min() >= 0 and result.adversarial.max() <= 1
     assert torch.equal(result.predicted, predicted)
     assert (predicted == targets if targeted else predicted != labels)[result.success].all()
-    assert result.passes.max() <= passes
+    # A short search for the sparsest example is one search for each power of two.
+    searches = 1 + (k or clean[0].numel()).bit_length() if minimize else 1
+    assert result.passes.max() <= passes * searches
     if grid:
         assert torch.equal(result.adversarial, (result.adversarial * 255).round() / 255)
     if confined:

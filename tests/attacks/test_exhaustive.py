@@ -25,7 +25,7 @@ def test_it_fools_what_brute_force_fools_in_as_many_passes(unit, needed):
     result = fp.attack(model, clean, labels, fp.Budget(1, unit=unit), "exhaustive", region=region)
     expected = [brute_force(model, *pair, unit, region) for pair in zip(clean, labels, strict=True)]
     assert result.success.tolist() == expected and 2 < sum(expected) < 22
-    assert (result.passes[~result.success] == needed).all() and not result.warnings
+    assert (result.passes[~result.success] == needed).all() and not toys.faults(result)
 
 
 def test_the_smallest_change_comes_last_and_a_search_cut_short_says_so():
@@ -34,17 +34,17 @@ def test_the_smallest_change_comes_last_and_a_search_cut_short_says_so():
     model = toys.binary(lambda x: -x[:, 0, 3, 3], -0.5 / 255)
     whole, short = (fp.attack(model, clean, [0], fp.Budget(1), "exhaustive", passes=n) for n in (128, 60))
     assert whole.success and not whole.warnings
-    assert not short.success and toys.codes(short) == {"not-exhausted"} and short.passes == 60
+    assert not short.success and toys.faults(short) == {"not-exhausted"} and short.passes == 60
 
 
 def test_a_larger_k_is_reported_for_the_unbroken_images():
     model, clean = toys.linear(), toys.images()
     result = fp.attack(model, clean, toys.predictions(model, clean), fp.Budget(5), "exhaustive")
-    (finding,) = result.findings
+    (finding,) = (each for each in result.findings if each.code != "no-full-search")
     assert finding.code == "one-unit-only" and finding.images == (~result.success).sum()
 
 
 def test_many_channels_do_not_overflow_the_count_of_corners():
     model = toys.binary(lambda x: x.sum((1, 2, 3)), 999)
     result = fp.attack(model, toys.images(1, (70, 2, 2)), [0], fp.Budget(1), "exhaustive", passes=40)
-    assert result.passes == 40 and toys.codes(result) == {"not-exhausted"}
+    assert result.passes == 40 and toys.faults(result) == {"not-exhausted"}

@@ -1,5 +1,7 @@
 import csv
+import html
 import json
+import re
 import subprocess
 import sys
 import time
@@ -47,7 +49,7 @@ def test_evaluate_verify_export_and_report(tmp_path):
         cli(f"{EVALUATE} --k 1,3 --attack saif --attack sparse-rs --passes 30 --json").stdout
     )
     assert summary == json.loads((tmp_path / "run/summary.json").read_text())
-    assert (summary["images"], summary["clean_correct"], summary["warnings"]) == (18, 18, [])
+    assert (summary["images"], summary["clean_correct"], summary["trust"]) == (18, 18, "doubtful")
     assert [row["attack"] for row in summary["results"][::2]] == ["saif", "sparse-rs", "worst-case"]
 
     table = cli(f"{EVALUATE} --k 1,3 --attack saif --attack sparse-rs --passes 30").stdout
@@ -88,16 +90,40 @@ def test_the_default_k(attack, ks):
     assert [row["k"] for row in results if row["attack"] == "worst-case"] == ks
 
 
-def test_fail_under_gates_on_a_figure_that_means_something():
-    cli(f"{EVALUATE} --k 1 --eps 1/255 --passes 10 --fail-under 80")
+FAINT = f"{EVALUATE} --k 1 --eps 1/255"
+
+
+def test_fail_under_passes_a_robust_model_by_default_and_fails_a_weak_one():
+    assert "Passed" in cli(f"{FAINT} --fail-under 80").stderr
     assert "under 80%" in cli(f"{EVALUATE} --out b --k 1,30 --passes 10 --fail-under 80", 1).stderr
     assert "not really attacked" in cli(f"{EVALUATE} --out c --k 1 --eps 0.001 --fail-under 80", 1).stderr
-    one_unit = f"{EVALUATE} --eps 1/255 --attack exhaustive --passes 10 --fail-under 80"
-    assert "not really attacked" in cli(f"{one_unit} --out d", 1).stderr
-    cli(f"{one_unit} --k 1 --attack auto --out e")
-    baseline = f"{EVALUATE} --k 1 --eps 1/255 --attack pgd0 --passes 10 --fail-under 80"
-    assert "only baselines" in cli(f"{baseline} --out f", 1).stderr
-    assert "Passed" in cli(f"{baseline} --attack auto --out g").stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ("--passes 12 --shard-size 5", "the search was too short"),
+        ("--attack pgd0 --passes 10", "no search of full strength"),
+        ("--attack sparse-rs --attack vertex --passes 1000", "no search of full strength"),
+    ],
+)
+def test_weak_evidence_fails_the_gate_and_the_suggested_command_settles_it(options, reason, tmp_path):
+    outcome = cli(f"{FAINT} {options} --fail-under 80", 1)
+    summary = json.loads((tmp_path / "run/summary.json").read_text())
+    headline = summary["warnings"][0]
+    assert (
+        summary["trust"] == "doubtful" and reason in headline and headline == fp.open_run("run").warnings[0]
+    )
+    assert f"Warning: {headline}" in outcome.stderr and outcome.stdout.startswith("Trust: doubtful")
+    page = re.sub("<.*?>", "", fp.write_report("run").read_text().partition("</h1>")[2])
+    assert html.unescape(page).strip().startswith(headline)
+    assert "Passed" in cli(f"{headline.partition('run: fewpixels ')[2]} --fail-under 80").stderr
+
+
+def test_on_a_sample_the_gate_uses_the_lower_end_of_the_interval():
+    """Wilson's interval for 9 of 9 starts at 70.1%."""
+    assert "interval reaches under 71%" in cli(f"{FAINT} --limit 9 --passes 1000 --fail-under 71", 1).stderr
+    cli(f"{FAINT} --limit 9 --passes 1000 --fail-under 70")
 
 
 def test_fail_under_does_not_pass_on_a_model_that_hides_its_scores(tmp_path):
@@ -107,6 +133,13 @@ def test_fail_under_does_not_pass_on_a_model_that_hides_its_scores(tmp_path):
     )
     command = "evaluate hard.py:net data --out run --device cpu --k 1 --eps 1/255 --passes 40 --fail-under 80"
     assert "nothing to follow" in cli(command, 1).stderr.splitlines()[-1]
+
+
+def test_other_class_names_in_the_same_folder_are_refused():
+    np.savez("data.npz", images=(clean := toys.images(18)), labels=toys.predictions(toys.linear(), clean))
+    command = "evaluate net.py:net data.npz --weights w.pt --out run --k 1 --passes 3 --classes"
+    cli(f"{command} a,b,c")
+    assert "other class names" in cli(f"{command} x,y,z", 2).stderr
 
 
 @pytest.mark.parametrize(
@@ -218,12 +251,9 @@ def test_any_option_text_parses_or_is_refused(text):
             assert repr(text) in str(error)
 
 
-def test_fail_under_refuses_a_search_that_is_too_short_and_a_fraction_that_matters():
-    faint = f"{EVALUATE} --k 1 --eps 1/255"
-    assert "too short" in cli(f"{faint} --passes 3 --fail-under 80", 1).stderr
-    cli(f"{faint} --passes 10 --out b --fail-under 0.8")
-    assert "did you mean 99?" in cli(f"{EVALUATE} --k 1 --passes 60 --out c --fail-under 0.99", 2).stderr
-    assert "far from done" in cli(f"{EVALUATE} --k 1 --passes 10 --out d --fail-under 20", 1).stderr
+def test_fail_under_refuses_a_fraction_that_matters():
+    cli(f"{FAINT} --passes 1000 --fail-under 0.8")
+    assert "did you mean 99?" in cli(f"{EVALUATE} --k 1 --passes 1000 --out c --fail-under 0.99", 2).stderr
 
 
 def test_another_standardisation_in_the_same_folder_is_named():

@@ -23,7 +23,7 @@ def plain():
     model = toys.linear()
     labels = toys.predictions(model, toys.images(32))
     result = run(model, labels)
-    assert 8 < result.success.sum() < 32 and not result.warnings
+    assert 8 < result.success.sum() < 32 and not toys.faults(result)
     return SimpleNamespace(model=model, labels=labels, success=result.success)
 
 
@@ -51,7 +51,7 @@ def plain():
 def test_other_kinds_of_output_give_about_the_same_success(plain, after, found):
     result = run(toys.Then(plain.model, after), plain.labels)
     assert abs(int(result.success.sum() - plain.success.sum())) <= 2
-    assert toys.codes(result) == found
+    assert toys.faults(result) == found
 
 
 @pytest.mark.parametrize("targets", [None, "random"])
@@ -81,7 +81,7 @@ def test_a_single_output_is_a_binary_classifier(after, targets):
 def test_a_single_logit_that_happens_to_lie_in_the_unit_range_is_still_a_logit():
     model = toys.Then(toys.linear(classes=1), lambda z: 0.3 + z / 200)
     result = run(model, [1] * 32)
-    assert result.clean_correct.all() and not result.warnings
+    assert result.clean_correct.all() and not toys.faults(result)
 
 
 @pytest.mark.parametrize("wrap", [lambda net: net, lambda net: lambda x: net(x), lambda net: net.forward])
@@ -92,26 +92,79 @@ def test_training_mode_is_mended_and_put_back(wrap):
     model[3].eval()
     state = {name: value.clone() for name, value in model.state_dict().items()}
     result = run(wrap(model), labels)
-    assert toys.codes(result) == {"training-mode"} and result.clean_correct.all() and result.success.any()
+    assert toys.faults(result) == {"training-mode"} and result.clean_correct.all() and result.success.any()
     assert model.training and model[1].training and not model[3].training
     assert all(torch.equal(value, state[name]) for name, value in model.state_dict().items())
     assert torch.equal(toys.predictions(model.eval(), result.adversarial), result.predicted)
 
 
+BROKEN = {
+    "zero": lambda x: (x * 255).round() / 255,
+    "detached": torch.Tensor.detach,
+    "numpy": lambda x: torch.from_numpy(x.detach().numpy()),
+    "nan": lambda x: x + (x * 0).sqrt(),
+}
+
+
 @pytest.mark.parametrize("method", ["auto", "saif", "frank-wolfe"])
 @pytest.mark.parametrize(
-    ("before", "code"),
+    ("step", "code"),
     [
-        (lambda x: (x * 255).round() / 255, "zero-gradients"),
-        (lambda x: x.detach(), "missing-gradients"),
-        (lambda x: torch.from_numpy(x.numpy()), "missing-gradients"),
-        (lambda x: x + (x * 0).sqrt(), "nan-gradients"),
+        ("zero", "zero-gradients"),
+        ("detached", "missing-gradients"),
+        ("numpy", "missing-gradients"),
+        ("nan", "nan-gradients"),
     ],
 )
-def test_broken_gradients_are_reported_and_random_search_takes_over(plain, before, code, method, caplog):
-    result = run(toys.Then(plain.model, before=before), plain.labels, method, passes=600)
-    assert code in toys.codes(result) and "gradient-free" in caplog.text
+def test_broken_gradients_are_reported_and_random_search_takes_over(plain, step, code, method, caplog):
+    result = run(toys.Then(plain.model, after=BROKEN[step]), plain.labels, method, passes=600)
+    assert code in toys.faults(result) and "gradient-free" in caplog.text
     assert result.success.sum() >= plain.success.sum() - 3
+
+
+@pytest.mark.parametrize("step", BROKEN)
+@pytest.mark.parametrize("scale", [1, 255])
+def test_a_step_with_no_gradient_before_the_first_layer_is_bypassed(step, scale):
+    model, clean, budget = toys.linear(classes=2), toys.images(32), fp.Budget(30, 16 / 255, "value")
+    labels = toys.predictions(model, clean)
+    possible = toys.breakable(model, clean, labels, budget)
+    fewest = toys.fewest(model, clean, labels, budget.eps, "value")
+    model[1].weight.data /= scale
+    filtered = toys.Then(model, before=lambda x: scale * BROKEN[step](x))
+    result = fp.attack(filtered, clean, labels, budget, "vertex", passes=90, minimize=True)
+    assert toys.faults(result) == {"straight-through"} and 5 < possible.sum() < 30
+    assert torch.equal(result.changed, fewest * possible)
+
+
+def test_a_step_that_makes_something_else_of_the_image_is_not_bypassed(plain):
+    scrambled = toys.Then(plain.model, before=lambda x: x.detach().flip(2, 3))
+    assert "missing-gradients" in toys.faults(run(scrambled, None))
+
+
+class Adapting(nn.Module):
+    """From its `start`-th call on, each call makes class 0 likelier."""
+
+    def __init__(self, start=0):
+        super().__init__()
+        self.model, self.calls, self.start = toys.linear(), 0, start
+
+    def forward(self, images):
+        scores, self.calls = self.model(images), self.calls + 1
+        if self.calls > self.start:
+            self.model[1].bias.data[0] += 0.5
+        return scores
+
+
+def test_a_model_that_adapts_is_attacked_as_it_was_given_and_comes_back_so(plain):
+    result = run(model := Adapting(), plain.labels)
+    assert toys.faults(result) == {"adapts"} and torch.equal(result.success, plain.success)
+    assert torch.equal(model.model[1].bias, plain.model[1].bias)
+
+
+def test_a_model_that_starts_to_adapt_during_the_search_voids_the_figures(plain):
+    result = run(model := Adapting(start=20), plain.labels, tuning="off")
+    assert "weights-drifted" in toys.faults(result) and result.trust == "void"
+    assert torch.equal(model.model[1].bias, plain.model[1].bias)
 
 
 def test_gradients_that_vanish_on_some_images_only_are_found(plain):
@@ -121,7 +174,7 @@ def test_gradients_that_vanish_on_some_images_only_are_found(plain):
     gated = toys.images(32)[:, 0, 0, 0] > 0.8
     assert gated.any() and not gated[:2].any()
     result = run(toys.Then(plain.model, before=gate), plain.labels, passes=600)
-    assert "zero-gradients" in toys.codes(result) and result.success[gated].any()
+    assert "zero-gradients" in toys.faults(result) and result.success[gated].any()
 
 
 def test_nan_output_is_never_a_success():
@@ -132,7 +185,7 @@ def test_nan_output_is_never_a_success():
     clean = torch.full((3, 1, 4, 4), 0.4)
     clean[2, 0, 0, 0] = 1
     result = fp.attack(fragile, clean, [0, 0, 0], fp.Budget(3), passes=60)
-    assert not result.success.any() and "nan-outputs" in toys.codes(result)
+    assert not result.success.any() and "nan-outputs" in toys.faults(result)
     assert result.clean_correct.tolist() == [True, True, False] and result.predicted[2] == -1
 
 
@@ -150,7 +203,7 @@ def test_one_lucky_pass_is_not_a_success(noise):
         return scores + noise(scores)
 
     result = run(steady, [0] * 32, "auto")
-    assert "random-outputs" in toys.codes(result) and result.clean_correct.all() and not result.success.any()
+    assert "random-outputs" in toys.faults(result) and result.clean_correct.all() and not result.success.any()
 
 
 def test_luck_that_the_health_check_missed_is_withdrawn():
@@ -164,15 +217,15 @@ def test_luck_that_the_health_check_missed_is_withdrawn():
         ] * torch.tensor([0, 0.1])
 
     result = fp.attack(wrong_twice, torch.zeros(1, 1, 4, 4), [0], fp.Budget(1), "saif")
-    assert not result.success and not result.adversarial.any() and toys.codes(result) == {"unstable"}
-    assert result.findings[0].voids_figures
+    assert not result.success and not result.adversarial.any() and toys.faults(result) == {"unstable"}
+    assert result.trust == "void"
 
 
 def test_a_masked_class_does_not_hide_noise(plain):
     def noisy(z):
         return torch.cat([z + 0.01 * torch.randn_like(z), torch.full_like(z, -1e4)], 1)
 
-    assert "random-outputs" in toys.codes(run(toys.Then(plain.model, noisy), plain.labels, passes=3))
+    assert "random-outputs" in toys.faults(run(toys.Then(plain.model, noisy), plain.labels, passes=3))
 
 
 def test_a_module_from_torch_export_works(plain):
@@ -190,7 +243,7 @@ def test_a_noisy_model_can_still_be_fooled(plain):
 def test_scores_that_depend_on_the_batch_are_taken_one_image_at_a_time(plain, before):
     model = toys.Then(plain.model, before=before)
     result = run(model, None, passes=12)
-    assert "batch-dependent" in toys.codes(result) and result.success.any()
+    assert "batch-dependent" in toys.faults(result) and result.success.any()
     assert torch.equal(
         torch.cat([toys.predictions(model, image[None]) for image in result.adversarial]), result.predicted
     )

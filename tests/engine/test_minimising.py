@@ -70,7 +70,8 @@ def test_a_minimised_result_does_not_depend_on_batch_mates_without_gradients(met
     linear = toys.linear()
 
     def model(x):
-        return linear(torch.where(x[:, :1, :1, :1] > 0.5, x.detach(), x))
+        scores = linear(x)
+        return torch.where(x[:, 0, 0, :1] > 0.5, scores.detach(), scores)
 
     clean, budget = toys.images(10), fp.Budget(None, 0.05, "value")
     whole = fp.attack(model, clean, None, budget, method, passes=120, minimize=True)
@@ -99,11 +100,11 @@ def test_any_minimising_search_reports_that_its_counts_were_still_falling(counts
 
         def run(self, search):
             for step in search.steps():
-                units = torch.arange(self.counts[step]).expand(len(search.clean), -1)
+                units = torch.arange(self.counts[step // 8]).expand(len(search.clean), -1)
                 search.propose(torch.ones_like(units).unsqueeze(1), units)
 
     clean = torch.zeros(3, 1, 4, 4)
-    result = fp.attack(lit(1.5), clean, [0] * 3, fp.Budget(9), Lighting(counts), passes=8, minimize=True)
+    result = fp.attack(lit(1.5), clean, [0] * 3, fp.Budget(9), Lighting(counts), passes=64, minimize=True)
     assert (result.changed == 2).all() and ("still-rising" in toys.codes(result)) == late
 
 

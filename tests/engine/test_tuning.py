@@ -117,7 +117,7 @@ def test_what_cannot_be_folded_faithfully_is_searched_as_it_is(wrap, copied):
         fp.attack(model, clean, None, fp.Budget(2), "saif", passes=30, tuning=way) for way in ("auto", "off")
     )
     assert (
-        auto.success.any() and torch.equal(auto.success, off.success) and toys.codes(auto) == {"unlabelled"}
+        auto.success.any() and torch.equal(auto.success, off.success) and toys.faults(auto) == {"unlabelled"}
     )
 
 

@@ -170,7 +170,7 @@ def test_onnx_reaches_the_closed_form(tmp_path, kind):
     labels, budget = toys.predictions(linear, CLEAN), fp.Budget(1)
     result = fp.attack(model, CLEAN, labels, budget, passes=60)
     assert torch.equal(result.success, toys.breakable(linear, CLEAN, labels, budget))
-    assert "converted" in result.tuning and all(finding.mended for finding in result.findings)
+    assert "converted" in result.tuning and toys.faults(result) <= {"probabilities", "quantised"}
 
 
 def test_onnxruntime_judges_where_the_copy_is_wrong(tmp_path, monkeypatch):

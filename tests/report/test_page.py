@@ -109,18 +109,21 @@ def test_a_targeted_run_gives_no_robust_accuracy(tmp_path):
 
 @pytest.mark.parametrize(
     ("options", "reason"),
-    [({"budgets": fp.Budget(1, 0.001)}, "not really attacked"), ({"method": "pgd0"}, "only baselines")],
+    [
+        ({"budgets": fp.Budget(1, 0.001)}, "not really attacked"),
+        ({"method": "pgd0"}, "no search of full strength"),
+    ],
 )
 def test_a_failed_attack_is_not_to_be_signed_off(tmp_path, options, reason):
     options = {"budgets": fp.Budget(1, 1 / 255)} | options
     run = fp.evaluate(toys.linear(), toys.images(4), out=tmp_path, passes=9, **options)
-    assert re.search(f"Do not sign this off:.*{reason}", fp.write_report(run).read_text())
+    assert re.search(f"Do not sign this off.*{reason}", fp.write_report(run).read_text())
 
 
 def test_a_partial_run_says_so(tmp_path):
     run = fp.evaluate(toys.linear(), toys.images(4), fp.Budget(1), tmp_path, passes=3)
     run.folder.shard_path(0).unlink()
-    assert "partial, with 0 of 4" in fp.write_report(tmp_path).read_text()
+    assert "void: the run is partial" in fp.write_report(tmp_path).read_text()
 
 
 def test_runs_of_every_format_go_side_by_side(tmp_path):
@@ -236,4 +239,4 @@ def test_a_model_changed_after_loading_gets_no_command(tmp_path):
 def test_a_model_that_hides_its_scores_is_not_to_be_signed_off(tmp_path, hide):
     model, clean = toys.linear(), (toys.images(6) * 127 + 64).round() / 255
     run = fp.evaluate(lambda x: hide(x, model(x)), clean, fp.Budget(1), tmp_path, passes=25)
-    assert re.search("Do not sign this off:.*nothing to follow", fp.write_report(run).read_text())
+    assert re.search("Do not sign this off.*nothing to follow", fp.write_report(run).read_text())

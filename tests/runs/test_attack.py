@@ -105,7 +105,7 @@ def test_nothing_of_the_callers_changes(context):
     with context():
         clean = toys.images()
         result = attack(clean, model=model)
-    assert result.success.any() and toys.codes(result) == {"training-mode", "unlabelled"}
+    assert result.success.any() and toys.codes(result) == {"training-mode", "adapts", "unlabelled"}
     assert torch.equal(clean, toys.images()) and model.training
     assert all(torch.equal(value, state[name]) for name, value in model.state_dict().items())
     assert all(weight.grad is None and weight.requires_grad for weight in model.parameters())

@@ -248,7 +248,7 @@ def test_format_1_still_opens(tmp_path):
 
 
 def test_a_later_format_is_refused(tmp_path):
-    (tmp_path / "manifest.json").write_text('{"format": 5}')
+    (tmp_path / "manifest.json").write_text('{"format": 6}')
     with pytest.raises(fp.InputError, match="Upgrade"):
         fp.open_run(tmp_path)
 
@@ -268,7 +268,10 @@ def test_format_3_still_opens():
     run = fp.open_run(folder := Path(__file__).parent / "format-3")
     stored = json.loads((folder / "summary.json").read_text())["results"]
     assert [row["fooled"] for row in run.summary["results"]] == [row["fooled"] for row in stored]
-    assert [(each.code, each.images) for each in run.figures.findings] == [("gradients-mislead", 4)]
+    assert [(each.code, each.images) for each in run.figures.findings] == [
+        ("earlier-search", 1),
+        ("gradients-mislead", 4),
+    ]
     assert fp.verify(run, two_switches).ok
 
 
@@ -277,5 +280,5 @@ def test_format_4_still_opens():
     run = fp.open_run(folder := Path(__file__).parent / "format-4")
     stored = json.loads((folder / "summary.json").read_text())["results"]
     assert [row["fooled"] for row in run.summary["results"]] == [row["fooled"] for row in stored] == [4, 4]
-    assert [(each.code, each.images) for each in run.figures.findings] == [("baseline-only", 2)]
+    assert [(each.code, each.images) for each in run.figures.findings] == [("earlier-search", 2)]
     assert fp.verify(run, two_switches).ok

@@ -66,7 +66,8 @@ def test_verify_passes_the_model_that_was_attacked_and_no_other(run):
     outcome = fp.verify(run, toys.linear())
     assert outcome.ok and outcome.examples > 10
     assert "weights" in fp.verify(run, toys.linear(seed=1)).mismatches[0]
-    assert "not classified as its label" in fp.verify(run, toys.Then(toys.linear(), torch.neg)).mismatches[0]
+    code, example, *_ = fp.verify(run, toys.Then(toys.linear(), torch.neg)).mismatches
+    assert "model's code" in code and "not classified as its label" in example
     with pytest.raises(fp.InputError, match="held in Python"):
         fp.verify(run)
 

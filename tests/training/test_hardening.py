@@ -371,3 +371,18 @@ def test_what_cannot_be_hardened_is_refused_before_training(tmp_path, change, hi
     with pytest.raises(fp.InputError, match=hint):
         fp.harden(out=tmp_path / "h", **{"model": brittle(), "data": TRAIN, "budget": BUDGET} | change())
     assert not list(tmp_path.glob("h*"))
+
+
+def test_a_hardening_that_made_the_model_worse_says_so(tmp_path, caplog):
+    """The original has been hardened, and is now taught the opposite labels."""
+    robust = fp.harden(brittle(), TRAIN, BUDGET, tmp_path / "a", epochs=4, test=TEST, passes=20, **QUICK)
+    options = {"epochs": 4, "test": TEST, "passes": 20, "allow_low_accuracy": True}
+    worse = fp.harden(robust.model, (TRAIN[0], 1 - TRAIN[1]), BUDGET, tmp_path / "b", **QUICK | options)
+    assert not robust.warnings and "made the model worse" in worse.warnings[0]
+    assert worse.warnings[0] in caplog.text and worse.warnings[0] in worse.report.read_text()
+
+
+def test_the_report_of_the_hardened_model_names_its_mean_and_std(tmp_path):
+    model = fp.load_model(f"{__file__}:brittle", mean=0.01, std=0.97)
+    done = fp.harden(model, TRAIN, BUDGET, tmp_path / "a", epochs=1, test=TEST, passes=3, **QUICK)
+    assert "mean 0.01 and std 0.97" in fp.write_report(done.after).read_text()

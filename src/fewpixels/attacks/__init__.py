@@ -144,10 +144,6 @@ def label(name: str) -> str:
     return f"{name} (reconstruction)" if method and method.reconstruction else name
 
 
-def is_baseline(name: str) -> bool:
-    return _unnumbered(name) in BASELINES
-
-
 def _unnumbered(name: str) -> str:
     """A run numbers a method that it holds under several settings."""
     return re.sub(r"-[0-9]+$", "", name)

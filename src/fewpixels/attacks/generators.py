@@ -134,6 +134,11 @@ class Trained:
         return card
 
     @property
+    def network(self) -> Generator:
+        network: Generator = vars(self)["_loaded"][1]
+        return network
+
+    @property
     def record(self) -> dict[str, Any]:
         """How it was trained, and its figures on held-out images."""
         return self.card.training
@@ -181,7 +186,7 @@ class Trained:
 
     @torch.no_grad()
     def _maps(self, images: Tensor) -> Maps:
-        network: Generator = vars(self)["_loaded"][1]
+        network = self.network
         if next(network.parameters()).device != images.device:
             network.to(images.device)
         parts = [network(part.float()) for part in images.split(chunk_size(images[0].numel(), images.device))]
@@ -213,4 +218,4 @@ def load_generator(file: str | Path) -> Trained:
 
 def _method_of(card: Card) -> str:
     with blamed_on("The generator's file is damaged"):
-        return str(card.settings.get("method", FSAA.method))
+        return str(card.settings["method"])

@@ -12,17 +12,27 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from fewpixels.attacks.moves import allowed_count, draws, leading, nearby, without_repeats
+from fewpixels.core.images import LEVELS
 from fewpixels.engine.losses import Loss
 from fewpixels.engine.search import Search
 from fewpixels.engine.selection import top
 
-# What a step does to its moves: a value inside the box, another corner, a place nearby, a place near another
-# move, or a place anywhere. The odds of each are its prior times its recent rate of progress on that image.
-INSIDE, RECOLOURED, SHIFTED, CLONED, ANYWHERE = range(5)
-PRIORS = 0.04, 0.06, 0.15, 0.4, 0.35
+# What a step does to its moves: any value inside the box, a size near the present one, another corner, a
+# place nearby, a place near another move, or a place anywhere. The odds of each are its prior times its
+# recent rate of progress on that image.
+INSIDE, RESIZED, RECOLOURED, SHIFTED, CLONED, ANYWHERE = range(6)
+PRIORS = 0.02, 0.03, 0.06, 0.15, 0.4, 0.35
+# Behind a filter, each move may have an edge of its own.
+RESIZED_PRIOR_IF_NARROWED = 0.3
+# There, this share of the new moves still go to the box's corners, in case the edge was misjudged.
+BEYOND_SHARE = 0.1
+# A resized change grows or shrinks by a share that is log-uniform between these.
+LEAST_RESIZING, MOST_RESIZING = 0.01, 0.6
 PRIOR_TRIES, MEMORY = 10, 0.997
 # A step changes one move and up to this share of the rest, or fills this share of the room left.
 CHANGED_SHARE, ADDED_SHARE = 0.04, 0.25
+# This share of the steps add one move, however large k is, since a defence may react to many.
+SINGLE_SHARE = 0.1
 # Of the moves past this many it changes more, since one at a time would never get round them.
 MANY, CHANGED_SHARE_OF_MANY = 48, 0.15
 KEPT_AFTER_SUCCESS = 0.85
@@ -42,6 +52,9 @@ class _Best:
     pool: Tensor
     """Every unit, the movable ones first."""
     movable: Tensor
+    narrowed: Tensor
+    """Whether new moves go to `search.ends`. They do unless the best so far came from beyond them."""
+    priors: Tensor
     tries: Tensor
     wins: Tensor
     """For each kind of step, fading with time."""
@@ -55,13 +68,13 @@ class LocalSearch:
 
     def run(self, search: Search) -> None:
         loss_name: Loss = "ce" if search.targeted else "cw"
-        best, priors = _start(search), search.clean.new_tensor(PRIORS)
+        best = _start(search)
         for _ in search.steps(best):
             allowed, width = allowed_count(search)
             width = min(search.widest_goal, max(best.units.shape[1], width))
             count = _sort(best, width, torch.minimum(best.most, search.goal))
             chosen = _choose(search, count, (torch.minimum(allowed, search.goal) - count).clamp(min=0), width)
-            odds = (priors * (best.wins + 1) / (best.tries + PRIOR_TRIES)).cumsum(1)
+            odds = (best.priors * (best.wins + 1) / (best.tries + PRIOR_TRIES)).cumsum(1)
             kind = (odds[:, :-1] < search.random(1) * odds[:, -1:]).sum(1, keepdim=True)
             kind = torch.where((chosen & best.held).any(1, keepdim=True), kind, kind.clamp(min=CLONED))
             units, values, chosen = _changed(search, best, count, chosen, kind)
@@ -85,6 +98,11 @@ def _start(search: Search) -> _Best:
     size = (search.nearest - search.clean).abs().sum(1)
     size, units = top(size, min(search.widest_goal, _most_changed(size)))
     movable = (search.lower < search.upper).any(1)
+    low, high = search.ends
+    within = (search.nearest.clamp(low, high) - search.nearest).abs().amax((1, 2)) < 1 / LEVELS
+    narrowed = search.narrowed & within
+    priors = size.new_tensor(PRIORS).repeat(len(size), 1)
+    priors[:, RESIZED] = torch.where(narrowed, RESIZED_PRIOR_IF_NARROWED, PRIORS[RESIZED])
     return _Best(
         units=units,
         values=search.at(search.nearest, units),
@@ -94,6 +112,8 @@ def _start(search: Search) -> _Best:
         most=search.goal,
         pool=(~movable).byte().argsort(dim=1, stable=True),
         movable=movable.sum(1, keepdim=True),
+        narrowed=narrowed.view(-1, 1, 1),
+        priors=priors,
         tries=size.new_zeros(len(size), len(PRIORS)),
         wins=size.new_zeros(len(size), len(PRIORS)),
     )
@@ -126,7 +146,8 @@ def _choose(search: Search, count: Tensor, room: Tensor, width: int) -> Tensor:
     most = CHANGED_SHARE * count + CHANGED_SHARE_OF_MANY * (count - MANY).clamp(min=0)
     changes = 1 + (most * amount * (1 - search.progress)).long()
     replaced = torch.zeros_like(held).scatter_(1, order, leading(changes, width))
-    added = leading(count + 1 + (ADDED_SHARE * room * amount).long(), width) & ~held
+    more = (ADDED_SHARE * room * amount).long().where(amount < 1 - SINGLE_SHARE, 0)
+    added = leading(count + 1 + more, width) & ~held
     adding = (room > 0) & ((coin < 0.5) | (count == 0))
     return torch.where(adding.unsqueeze(1), added, replaced)
 
@@ -134,8 +155,7 @@ def _choose(search: Search, count: Tensor, room: Tensor, width: int) -> Tensor:
 def _changed(search: Search, best: _Best, count: Tensor, chosen: Tensor, kind: Tensor) -> tuple[Tensor, ...]:
     """Units and values with new moves in the chosen columns, and those of the columns that could take one."""
     width = chosen.shape[1]
-    other, anywhere, *shades = draws(search, 2 + best.values.shape[1], width)
-    shade = torch.stack(shades, 1)
+    other, anywhere = draws(search, 2, width)
     columns = torch.arange(width, device=count.device)
     near = (kind != ANYWHERE) & (count > 0).unsqueeze(1)
     parent = torch.where(kind == SHIFTED, columns, (other * count.unsqueeze(1)).long())
@@ -149,11 +169,35 @@ def _changed(search: Search, best: _Best, count: Tensor, chosen: Tensor, kind: T
     chosen, parent = chosen & (free | in_place), torch.where(in_place, columns, parent)
     units = torch.where(chosen & ~in_place, units, best.units)
 
-    lower, clean, upper = (search.at(part, units) for part in (search.lower, search.clean, search.upper))
-    inside = lower + shade * (upper - lower)
-    # A random move favours the farther end. Others go their parent's way, but for a recoloured channel.
-    flipped = in_place.unsqueeze(1) & (shade == shade.amax(1, keepdim=True))
-    inherited = search.at(best.values > search.at(search.clean, best.units), parent) ^ flipped
-    values = torch.where(torch.where((near | in_place).unsqueeze(1), inherited, inside > clean), upper, lower)
-    values = torch.where((kind == INSIDE).unsqueeze(1), inside, values)
+    values = _values(search, best, units, parent, kind, near | in_place, in_place)
     return units, torch.where(chosen.unsqueeze(1), values, best.values), chosen
+
+
+def _values(
+    search: Search,
+    best: _Best,
+    units: Tensor,
+    parent: Tensor,
+    kind: Tensor,
+    related: Tensor,
+    in_place: Tensor,
+) -> Tensor:
+    """N x G x m values for moves at `units`, of which the `related` ones take after their parent."""
+    random = torch.stack(draws(search, 2 + best.values.shape[1], units.shape[1]), 1)
+    amount, coin, shade = random[:, :1], random[:, 1:2], random[:, 2:]
+    kind, related, in_place = kind.unsqueeze(1), related.unsqueeze(1), in_place.unsqueeze(1)
+    lower, clean, upper = (search.at(part, units) for part in (search.lower, search.clean, search.upper))
+    narrowed = best.narrowed & (coin > BEYOND_SHARE)
+    low = torch.where(narrowed, search.at(search.ends[0], units), lower)
+    high = torch.where(narrowed, search.at(search.ends[1], units), upper)
+    change = search.at(best.values - search.at(search.clean, best.units), parent)
+    one_channel = shade == shade.amax(1, keepdim=True)
+
+    # A random move favours the farther end. Others go their parent's way, but for a recoloured channel.
+    up = torch.where(related, (change > 0) ^ (in_place & one_channel), low.lerp(high, shade) > clean)
+    values = torch.where(up, high, low)
+    step = LEAST_RESIZING * (MOST_RESIZING / LEAST_RESIZING) ** amount
+    grows = (coin < 0.5) & (clean + change > lower) & (clean + change < upper)
+    resized = clean + change * (1 + torch.where(grows, step, -step) * one_channel)
+    values = torch.where(kind == RESIZED, resized, values)
+    return torch.where(kind == INSIDE, lower.lerp(upper, shade), values).clamp(lower, upper)

@@ -22,7 +22,8 @@ AT_ONCE = 32
 
 def corners(search: Search, units: Tensor, up: Tensor) -> Tensor:
     """N x G x m values: the upper end where `up`, and the lower end elsewhere."""
-    return torch.where(up, search.at(search.upper, units), search.at(search.lower, units))
+    low, high = search.ends
+    return torch.where(up, search.at(high, units), search.at(low, units))
 
 
 def count_moves(search: Search, movable: Tensor) -> Tensor:

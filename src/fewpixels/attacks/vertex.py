@@ -18,6 +18,7 @@ from fewpixels.core.errors import InputError, whole_number
 from fewpixels.engine.search import Search
 from fewpixels.engine.selection import top
 
+STEP_PASSES = 3
 # How far along its change a scout is measured.
 SCOUT_STRENGTH = 0.45
 # A large image has room for more scouts before they disturb each other.
@@ -34,6 +35,8 @@ LEAST_GROWTH = 1.2
 MOST_DROPPED, HURRIED_STEPS = 0.4, 10
 # Restarts aim at these likeliest classes in turn, each for so many steps.
 RIVALS, AIMED_STEPS = 9, 8
+# After so many steps, moves that have delivered under this share of what they promised are being blocked.
+TRIAL_STEPS, LEAST_DELIVERED = 12, 0.25
 
 
 class _Trial(NamedTuple):
@@ -69,6 +72,9 @@ class _State:
     """Since the last start."""
     lowest: Tensor
     stalled: Tensor
+    clean_loss: Tensor
+    shortfall: Tensor
+    """Summed over the first steps. It is positive if the proposals delivered too little."""
 
 
 @dataclass(frozen=True)
@@ -85,6 +91,8 @@ class Vertex:
     """Round off ReLU's kink in the backward pass, unless eps is small."""
     restart_after: int | None = 15
     """Steps without progress before a fresh start, aimed at another class. None never starts again."""
+    give_up: bool = False
+    """Leave an image early if its moves do not deliver what the gradient promised, as behind a filter."""
 
     def __post_init__(self) -> None:
         if self.scouts is not None:
@@ -96,7 +104,7 @@ class Vertex:
 
     def run(self, search: Search) -> None:
         it, grown = _start(search), float(moves.FIRST_COUNT)
-        for step in search.steps(it, cost=3):
+        for step in search.steps(it, cost=STEP_PASSES):
             allowed, width = moves.allowed_count(search, least=int(grown))
             width, grown = min(width, search.widest_goal), min(grown * LEAST_GROWTH, search.k)
             wanted = torch.minimum(it.size, torch.minimum(allowed, search.goal)).long()
@@ -111,6 +119,10 @@ class Vertex:
             held = leading(it.count, it.units.shape[1])
             loss = search.propose(corners(search, it.units, it.up), it.units, used=held)
             _resize(search, it, held, step)
+            if self.give_up and 0 < step <= TRIAL_STEPS:
+                it.shortfall += LEAST_DELIVERED * it.worth.where(held, 0).sum(1) - (it.clean_loss - loss)
+                if step == TRIAL_STEPS:
+                    search.finish(it.shortfall > 0)
             if self.restart_after is not None:
                 _restart_if_stalled(search, it, loss, wanted >= search.goal, self.restart_after)
 
@@ -144,7 +156,8 @@ class Vertex:
 
         turn = it.rivals.gather(1, ((it.starts - 1) % it.rivals.shape[1]).unsqueeze(1)).squeeze(1)
         rival = torch.where((it.starts > 0) & (it.steps < AIMED_STEPS), turn, -1)
-        gradient = search.gradient(point, rival=rival, smooth=self.smooth and not small).gradient
+        loss, gradient, _ = search.gradient(point, rival=rival, smooth=self.smooth and not small)
+        it.clean_loss = torch.where(it.steps + it.starts == 0, loss, it.clean_loss)
         # The largest entry first, since the squares of a huge or tiny gradient leave float32's range.
         peak = gradient.abs().amax((1, 2), keepdim=True).clamp(min=torch.finfo(gradient.dtype).tiny)
         length = gradient.div_(peak).norm(dim=(1, 2), keepdim=True).clamp(min=1)
@@ -174,6 +187,8 @@ def _start(search: Search) -> _State:
         steps=zeros,
         lowest=zeros + torch.inf,
         stalled=zeros,
+        clean_loss=zeros.float(),
+        shortfall=zeros.float(),
     )
 
 
@@ -196,7 +211,7 @@ def _keep_best(search: Search, it: _State, trial: _Trial, slope: Tensor, wanted:
 
 def _list_next(search: Search, it: _State, scale: Tensor, wanted: Tensor) -> None:
     """Rank the other units by the trend. After a start nothing has been measured, so the best are held."""
-    down, up = ((end - search.clean).mul_(it.trend) for end in (search.lower, search.upper))
+    down, up = ((end - search.clean).mul_(it.trend) for end in search.ends)
     promise, width = torch.maximum(down, up).sum(1), it.units.shape[1]
     promise.scatter_add_(1, it.units, -promise.gather(1, it.units) * leading(it.count, width))
     length = min(_shortlist(search) + SHORTLIST_PER_MOVE * width, promise.shape[1])

@@ -18,6 +18,6 @@ def demo(
 
         run = run_demo(out, device)
         page = fp.write_report(run)
-    print_figures(run)
     say_warnings(run)
+    print_figures(run)
     print(f"\nReport with pictures: {page}")

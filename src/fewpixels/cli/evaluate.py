@@ -68,7 +68,12 @@ def evaluate(
     ] = None,
     fail_under: Annotated[
         float | None,
-        Option(metavar="PERCENT", min=0, max=100, help="Exit 1 if robust accuracy at any budget is lower."),
+        Option(
+            metavar="PERCENT",
+            min=0,
+            max=100,
+            help="Exit 1 unless sound figures show so much robust accuracy.",
+        ),
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print the summary as one JSON object.")] = False,
 ) -> None:
@@ -113,11 +118,11 @@ def evaluate(
             threads=threads,
             allow_low_accuracy=allow_low_accuracy,
         )
+    say_warnings(run)
     if as_json:
         print(json.dumps(run.summary, indent=1))
     else:
         print_figures(run)
-    say_warnings(run)
     say(f"Saved in {out}. For a page to hand on: fewpixels report {shlex.quote(str(out))}")
     if fail_under is not None:
         _gate(run, fail_under)
@@ -134,7 +139,7 @@ def _gate(run: "fp.Run", percent: float) -> None:
     from fewpixels.runs.gate import shortfall
 
     if reason := shortfall(run, percent):
-        say(f"Failed: {reason}.")
+        say(f"Failed: {reason}")
         raise typer.Exit(CHECK_FAILED)
     robust = run.figures.weakest.robust
     if robust and percent < 1 and (robust.value or 0) < percent:

@@ -81,16 +81,16 @@ def harden(
     if not team.leads():
         return
     runs = {"before": done.before, "after": done.after} if done.before and done.after else {}
-    if as_json:
-        print(
-            json.dumps(
-                {**(done.model.record or {}), **{name: run.summary for name, run in runs.items()}}, indent=1
-            )
-        )
-    elif runs:
-        print_titled(side_by_side(runs, brief=True))
+    for warning in done.warnings:
+        say(f"Warning: {warning}")
     if done.after:
         say_warnings(done.after)
+    if as_json:
+        summaries = {name: run.summary for name, run in runs.items()}
+        print(json.dumps({"warnings": done.warnings, **(done.model.record or {}), **summaries}, indent=1))
+    elif runs:
+        print_titled(side_by_side(runs, brief=True))
+    if done.report:
         say(f"Report with pictures: {done.report}")
     alone = done.model.source.weights is None
     say(f"Saved in {out}. " + ("It is a MODEL by itself." if alone else f"Give it as --weights of {model}."))

@@ -61,6 +61,7 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
 def print_figures(run: "Run") -> None:
     from fewpixels.report.tables import clean_line, tables
 
+    print(f"Trust: {run.trust}")
     print(clean_line(run.figures))
     for table in tables(run.figures):
         print()

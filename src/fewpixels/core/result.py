@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from fewpixels.core.budget import Budget
-from fewpixels.core.findings import Finding
+from fewpixels.core.findings import Assessment, Finding, Trust
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -27,20 +27,31 @@ class Result:
     predicted: Tensor
     """The class of `adversarial`; -1 where the model returns NaN."""
     passes: Tensor
+    """Spent on the image, in all its searches."""
     labels: Tensor
     """The model's own predictions, unless `labelled`."""
     targets: Tensor | None
     labelled: bool
     tuning: str
     """What the search ran on."""
-    findings: list[Finding]
+    assessment: Assessment
     diagnostics: dict[str, Tensor] = field(default_factory=dict)
     """A method's own by-products. The judge has not seen them."""
     class_names: list[str] | None = None
 
     @property
+    def trust(self) -> Trust:
+        """How far the figures can be trusted: "sound", "doubtful" or "void"."""
+        return self.assessment.trust
+
+    @property
+    def findings(self) -> list[Finding]:
+        return self.assessment.findings
+
+    @property
     def warnings(self) -> list[str]:
-        return [str(finding) for finding in self.findings]
+        """Unless the figures are sound, the first says why not, and what would settle them."""
+        return self.assessment.warnings
 
     @property
     def success_rate(self) -> float | None:
@@ -58,7 +69,7 @@ class Result:
     def __repr__(self) -> str:
         return (
             f"Result({self.budget}: fooled {int(self.success.sum())} of {int(self.attacked.sum())} attacked, "
-            f"{len(self.success)} images, {len(self.findings)} warnings)"
+            f"{len(self.success)} images, {self.trust}, {len(self.warnings)} warnings)"
         )
 
     def _repr_html_(self) -> str:

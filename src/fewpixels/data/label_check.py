@@ -6,9 +6,10 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
+from fewpixels.checks.table import TABLE
 from fewpixels.core.batch import as_classes
 from fewpixels.core.errors import InputError
-from fewpixels.core.findings import Code, Finding
+from fewpixels.core.findings import Code
 from fewpixels.data.labels import check_count, class_name
 from fewpixels.data.preprocessing_check import better_options
 from fewpixels.data.selection import Selection, sample_across_classes
@@ -51,7 +52,7 @@ def check_labels(
     if by_chance and not allow_low_accuracy:
         raise InputError(
             f"Clean accuracy is near chance: {found}, with {engine.classes} classes. "
-            f"{Finding(Code.NEAR_CHANCE).remedy} {_OVERRIDE}"
+            f"{TABLE[Code.NEAR_CHANCE].remedy} {_OVERRIDE}"
         )
     if near_chance(accuracy, engine.classes):
         return {Code.NEAR_CHANCE}

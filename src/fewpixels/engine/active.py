@@ -37,6 +37,7 @@ class Active:
         device = batch.images.device
         self.clean = budget.by_unit(batch.images)
         self.lower, self.upper = map(budget.by_unit, budget.box(batch.images, batch.region))
+        self.low, self.high = self.lower, self.upper
         self.grid = on_grid(batch.images).view(-1, 1, 1)
         self.classes, self._targeted = batch.goal_classes, batch.targets is not None
         self.keys, self.limit = keys.to(device), limit.to(device)

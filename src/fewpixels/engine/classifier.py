@@ -12,6 +12,7 @@ from fewpixels.core.judge import HUGE
 from fewpixels.engine.isolation import true_float32
 from fewpixels.engine.outputs import Model, plain_logits, scores_in, two_sided
 from fewpixels.engine.smoothing import smooth_slopes, uncompiled
+from fewpixels.engine.straight_through import StraightThrough
 
 Objective = Callable[[Tensor, Tensor], Tensor]
 """From logits and the classes of each image to one loss per image, or to several."""
@@ -56,6 +57,10 @@ class Classifier:
     """Where a single output changes class: 0 for a logit, 0.5 for a probability, or its logarithm."""
     differentiable: bool = True
     layout: torch.memory_format = torch.contiguous_format
+    straight_through: bool = False
+    """Whether gradients are taken at the first layer, since a step before it has none."""
+    after_call: Callable[[], object] = lambda: None
+    """Puts back the weights of a model that adapts them."""
 
     def feed(self, images: Tensor) -> Tensor:
         """Always a copy, since some models standardise their input in place."""
@@ -67,6 +72,7 @@ class Classifier:
 
         def run(chunk: Tensor) -> tuple[Tensor]:
             scores = scores_in(self.model(self.feed(chunk)), len(chunk))
+            self.after_call()
             return (two_sided(scores, self.boundary).to(chunk.device),)
 
         with true_float32(images.device):
@@ -114,5 +120,8 @@ class Classifier:
         return self.chunks.map(run, images, classes)
 
     def _logits(self, images: Tensor) -> Tensor:
-        logits = two_sided(self.read_logits(self.model, self.feed(images))).to(images.device)
-        return logits.clamp(-HUGE, HUGE)
+        bypass = self.straight_through and images.requires_grad
+        with StraightThrough(images) if bypass else nullcontext():
+            logits = self.read_logits(self.model, self.feed(images.detach() if bypass else images))
+        self.after_call()
+        return two_sided(logits).to(images.device).clamp(-HUGE, HUGE)

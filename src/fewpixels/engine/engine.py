@@ -17,7 +17,9 @@ from fewpixels.core.errors import InputError, blamed_on
 from fewpixels.core.findings import Code
 from fewpixels.core.judge import Judge
 from fewpixels.engine import randomness
+from fewpixels.engine.classifier import Chunks
 from fewpixels.engine.health import Health, agree, check_health, probe_loss, scores_of
+from fewpixels.engine.identity import hash_of_operations, hostile_images
 from fewpixels.engine.isolation import Borrowed, seeded
 from fewpixels.engine.job import Job
 from fewpixels.engine.ledger import Ledger
@@ -27,8 +29,6 @@ from fewpixels.engine.sizes import chunk_size
 from fewpixels.engine.stand_in import with_stand_in
 from fewpixels.engine.tuning import Tuned
 
-# With fewer passes than this, unchanged scores may be chance.
-FLAT_AFTER_PASSES = 20
 FINGERPRINT_LOGITS = 16
 
 
@@ -37,6 +37,8 @@ class Engine:
     health: Health
     judge: Judge
     weights: list[Tensor]
+    restore: Callable[[], bool]
+    """Puts the model's weights back as they were given, and says whether it had changed any."""
 
     @property
     def device(self) -> torch.device:
@@ -47,17 +49,23 @@ class Engine:
         return self.health.logits.shape[1]
 
     def fingerprint(self) -> list[list[float]] | None:
-        """Some logits on the probe. None if a seed does not make them repeat."""
+        """Some logits on clean and on speckled images. None if a seed does not make them repeat."""
+        images = torch.cat([self.health.probe, hostile_images(self.health.probe[0])])
 
         def take() -> Tensor:
             with seeded(0, self.device):
-                return self.health.classifier.logits(self.health.probe)
+                return self.health.classifier.logits(images)
 
-        logits = take() if self.judge.random else self.health.logits
+        logits = take()
         if self.judge.random and not agree(logits, take(), 1e-5):
             return None
         logits = logits.nan_to_num()
         return torch.cat([logits.topk(2).values, logits[:, :FINGERPRINT_LOGITS]], 1).tolist()
+
+    def operations(self) -> str | None:
+        """A hash of what the model computes, apart from its weights."""
+        classifier = replace(self.health.classifier, chunks=Chunks(1))
+        return hash_of_operations(classifier.scores, self.health.probe.shape[1:], self.device, self.weights)
 
     def refreshed(self) -> "Engine":
         """For weights that have changed, since a tuned copy is checked against the probe's logits."""
@@ -97,7 +105,10 @@ class Engine:
 
         native = down_to is not None and self.descends(attack)
         if native:
-            ledger.watch_by_default(passes)
+            # An attack with stages replaces this watch by its own.
+            ledger.watch(
+                {Code.STILL_RISING: 0.5}, torch.arange(len(batch)), torch.full((len(batch),), passes)
+            )
 
         def report(enough: Budget) -> None:
             if on_progress is not None:
@@ -108,6 +119,7 @@ class Engine:
             enough = replace(budget, k=down_to) if native else budget
             job = Job(batch, budget, enough, tuned, self.judge, ledger, partial(report, enough))
             allowed = ledger.passes + ((passes - ledger.passes) * share).long()
+            ledger.nearest_lead.fill_(-torch.inf)
             for number, method in enumerate((attack, fallback)):
                 unmet = among & ~ledger.meets(enough)
                 rows = (unmet & ledger.blind if number else unmet).nonzero().squeeze(1)
@@ -137,13 +149,8 @@ class Engine:
             rows = rows[~batch.select(rows).is_goal(again).cpu()]
             ledger.withdraw(rows)
             rows = rows[ledger.found[rows]]
-        unbroken = wanted & ~ledger.found
         for code in (Code.ONE_UNIT_ONLY, Code.NOT_EXHAUSTED):
-            ledger.flags[code] &= unbroken
-        ledger.flags[Code.NOT_SEARCHED] = unbroken & ~ledger.proposed
-        ledger.flags[Code.FLAT_SCORES] = (
-            unbroken & ~ledger.scores_moved & (ledger.passes >= FLAT_AFTER_PASSES)
-        )
+            ledger.flags[code] &= ~ledger.found
         return ledger
 
 
@@ -172,7 +179,7 @@ def prepared(
             health = check_health(model, borrowed, images, where, chunk_size(images[0].numel(), where))
             health = with_stand_in(health, images)
             judge = Judge(health.classifier.scores, Code.RANDOM_OUTPUTS in health.codes)
-            yield Engine(health, judge, borrowed.tensors())
+            yield Engine(health, judge, borrowed.tensors(), borrowed.restore)
         finally:
             borrowed.give_back()
 

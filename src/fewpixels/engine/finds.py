@@ -18,10 +18,10 @@ class Finds:
         self._job, self._k = job, k
         self.nearest = job.budget.by_unit(job.ledger.nearest[rows.to(job.ledger.nearest.device)])
         """The proposal of the highest lead since the last success, or else that success."""
-        self.nearest_lead = torch.full((len(rows),), -torch.inf, device=self.nearest.device)
-        self.sparsest, self.sparsest_lead = self.nearest, self.nearest_lead
         # A near miss on the copy, or an exact tie, may be a success on the original.
         self._first_bar = -2 * job.tuned.error - 1e-30
+        self.nearest_lead = job.ledger.nearest_lead[rows].clamp(max=self._first_bar).to(self.nearest.device)
+        self.sparsest, self.sparsest_lead = self.nearest, torch.full_like(self.nearest_lead, -torch.inf)
         self.bar = torch.full_like(self.nearest_lead, self._first_bar)
         """The lead that a find must beat to be worth judging."""
         self.goal = self._judged_goal = self.judged_goal(rows).to(self.nearest.device)

@@ -17,6 +17,7 @@ from fewpixels.engine.isolation import Borrowed, generator_states
 from fewpixels.engine.losses import loss_of
 from fewpixels.engine.randomness import image_keys, uniform
 from fewpixels.engine.smoothing import uncompiled
+from fewpixels.engine.straight_through import StraightThrough
 
 PROBE_IMAGES = 2
 RANDOMNESS_REPEATS = 64
@@ -70,14 +71,36 @@ def check_health(
             classifier.chunks.size = 1
     if borrowed.was_training:
         codes.add(Code.TRAINING_MODE)
-    try:
-        gradient = classifier.gradient(probe, logits.argmax(1), probe_loss)[1]
-    except torch.OutOfMemoryError:
-        raise
-    except (RuntimeError, TypeError):
+    gradient = _gradient(classifier, probe, logits)
+    if not _is_useful(gradient) and _can_go_straight_through(classifier, probe):
+        other = replace(classifier, straight_through=True)
+        if _is_useful(better := _gradient(other, probe, logits)):
+            classifier, gradient = other, better
+            codes.add(Code.STRAIGHT_THROUGH)
+    if gradient is None:
         codes.add(Code.MISSING_GRADIENTS)
         classifier, gradient = replace(classifier, differentiable=False), torch.zeros_like(probe)
     return Health(classifier, codes, probe, logits, gradient)
+
+
+def _gradient(classifier: Classifier, probe: Tensor, logits: Tensor) -> Tensor | None:
+    try:
+        return classifier.gradient(probe, logits.argmax(1), probe_loss)[1]
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, TypeError):
+        classifier.after_call()
+        return None
+
+
+def _is_useful(gradient: Tensor | None) -> bool:
+    return gradient is not None and bool(gradient.isfinite().all() and gradient.flatten(1).any(1).all())
+
+
+def _can_go_straight_through(classifier: Classifier, probe: Tensor) -> bool:
+    with uncompiled(), StraightThrough(probe[:1]) as first_layer:
+        classifier.scores(probe[:1])
+    return bool(first_layer.fits)
 
 
 def scores_of(model: outputs.Model, borrowed: Borrowed, images: Tensor) -> Tensor:
@@ -124,6 +147,9 @@ def _read_outputs(
     """Learn what the model takes and what it returns."""
     classifier, output, squash = _first_call(model, borrowed, probe, chunk_size)
     codes = {Code.SEVERAL_OUTPUTS} if outputs.is_ambiguous(output) else set()
+    if borrowed.restore():
+        classifier = replace(classifier, after_call=borrowed.restore)
+        codes.add(Code.ADAPTS)
     scores = outputs.scores_in(output, len(probe))
     boundary = 0.5
     if squash.made(scores):

@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fewpixels.core.files import hash_of
+
 _MODE_SENSITIVE = (nn.modules.batchnorm._BatchNorm, nn.modules.dropout._DropoutNd, nn.RReLU)
 
 
@@ -21,7 +23,7 @@ class Borrowed:
         self.roots: list[nn.Module] = []
         self._switched: list[nn.Module] = []
         self._modes: dict[nn.Module, bool] = {}
-        self._buffers: list[tuple[nn.Module, str, Tensor, Tensor]] = []
+        self._saved: list[tuple[nn.Module, str, Tensor, Tensor]] = []
         owner = getattr(model, "__self__", model)
         if isinstance(owner, nn.Module):
             self._take(owner)
@@ -49,29 +51,54 @@ class Borrowed:
 
     def _take(self, root: nn.Module) -> None:
         self.roots.append(root)
-        for module in root.modules():
-            if module not in self._modes:
-                self._modes[module] = getattr(module, "training", False)
-                for name, buffer in module.named_buffers(recurse=False):
-                    self._buffers.append((module, name, buffer, buffer.clone()))
+        new = [module for module in root.modules() if module not in self._modes]
+        self._modes |= {module: getattr(module, "training", False) for module in new}
         if any(self._modes[module] for module in root.modules()):
             # A module from torch.export has its mode built in, and refuses.
             with suppress(NotImplementedError):
                 root.eval()
                 self._switched.append(root)
+        # Only now, since a layer may merge its weights as it changes mode.
+        self._saved += _copies(new)
+
+    def restore(self) -> bool:
+        """Undo what the model has done to its own weights and buffers. Returns whether it had done any."""
+        return _put_back(self._saved)
 
     def give_back(self) -> None:
+        self.restore()
         # Through train(), which a model may override, and then flag by flag for mixed modes.
         for root in self._switched:
             root.train(self._modes[root])
         for module, mode in self._modes.items():
             if getattr(module, "training", False) != mode:
                 module.training = mode
-        for module, name, buffer, saved in self._buffers:
-            if getattr(module, name) is not buffer:
-                setattr(module, name, buffer)
-            if not torch.equal(buffer, saved):
-                buffer.data = saved
+
+
+def _copies(modules: list[nn.Module]) -> list[tuple[nn.Module, str, Tensor, Tensor]]:
+    return [
+        (module, name, tensor, tensor.detach().clone())
+        for module in modules
+        for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
+        if not nn.parameter.is_lazy(tensor)
+    ]
+
+
+def _put_back(copies: list[tuple[nn.Module, str, Tensor, Tensor]]) -> bool:
+    changed = False
+    for module, name, tensor, saved in copies:
+        if getattr(module, name) is not tensor:
+            setattr(module, name, tensor)
+            changed = True
+        if not _same(tensor, saved):
+            tensor.data, changed = saved.clone(), True
+    return changed
+
+
+def _same(first: Tensor, second: Tensor) -> bool:
+    # Only the slower hash finds NaN equal to itself, or takes a sparse tensor.
+    plain = first.layout == torch.strided and torch.equal(first, second)
+    return plain or hash_of([first]) == hash_of([second])
 
 
 def _generators(device: torch.device) -> list[tuple[Callable[[], Any], Callable[[Any], Any]]]:

@@ -1,8 +1,9 @@
 """What has been found and spent so far, for each image of a batch."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -11,15 +12,17 @@ from fewpixels.core.batch import Batch
 from fewpixels.core.budget import Budget
 from fewpixels.core.findings import Code
 
+Way = Literal["gradients", "scores"]
+"""What guides a stage of a search of full strength."""
+
 
 @dataclass(frozen=True)
-class _Watch:
-    code: Code
-    start: Tensor
-    end: Tensor
+class _Success:
+    rows: Tensor
     before: Tensor
     after: Tensor
-    """The units changed by the example known at `start` and at `end` passes, or 0."""
+    """The units changed by the previous example, or 0, and by this one."""
+    watched: dict[Code, Tensor]
 
 
 class Ledger:
@@ -29,19 +32,25 @@ class Ledger:
         self.count = count = len(batch)
         self.examples = batch.images.clone()
         self.nearest = batch.images.clone()
-        """Where the last stage came closest, for the next to start from. The judge has not seen it."""
+        """Where the search came closest, for the next stage to start from. The judge has not seen it."""
+        self.nearest_lead = torch.full((count,), -torch.inf)
+        self.ends: tuple[Tensor, Tensor] | None = None
+        """The lowest and highest image that a stage has found worth trying, if not the whole box."""
         self.found = torch.zeros(count, dtype=torch.bool)
         self.changed = torch.zeros(count, dtype=torch.long)
         self.predicted = torch.full((count,), -1)
         self.passes = torch.zeros(count, dtype=torch.long)
+        self.effort: dict[Way, Tensor] = {"gradients": self.passes.clone(), "scores": self.passes.clone()}
+        """Of the passes, those that a search of full strength spent."""
         self.proposed = torch.zeros(count, dtype=torch.bool)
         self.scores_moved = torch.zeros(count, dtype=torch.bool)
         self.blind = torch.zeros(count, dtype=torch.bool)
         """Where gradients were of no use."""
         self.flags: defaultdict[Code, Tensor] = defaultdict(lambda: torch.zeros(count, dtype=torch.bool))
         self.diagnostics: dict[str, Tensor] = {}
-        self._watches: list[_Watch] = []
-        self._default_watch = False
+        self._watched_from: dict[Code, Tensor] = {}
+        self._successes: list[_Success] = []
+        self._late_progress = torch.zeros(count)
         self._drafts: Tensor | None = None
         self._clean = batch.images
         self._reserve = self.examples.clone(), self.changed.clone(), self.predicted.clone()
@@ -53,16 +62,22 @@ class Ledger:
 
     def accept(self, rows: Tensor, examples: Tensor, changed: Tensor, predicted: Tensor) -> None:
         """Record examples that the judge has passed."""
+        watched = {code: self.passes[rows] > start[rows] for code, start in self._watched_from.items()}
+        self._successes.append(_Success(rows, self.changed[rows], changed.cpu(), watched))
         for reserve, current in zip(self._reserve, self._current, strict=True):
             reserve[rows] = current[rows]
         self.examples[rows] = examples
         self.found[rows] = True
         self.changed[rows] = changed.cpu()
         self.predicted[rows] = predicted.cpu()
-        for watch in self._watches:
-            passes, changed = self.passes[rows], self.changed[rows]
-            watch.before[rows] = torch.where(passes <= watch.start[rows], changed, watch.before[rows])
-            watch.after[rows] = torch.where(passes <= watch.end[rows], changed, watch.after[rows])
+        self._late_progress[rows] = 0
+
+    def approach(self, rows: Tensor, lead: Tensor) -> None:
+        """Record the lead of each image's nearest miss."""
+        if (start := self._watched_from.get(Code.STILL_RISING)) is not None:
+            progress = (lead - self.nearest_lead[rows]).nan_to_num(0, 0, 0).clamp(min=0)
+            self._late_progress[rows] += progress.where(self.passes[rows] > start[rows], 0)
+        self.nearest_lead[rows] = lead
 
     def keep_drafts(self, rows: Tensor, drafts: Tensor) -> None:
         if self._drafts is None:
@@ -76,33 +91,30 @@ class Ledger:
         found = self.found[rows].to(self._drafts.device).view(-1, 1, 1, 1)
         return torch.where(found, self.examples[rows], self._drafts[rows])
 
-    def watch_by_default(self, passes: int) -> None:
-        """Report late gains of a search that minimises, unless it has stages, which know best."""
-        limit = torch.full_like(self.passes, passes)
-        self.watch(Code.STILL_RISING, torch.arange(self.count), limit // 2, limit)
-        self._default_watch = True
+    def watch(self, shares: Mapping[Code, float], rows: Tensor, limit: Tensor) -> None:
+        """In place of any earlier watch: mark what these images gain after a share of their next passes."""
+        self._watched_from = {
+            code: self.passes.index_add(0, rows, (limit * share).long()) for code, share in shares.items()
+        }
 
-    def drop_default_watch(self) -> None:
-        if self._default_watch:
-            self._watches, self._default_watch = [], False
+    def fell_under(self, code: Code, ks: Sequence[int | None]) -> Tensor:
+        """Images x ks: whether the first example within that k came while `code` was watched."""
+        most = _as_row(ks)
+        marked = torch.zeros(self.count, len(ks), dtype=torch.bool)
+        for each in self._successes:
+            if code in each.watched:
+                first = _within(each.after, most) & ~_within(each.before, most)
+                marked[each.rows] |= first & each.watched[code].unsqueeze(1)
+        return marked & _within(self.changed, most)
 
-    def watch(self, code: Code, rows: Tensor, start: Tensor, end: Tensor) -> None:
-        """Set apart what these images gain between two counts of their passes."""
-        start, end = (torch.zeros_like(self.passes).index_put_((rows,), passes) for passes in (start, end))
-        self._watches.append(_Watch(code, start, end, self.changed.clone(), self.changed.clone()))
-
-    def gains(self, ks: Sequence[int | None]) -> dict[Code, Tensor]:
-        """For each k, how many images came within it under a code's watch.
-
-        Those without gradients are left out, since they have a finding of their own.
-        """
-        most = torch.tensor([[torch.inf if k is None else k] for k in ks])
-        gained: dict[Code, Tensor] = {}
-        for watch in self._watches:
-            was, now = ((changed > 0) & (changed <= most) for changed in (watch.before, watch.after))
-            counts = (now & ~was & self.found & ~self.blind).sum(1)
-            gained[watch.code] = gained.get(watch.code, 0) + counts
-        return gained
+    def closing_in(self, ks: Sequence[int | None]) -> Tensor:
+        """Images x ks: whether as much late progress again would give the first example within that k."""
+        most = _as_row(ks)
+        # After a success, the search works on an example with one unit less.
+        searched = torch.where(
+            self.found.unsqueeze(1), self.changed.unsqueeze(1) - 1 == most, most == most.max()
+        )
+        return searched & (self._late_progress > self.nearest_lead.abs()).unsqueeze(1)
 
     def withdraw(self, rows: Tensor) -> None:
         """Take back examples that did not hold a second time. The ones before them take their place."""
@@ -120,3 +132,11 @@ class Ledger:
         if name not in self.diagnostics:
             self.diagnostics[name] = torch.zeros(self.count, *values.shape[1:], dtype=values.dtype)
         self.diagnostics[name][rows] = values.cpu()
+
+
+def _as_row(ks: Sequence[int | None]) -> Tensor:
+    return torch.tensor([[torch.inf if k is None else k for k in ks]], dtype=torch.float64)
+
+
+def _within(changed: Tensor, most: Tensor) -> Tensor:
+    return (changed.unsqueeze(1) > 0) & (changed.unsqueeze(1) <= most)

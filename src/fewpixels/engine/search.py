@@ -16,6 +16,7 @@ from fewpixels.engine.active import at, by_example, with_repeats_alike
 from fewpixels.engine.classifier import Objective
 from fewpixels.engine.finds import Finds
 from fewpixels.engine.job import Job
+from fewpixels.engine.ledger import Way
 from fewpixels.engine.losses import Loss, aimed_loss, loss_of
 from fewpixels.engine.stepping import OutOfPassesError, Stepping
 
@@ -66,36 +67,54 @@ class Search(Stepping):
     counts pixels, and 1 if it counts values, so one algorithm serves both.
     """
 
-    def stage(self, attack: Attack, share: float = 1.0, watch: Mapping[Code, float] | None = None) -> None:
-        """Run another attack on the unfinished images, with a share of the passes that they have left.
+    def stage(
+        self,
+        attack: Attack,
+        share: float | Tensor = 1.0,
+        watch: Mapping[Code, float] | None = None,
+        *,
+        effort: Way | None = None,
+    ) -> None:
+        """Run another attack on the unfinished images, with a share of the passes that each has left.
 
-        Each code in `watch` is reported if many images fall after that share of the stage.
+        Each code in `watch` is reported if many images fall after that share of the stage. `effort` books the
+        stage's passes towards a search of full strength.
         """
         if self.minimising and not minimises(attack):
             raise InputError(
                 f"{type(attack).__name__} does not minimise, so a minimising attack cannot stage it."
             )
-        self._settle()
+        share = torch.as_tensor(share).cpu().expand(len(self._rows))[~self._settle()]
         ledger, rows = self._job.ledger, self._rows
         before, limit = ledger.passes[rows], ((self._limit - self._spent) * share).long()
-        ledger.drop_default_watch()
-        for code, start in (watch or {}).items():
-            ledger.watch(code, rows, before + (limit * start).long(), before + limit)
+        ledger.watch(watch or {}, rows, limit)
         self._hand_over(torch.ones_like(rows, dtype=torch.bool))
         self._draws += 1
         keys = randomness.branch(self._active.keys, self._draws).cpu()
         run_stage(attack, self._job, rows, limit, keys)
-        self._set_limit(self._limit - (ledger.passes[rows] - before))
+        spent = ledger.passes[rows] - before
+        ledger.watch({}, rows, limit)
+        if effort is not None:
+            ledger.effort[effort][rows] += spent
+        self._set_limit(self._limit - spent)
         self._finds, self._active.draft = Finds(self._job, rows, self.k), None
+        self._load_ends()
         self._drop(ledger.meets(self._job.enough)[rows])
 
     def gradient(
-        self, images: Tensor, loss: Loss = "ce", *, rival: Tensor | None = None, smooth: bool = False
+        self,
+        images: Tensor,
+        loss: Loss = "ce",
+        *,
+        rival: Tensor | None = None,
+        smooth: bool = False,
+        optional: bool = False,
     ) -> Slope:
         """Two passes: the loss to minimise and its gradient, at images that need not keep to the budget.
 
         Untargeted, `rival` turns an image's gradient towards one class, unless it is -1. `smooth` rounds
-        off ReLU's kink in the backward pass.
+        off ReLU's kink in the backward pass. An image whose gradient is zero or NaN leaves the stage, unless
+        the gradient is `optional`.
         """
         self._charge(2)
         active = self._active
@@ -105,7 +124,7 @@ class Search(Stepping):
         logits, gradient = self._job.tuned.classifier.gradient(
             images.reshape(-1, *self.image_shape), classes, objective, smooth
         )
-        gradient = self._checked(gradient.view(1, *active.clean.shape))[0]
+        gradient = self._checked(gradient.view(1, *active.clean.shape), optional)[0]
         return Slope(self._read(logits, loss), gradient, self.lead > 0)
 
     def propose(
@@ -223,13 +242,14 @@ class Search(Stepping):
     def _logits(self, images: Tensor) -> Tensor:
         return self._job.tuned.classifier.logits(images.view(-1, *self.image_shape))
 
-    def _checked(self, gradients: Tensor) -> Tensor:
+    def _checked(self, gradients: Tensor, optional: bool = False) -> Tensor:
         """For any number x N x G x U: zero outside the region, and with faults noted and removed."""
         active = self._active
         gradients = gradients.to(active.clean.dtype)
         if self._has_region:
             gradients = gradients.masked_fill(active.lower == active.upper, 0)
-        active.note_gradients(gradients)
+        if not optional:
+            active.note_gradients(gradients)
         return gradients.nan_to_num_(0, 0, 0)
 
     def _offer(self, examples: Tensor, changed: Tensor, where: Tensor | None = None) -> None:

@@ -41,6 +41,7 @@ class Stepping:
         self.targeted = batch.targets is not None
         self.image_shape = tuple(batch.images.shape[1:])
         self._active = Active(batch, job.budget, keys, limit)
+        self._load_ends()
         units = self.clean.shape[2]
         self.k = min(job.budget.k or units, units)
         """The most units that a proposal may change."""
@@ -64,6 +65,16 @@ class Stepping:
     @property
     def upper(self) -> Tensor:
         return self._active.upper
+
+    @property
+    def ends(self) -> tuple[Tensor, Tensor]:
+        """The lowest and highest value worth trying: `lower` and `upper`, until a stage calls `narrow`."""
+        return self._active.low, self._active.high
+
+    @property
+    def narrowed(self) -> Tensor:
+        """Per image: whether its `ends` lie inside the box."""
+        return ((self._active.low > self.lower) | (self._active.high < self.upper)).flatten(1).any(1)
 
     @property
     def classes(self) -> Tensor:
@@ -108,6 +119,11 @@ class Stepping:
         return self._active.last_lead
 
     @property
+    def logits(self) -> Tensor:
+        """Of the last pass."""
+        return self._active.last_logits
+
+    @property
     def clear(self) -> Tensor:
         """Per image: whether the last pass led by more than the margin, whatever the budget."""
         return self.lead > self.margin
@@ -131,6 +147,11 @@ class Stepping:
     def left(self) -> Tensor:
         """Per image: the passes that it can still spend."""
         return self._active.limit - self._spent
+
+    @property
+    def spent(self) -> Tensor:
+        """Per image: the passes that it has spent, in any stage."""
+        return (self._job.ledger.passes[self._rows] + self._spent - self._booked).to(self.clean.device)
 
     @property
     def progress(self) -> Tensor:
@@ -157,6 +178,16 @@ class Stepping:
         inside = inside | ~(inside & (active.lower < active.upper)).any((1, 2), keepdim=True)
         active.lower, active.upper = (end.where(inside, active.clean) for end in (active.lower, active.upper))
         self._has_region = True
+        self._load_ends()
+
+    def narrow(self, low: Tensor, high: Tensor) -> None:
+        """Set `ends`, for later stages too. A proposal may still use the whole box."""
+        ledger, job = self._job.ledger, self._job
+        if ledger.ends is None:
+            ledger.ends = job.budget.box(job.batch.images, job.batch.region)
+        for whole, part in zip(ledger.ends, (low.minimum(self.clean), high.maximum(self.clean)), strict=True):
+            whole[self._rows] = part.view(-1, *self.image_shape)
+        self._load_ends()
 
     def finish(self, where: Tensor) -> None:
         """These images leave this stage, with their drafts as they are now."""
@@ -199,6 +230,14 @@ class Stepping:
                 return
             yield step
 
+    def _load_ends(self) -> None:
+        active, ends = self._active, self._job.ledger.ends
+        active.low, active.high = active.lower, active.upper
+        if ends is not None:
+            active.low, active.high = (
+                self.budget.by_unit(end[self._rows]).clamp(active.lower, active.upper) for end in ends
+            )
+
     def _set_limit(self, limit: Tensor) -> None:
         self._limit, self._active.limit = limit, limit.to(self.clean.device)
 
@@ -229,6 +268,7 @@ class Stepping:
             ledger.flags[Code.NAN_GRADIENTS][rows] |= nan
         if waiting.any():
             done = done | (self._finds.judge(rows, waiting) & self._until_fooled)
+        ledger.approach(rows, self._finds.nearest_lead.cpu())
         leaving: Tensor = zero | nan | over | done | ledger.meets(self._job.enough)[rows]
         self._drop(leaving)
         self._job.on_progress()

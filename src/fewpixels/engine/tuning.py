@@ -68,7 +68,7 @@ def recipes_for(health: Health, tuning: Tuning) -> list[Recipe]:
     if health.stand_in and not (tuning == "off" and health.classifier.differentiable):
         return [replace(each, converted=True) for each in (*recipes_for(health.stand_in, tuning), Recipe())]
     model, device = health.classifier.model, health.probe.device
-    unfit = health.codes & {Code.RANDOM_OUTPUTS, Code.BATCH_DEPENDENT}
+    unfit = health.codes & {Code.RANDOM_OUTPUTS, Code.BATCH_DEPENDENT, Code.ADAPTS}
     if tuning == "off" or unfit or not isinstance(model, nn.Module):
         return []
     # Hooks belong to the original: a copy would call them with the wrong module, and folding skips them.

@@ -11,6 +11,7 @@ from types import ModuleType
 from platformdirs import user_state_path
 from torch import nn
 
+from fewpixels.core.code_hash import hash_of_code
 from fewpixels.core.errors import InputError, blamed_on
 from fewpixels.models.model import Network
 from fewpixels.models.weights import load_weights, read_weights, search_too
@@ -30,6 +31,7 @@ def from_function(spec: str, weights: Path | None, trust: bool = False) -> Netwo
         module = _import_file(Path(place)) if place.lower().endswith(".py") else _import_module(place)
     if not callable(build := getattr(module, name, None)):
         raise InputError(f"{place} has no function named {name!r}.")
+    code = hash_of_code(build)
     with blamed_on(f"{spec} failed when called with no arguments"):
         network = build if isinstance(build, nn.Module) else build()
     if not callable(network):
@@ -42,7 +44,7 @@ def from_function(spec: str, weights: Path | None, trust: bool = False) -> Netwo
     with suppress(OSError):
         (mark := _mark_of(spec)).parent.mkdir(parents=True, exist_ok=True)
         mark.touch()
-    return Network(network)
+    return Network(network, code=code)
 
 
 def named_before(spec: str) -> bool:
@@ -68,8 +70,9 @@ def _import_file(path: Path) -> ModuleType:
     search_too(path.parent)
     name = f"{MODULE_PREFIX}{_digest(str(path))[:12]}"
     spec = importlib.util.spec_from_file_location(name, path)
-    if spec is None or spec.loader is None or not path.is_file():
+    if spec is None or not path.is_file():
         raise InputError(f"{path} does not exist.")
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    # From the source: Python's cache misses an edit that keeps the length and comes within the same second.
+    exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
     return module

@@ -62,7 +62,7 @@ def load_model(
             network = _from_card(path, canonical_architecture(spec))
         else:
             network = ZOOS[zoo](name, path, trust)
-        network = _as_trained(network.function, card) if card else network
+        network = replace(_as_trained(network.function, card), code=network.code) if card else network
     network = replace(network, mean=means or network.mean, std=stds or network.std)
     takes_levels = isinstance(graph := network.function, Packaged) and graph.signature.dtype == torch.uint8
     if takes_levels and (means or stds):

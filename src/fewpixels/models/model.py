@@ -39,6 +39,8 @@ class Network:
     """How it was trained, if by fewpixels."""
     declared: bool = False
     """Whether its size is only what a graph takes, which says nothing of how images were brought to it."""
+    code: str | None = None
+    """A hash of the user's function that built it."""
 
 
 class Model(nn.Module):
@@ -55,6 +57,7 @@ class Model(nn.Module):
         self.source = source
         self.record = network.record
         self.declared = network.declared
+        self.code = network.code
         self.hash_as_loaded: str | None = None
         self.standardises = network.mean is not None or network.std is not None
         for name, values in (("mean", network.mean or (0.0,)), ("std", network.std or (1.0,))):
@@ -62,6 +65,12 @@ class Model(nn.Module):
         # A module from torch.export has its mode built in, and refuses.
         with suppress(NotImplementedError):
             self.eval()
+
+    @property
+    def standardisation(self) -> dict[str, list[float]]:
+        """Its `mean` and `std`, if it applies any."""
+        pair = {"mean": self.mean.flatten().tolist(), "std": self.std.flatten().tolist()}
+        return pair if self.standardises else {}
 
     def own_hash(self) -> str:
         """It shows whether the model is still what its source gives."""

@@ -5,10 +5,11 @@ docs/model-file.md describes the format.
 
 import json
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+import msgspec
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor
@@ -17,8 +18,9 @@ from fewpixels.core.errors import InputError, blamed_on, whole_number
 from fewpixels.core.files import checksum, write_tensors
 from fewpixels.core.images import check_size
 from fewpixels.core.preprocessing import Preprocessing
+from fewpixels.core.stored import Json, Steps, migrated
 
-FORMAT = 2
+FORMAT = 3
 MAX_CHANNELS = 4096
 MAX_CLASSES = 100_000
 _CARD = "fewpixels"
@@ -35,9 +37,26 @@ class Card:
     classes: list[str] | None
     preprocessing: Preprocessing
     settings: dict[str, Any]
-    """A classifier's `mean` and `std`; a generator's `budget`, `threshold` and, unless fsaa, `method`."""
+    """A classifier's `mean` and `std`; a generator's `budget`, `threshold` and `method`."""
     training: dict[str, Any]
     """How it was trained and how it did. Loading depends on none of it."""
+    mode: Literal["train", "eval"] = field(default="train", repr=False)
+    """The network's mode when its weights were taken. Some layers, such as LoRA's, merge theirs in `eval`."""
+
+
+def _from_1(stored: Json) -> Json:
+    """Every generator was FSAA's."""
+    method = {"method": "fsaa"} if stored["kind"] == "generator" else {}
+    return stored | {"settings": stored["settings"] | method}
+
+
+def _from_2(stored: Json) -> Json:
+    """FSAA's generators still left their method out."""
+    return (stored if "method" in stored["settings"] else _from_1(stored)) | {"mode": "eval"}
+
+
+# By the format that each step starts from.
+_STEPS: Steps = {1: _from_1, 2: _from_2}
 
 
 def write_model_file(path: Path, card: Card, state: dict[str, Tensor]) -> None:
@@ -51,17 +70,19 @@ def has_card(path: Path) -> bool:
     return False
 
 
+def read_card(path: Path) -> Card:
+    with blamed_on(f"{path} is damaged"):
+        stored = json.loads(_metadata(path)[_CARD])
+        return msgspec.convert(migrated(stored, stored["format"], _STEPS, path), Card)
+
+
 def read_model_file(path: Path, kind: str) -> tuple[Card, dict[str, Tensor]]:
     with blamed_on(f"{path} is damaged, or is not a file from `fewpixels train {kind}`"):
-        metadata = _metadata(path)
-        stored = json.loads(metadata[_CARD])
-        if (found := stored.pop("format")) not in range(1, FORMAT + 1):
-            raise InputError(f"{path} has format {found!r}. Upgrade fewpixels to open it.")
-        state = load_file(path)
-        if checksum(metadata[_CARD], state) != metadata["sha256"]:
+        metadata, state = _metadata(path), load_file(path)
+        intact = checksum(metadata[_CARD], state) == metadata["sha256"]
+        card = read_card(path)
+        if not intact:
             raise InputError(f"{path} fails its checksum: it was damaged or altered.")
-        steps = Preprocessing(**stored["preprocessing"])
-        card = Card(**stored | {"shape": tuple(stored["shape"]), "preprocessing": steps})
         check_dimensions(card.shape, card.outputs)
     if card.kind != kind:
         raise InputError(f"{path} holds a {card.kind}, but a {kind} is needed here.")

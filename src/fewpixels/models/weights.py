@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from fewpixels.core.errors import InputError, blamed_on
 from fewpixels.models.formats import Format, format_of, require_trust
+from fewpixels.models.model_file import has_card, read_card
 
 _USUAL_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "net", "network", "weights")
 # Added by DataParallel, torch.compile and Lightning.
@@ -96,6 +97,8 @@ def bare(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 def load_weights(network: nn.Module, state: Mapping[str, Tensor], path: Path) -> None:
     """Every key must match: a layer left at its random start would give a wrong figure, not an error."""
+    if has_card(path):
+        network.train(read_card(path).mode == "train")
     own = network.state_dict()
     if not state.keys() <= own.keys():
         names = {_WRAPPERS.sub("", key): key for key in own}

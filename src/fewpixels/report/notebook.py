@@ -19,7 +19,7 @@ def run_html(run: Run) -> str:
     return render(
         "notebook.html",
         verdict=verdict_of(run),
-        findings=run.figures.findings,
+        assessment=run.figures.assessment,
         table=tables(run.figures)[0],
         cards=cards_of(run, break_down(run).examples, EXAMPLES, MOST_BYTES),
     )
@@ -43,7 +43,7 @@ def result_html(result: Result) -> str:
     )
     shown = result.success.nonzero().squeeze(1)[:EXAMPLES].tolist()
     cards = [card(_example(result, row), result.budget.unit, result.class_names) for row in shown]
-    return render("notebook.html", verdict=None, findings=result.findings, table=table, cards=cards)
+    return render("notebook.html", verdict=None, assessment=result.assessment, table=table, cards=cards)
 
 
 def _example(result: Result, row: int) -> Example:

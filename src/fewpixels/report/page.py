@@ -1,5 +1,6 @@
 """The HTML report: one file that works offline."""
 
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -32,6 +33,12 @@ def write_report(run: Run | str | Path, *others: Run | str | Path, out: str | Pa
     path = runs[0].path / "report.html" if out is None else Path(out).expanduser()
     if out is not None and path.exists() and not (path.is_file() and _TITLE in path.read_bytes()[:1000]):
         raise InputError(f"{path} exists and is not a report. Nothing is overwritten.")
+    return write_page(runs, path)
+
+
+def write_page(runs: list[Run], path: Path, warnings: Sequence[str] = ()) -> Path:
+    """`warnings` concern the comparison of the runs, and come first."""
+    others = runs[1:]
     named = {
         f"{number}. " * bool(others) + each.path.resolve().name: each for number, each in enumerate(runs, 1)
     }
@@ -43,6 +50,7 @@ def write_report(run: Run | str | Path, *others: Run | str | Path, out: str | Pa
     }
     page = render(
         "page.html",
+        warnings=warnings,
         comparison=comparison,
         sections=[_section(name, each, len(runs)) for name, each in named.items()],
         written=f"{datetime.now(UTC):%Y-%m-%d} by fewpixels {__version__}",
@@ -71,7 +79,7 @@ def _section(name: str, run: Run, sharing: int) -> dict[str, object]:
         "name": name,
         "model": run.manifest.model.name,
         "verdict": verdict_of(run),
-        "findings": run.figures.findings,
+        "assessment": run.figures.assessment,
         "charts": curves(
             _line(label(each), run, each) for each in attacks + [WORST_CASE] * (len(attacks) > 1)
         ),

@@ -32,15 +32,11 @@ def side_by_side(runs: Mapping[str, Run], brief: bool = False) -> Table:
         key=lambda key: (key[0], key[1].eps, key[1].unit, key[1].k is None, key[1].k),
     )
     rows += [[f"{key[0]} at {key[1]}", *(str(each.get(key, "not run")) for each in rates)] for key in keys]
-    health = [
-        f"Do not sign off: {verdict.doubt}" if verdict.doubt else _warnings(run)
-        for verdict, run in zip(verdicts, runs.values(), strict=True)
-    ]
-    rows.append(["Health", *health])
+    trust = ["Trust", *(_trust(run) for run in runs.values())]
     return Table(
         "Side by side",
         ["", *runs],
-        rows,
+        [trust, *rows],
         "Each run's worst case over its attacks. In brackets: the count, and the 95% interval. Where two "
         "intervals overlap, the gap may be chance.",
     )
@@ -56,6 +52,7 @@ def differences(runs: Mapping[str, Run]) -> list[str]:
     return [name for name, of in _CONDITIONS.items() if any(of(run) != of(first) for run in others)]
 
 
-def _warnings(run: Run) -> str:
+def _trust(run: Run) -> str:
     count = sum(not finding.mended for finding in run.figures.findings)
-    return f"{count} warning{'s' * (count != 1)}" if count else "No warnings"
+    warnings = {0: "no warnings", 1: "1 warning"}.get(count, f"{count} warnings")
+    return f"{run.trust.capitalize()}, with {warnings}"

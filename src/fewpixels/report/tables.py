@@ -4,7 +4,6 @@ from collections import Counter
 from dataclasses import dataclass
 
 from fewpixels import attacks
-from fewpixels.core.findings import Code
 from fewpixels.data.labels import class_name
 from fewpixels.metrics.rates import Rate
 from fewpixels.runs.localise import Localisation
@@ -60,8 +59,6 @@ def _results(summary: Summary) -> Table:
         [*_named(row), str(row.success), *([str(row.robust)] if row.robust else [])]
         for row in _shown(summary)
     ]
-    if Code.GENERATOR_ONLY in {finding.code for finding in summary.findings}:
-        note += " A generator tries one example for each image; a search such as 'auto' may fool many more."
     return Table("Verified results", header, cells, f"{note} In brackets: the count, and the 95% interval.")
 
 

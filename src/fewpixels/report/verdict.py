@@ -7,24 +7,19 @@ from pathlib import PureWindowsPath
 
 from fewpixels.attacks import label
 from fewpixels.core.budget import Budget
-from fewpixels.core.findings import Code
 from fewpixels.metrics.rates import Rate
 from fewpixels.report.charts import rate_of
-from fewpixels.runs.attack import DEFAULT_PASSES
 from fewpixels.runs.breakdown import Breakdown
-from fewpixels.runs.gate import doubt
 from fewpixels.runs.run import Run
 from fewpixels.runs.summary import Summary
 
-FEW_IMAGES, FEW_PASSES = 100, 500
+FEW_IMAGES = 100
 _REGIONS = {"otsu": "the Otsu region", "gabor": "the Gabor region", "box": "each image's boxes"}
 
 
 @dataclass(frozen=True)
 class Verdict:
     sentence: str
-    doubt: str | None
-    """Why it must not be signed off."""
     caution: str | None
     figures: list[tuple[str, Rate]]
     conditions: dict[str, str]
@@ -69,17 +64,11 @@ def verdict_of(run: Run) -> Verdict:
     }
     if (source := run.manifest.model.source) and source.weights:
         conditions["Model"] += f" and the weights {PureWindowsPath(source.weights).name}"
-    if source and (
-        given := [
-            f"{name} {_numbers(values)}"
-            for name, values in (("mean", source.mean), ("std", source.std))
-            if values
-        ]
-    ):
-        conditions["Model"] += f"; {' and '.join(given)}"
-    elif source:
+    if steps := run.manifest.model.standardisation:
+        conditions["Model"] += "; " + " and ".join(f"{name} {_numbers(each)}" for name, each in steps.items())
+    elif steps is not None:
         conditions["Model"] += "; no mean or std was given"
-    return Verdict(_sentence(summary), doubt(run), _caution(run), figures, conditions)
+    return Verdict(_sentence(summary), _caution(run), figures, conditions)
 
 
 def _numbers(values: Sequence[float]) -> str:
@@ -87,13 +76,8 @@ def _numbers(values: Sequence[float]) -> str:
 
 
 def _caution(run: Run) -> str | None:
-    images, passes = run.manifest.data.images, run.manifest.settings.passes
-    searched = Code.GENERATOR_ONLY not in run.manifest.health
-    reasons = [f"{images} images give wide intervals"] * (1 < images < FEW_IMAGES)
-    reasons += [f"{passes} passes find less than the usual {DEFAULT_PASSES:,}"] * (
-        searched and passes < FEW_PASSES
-    )
-    return f"This is a first look: {', and '.join(reasons)}." if reasons else None
+    images = run.manifest.data.images
+    return f"This is a first look: {images} images give wide intervals." if 1 < images < FEW_IMAGES else None
 
 
 def _brief(budget: Budget) -> str:

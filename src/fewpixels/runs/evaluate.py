@@ -14,8 +14,10 @@ import torch
 from torch import Tensor
 
 from fewpixels import __version__
-from fewpixels.attacks import Attack, Trained, check_supported, name_of, resolve
+from fewpixels.attacks import Attack, check_supported, name_of, resolve
+from fewpixels.checks.assess import DEFAULT_PASSES
 from fewpixels.core.budget import Budget, check_budget
+from fewpixels.core.code_hash import hash_of_code
 from fewpixels.core.errors import InputError, whole_number
 from fewpixels.core.files import hash_of
 from fewpixels.core.findings import Code
@@ -29,8 +31,7 @@ from fewpixels.engine.outputs import Model
 from fewpixels.engine.packaged import Packaged
 from fewpixels.engine.sizes import group_size
 from fewpixels.engine.tuning import Recipe, Tuning, check_tuning
-from fewpixels.models.model import ModelSource
-from fewpixels.runs.attack import DEFAULT_PASSES, announced
+from fewpixels.models.model import Model as Loaded
 from fewpixels.runs.command import command_for
 from fewpixels.runs.executors.brief import write_brief
 from fewpixels.runs.executors.placement import placed
@@ -41,6 +42,7 @@ from fewpixels.runs.goals import Targets, as_targets
 from fewpixels.runs.manifest import DataRecord, Manifest, ModelRecord, Settings, settings_of
 from fewpixels.runs.parts import read_part
 from fewpixels.runs.run import Run
+from fewpixels.runs.work import announce, health_of
 
 
 @torch.inference_mode(False)
@@ -98,7 +100,7 @@ def evaluate(
     ):
         targets = as_targets(targets, images.available, engine.classes)
         data_hash, labels = images.scan(bars.add("Reading images", len(images)))
-        codes = engine.health.codes | check_labels(engine, images, labels, allow_low_accuracy)
+        codes = check_labels(engine, images, labels, allow_low_accuracy)
         settings = Settings(
             budgets=ladder,
             attacks={name: settings_of(attack) for name, attack in attacks.items()},
@@ -110,12 +112,8 @@ def evaluate(
             tuning=tuning,
         )
         steps = None if images.files is None else images.files.origin.preprocessing
-        generators = [each for each in attacks.values() if isinstance(each, Trained)]
-        weights = hash_of(engine.weights)
-        if not all(each.suits(weights, steps, settings.region) for each in generators):
-            codes.add(Code.GENERATOR_MISMATCH)
-        if len(generators) == len(attacks):
-            codes.add(Code.GENERATOR_ONLY)
+        methods = list(attacks.values())
+        codes |= health_of(engine, methods, steps, settings.region)
         kind = placement.cluster_device or engine.device.type
         size = shard_size or group_size(math.prod(images.shape), torch.device(kind))
         command = command_for(
@@ -123,8 +121,7 @@ def evaluate(
             allow_low_accuracy=allow_low_accuracy, device=kind, workers=workers,
             threads=placement.threads if workers or ray or threads else None,
         )  # fmt: skip
-        wanted = _manifest(settings, model, engine, images, (weights, data_hash), codes, size)
-        methods = list(attacks.values())
+        wanted = _manifest(settings, model, engine, images, data_hash, methods, codes, size)
 
         def executor_for(manifest: Manifest, shards: int) -> AbstractContextManager[Executor]:
             brief = partial(write_brief, manifest, model, methods, probe, placement.threads)
@@ -136,7 +133,7 @@ def evaluate(
         run = fill(
             folder, replace(wanted, command=command, device=kind), reader, executor_for, bars, not shard_size
         )
-    announced(run.figures.findings)
+    announce(run.figures.assessment)
     return run
 
 
@@ -173,23 +170,27 @@ def _manifest(
     model: Model,
     engine: Engine,
     images: Selection,
-    hashes: tuple[str, str],
+    data_hash: str,
+    attacks: list[Attack],
     codes: set[Code],
     size: int,
 ) -> Manifest:
-    weights_hash, data_hash = hashes
-    source = getattr(model, "source", None)
-    source = source if isinstance(source, ModelSource) else None
+    loaded = model if isinstance(model, Loaded) else None
     files = images.files
-    names = (files and files.classes) or (source and getattr(model, "classes", None))
+    names = (files and files.classes) or (loaded and loaded.classes)
     return Manifest(
         settings=settings,
         model=ModelRecord(
-            name=Path(source.spec).name if source else getattr(model, "__name__", type(model).__name__),
-            source=source,
-            sha256=weights_hash,
+            name=Path(loaded.source.spec).name
+            if loaded
+            else getattr(model, "__name__", type(model).__name__),
+            source=loaded.source if loaded else None,
+            sha256=hash_of(engine.weights),
             fingerprint=engine.fingerprint(),
             classes=engine.classes,
+            operations=engine.operations(),
+            code=loaded.code if loaded else None,
+            standardisation=loaded.standardisation if loaded else None,
         ),
         data=DataRecord(
             source=None if files is None else files.origin,
@@ -203,6 +204,7 @@ def _manifest(
         recipe=Recipe(),
         health=sorted(codes),
         device=engine.device.type,
+        attack_code=" ".join(map(hash_of_code, attacks)),
         versions={
             "fewpixels": __version__,
             "python": platform.python_version(),

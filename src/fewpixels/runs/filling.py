@@ -37,13 +37,6 @@ def fill(
             each for each in range(manifest.shards) if each in damaged or not folder.shard_path(each).exists()
         ]
         if missing:
-            if manifest.versions["fewpixels"] != __version__:
-                # Shards from two different searches must not be added up as one.
-                raise InputError(
-                    "".join(f"{cause} " for cause in list(damaged.values())[:1])
-                    + f"{folder.path} was begun by fewpixels {manifest.versions['fewpixels']}. Finish it "
-                    "with that version, or choose another folder."
-                )
             with executor_for(manifest, len(missing)) as executor:
                 manifest = _with_recipe(folder, manifest, executor)
                 for number, cause in damaged.items():
@@ -60,8 +53,17 @@ def fill(
 
 def _resumed(folder: RunFolder, wanted: Manifest, any_shard_size: bool) -> Manifest:
     stored = folder.read_manifest()
-    other_size = not any_shard_size and wanted.shard_size != stored.shard_size
-    if differences := stored.differences(wanted) + ["shard size"] * other_size:
+    if stored.versions["fewpixels"] != __version__ or stored.format != wanted.format:
+        # Its figures would pass for today's, and shards of two different searches must not be added up.
+        raise InputError(
+            f"{folder.path} was begun by fewpixels {stored.versions['fewpixels']}, and this is "
+            f"{__version__}, whose search may find more. Nothing was changed, and its report still opens. "
+            "Choose another folder, or delete this one."
+        )
+    differences = stored.differences(wanted)
+    if not any_shard_size and wanted.shard_size != stored.shard_size:
+        differences.append("shard size")
+    if differences:
         raise InputError(
             f"{folder.path} holds a different run, with other {', '.join(differences)}. Nothing was changed. "
             "Repeat the first command to resume it, or choose another folder."
@@ -82,8 +84,8 @@ def _damaged(folder: RunFolder, manifest: Manifest) -> dict[int, str]:
 
 def _with_recipe(folder: RunFolder, manifest: Manifest, executor: Executor) -> Manifest:
     if not folder.started:
-        folder.write_manifest(manifest := replace(manifest, recipe=executor.recipe(None)))
-    elif executor.recipe(manifest.recipe) != manifest.recipe:
+        return folder.write_manifest(replace(manifest, recipe=executor.recipe(None)))
+    if executor.recipe(manifest.recipe) != manifest.recipe:
         raise InputError(
             f"{folder.path} searched on {manifest.recipe}, which fails its check here. Choose another folder."
         )

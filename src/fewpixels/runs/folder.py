@@ -51,14 +51,16 @@ class RunFolder:
         with blamed_on(f"{self.path / MANIFEST} is damaged"):
             return Manifest.from_json((self.path / MANIFEST).read_text(encoding="utf-8"))
 
-    def write_manifest(self, manifest: Manifest) -> None:
+    def write_manifest(self, manifest: Manifest) -> Manifest:
+        """Returns it as stored, which is what shards are tied to."""
         write_atomically(self.path / MANIFEST, manifest.to_json().encode())
+        return self.read_manifest()
 
     def shard_path(self, number: int) -> Path:
         return self.path / "shards" / f"{number:06d}.safetensors"
 
     def read_shard(self, manifest: Manifest, number: int) -> Shard:
-        return Shard.read(self.shard_path(number), f"{manifest.identity}/{number}")
+        return Shard.read(self.shard_path(number), f"{manifest.identity}/{number}", manifest.format)
 
     def set_aside(self, number: int) -> Path:
         """Out of the run, but not deleted."""

@@ -1,25 +1,23 @@
 """The manifest: everything that a run's results depend on. docs/run-folder.md describes the format."""
 
-import hashlib
 import json
 import re
-from dataclasses import asdict, dataclass, fields, is_dataclass
-from typing import Any
+from dataclasses import asdict, dataclass, field, fields, is_dataclass, replace
+from typing import Annotated, Any
 
+import msgspec
 import torch
 from torch import Tensor
 
 from fewpixels.core.budget import Budget
-from fewpixels.core.errors import InputError
 from fewpixels.core.files import hash_of
 from fewpixels.core.findings import Code
-from fewpixels.core.preprocessing import Preprocessing
+from fewpixels.core.stored import migrated
 from fewpixels.data.dataset import DataSource
 from fewpixels.engine.health import agree
 from fewpixels.engine.tuning import Recipe, Tuning
 from fewpixels.models.model import ModelSource
-
-FORMAT = 4
+from fewpixels.runs.formats import FORMAT, MANIFEST_STEPS, identity_of
 
 
 @dataclass(frozen=True)
@@ -46,8 +44,14 @@ class ModelRecord:
     """None for a model that was not made by `load_model`."""
     sha256: str
     fingerprint: list[list[float]] | None
-    """Some logits on the first images. They catch a change of code or standardisation, as no hash can."""
+    """Some logits on clean and on speckled images. They catch a change in a step that torch does not see."""
     classes: int
+    operations: str | None
+    """A hash of the torch operations behind its output, with their constants."""
+    code: str | None
+    """A hash of the user's function that built it, and of the code that this names."""
+    standardisation: dict[str, list[float]] | None
+    """The `mean` and `std` that `load_model` applies, whether given or brought; None if not known."""
 
 
 @dataclass(frozen=True)
@@ -66,64 +70,56 @@ class Manifest:
     settings: Settings
     model: ModelRecord
     data: DataRecord
-    shard_size: int
+    shard_size: Annotated[int, msgspec.Meta(ge=1)]
     recipe: Recipe
     health: list[Code]
     device: str
     versions: dict[str, str]
+    attack_code: str | None
+    """A hash of the attacks' code."""
     command: list[str] | None = None
     """The words after `fewpixels evaluate` that repeat the run, less --out, if any can."""
+    format: int = FORMAT
+    """The one that it was stored in, and so its shards too."""
+    identity: str = field(default="", compare=False)
+    """Ties the shards to what was stored. It is set on reading, and is not stored itself."""
 
     @property
     def shards(self) -> int:
         return -(-self.data.images // self.shard_size)
 
-    @property
-    def identity(self) -> str:
-        """Ties a shard to its run."""
-        parts = asdict(self.settings), self.model.sha256, self.data.sha256, self.shard_size
-        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
-
     def to_json(self) -> str:
-        return json.dumps({"format": FORMAT, **asdict(self)}, indent=1) + "\n"
+        stored = {"format": self.format} | asdict(self)
+        del stored["identity"]
+        return json.dumps(stored, indent=1) + "\n"
 
     @staticmethod
     def from_json(text: str) -> "Manifest":
         stored = json.loads(text)
-        if stored["format"] not in range(1, FORMAT + 1):
-            raise InputError(f"The run has format {stored['format']!r}. Upgrade fewpixels to open it.")
-        settings, model, data = stored["settings"], stored["model"], stored["data"]
-        source = data["source"] and DataSource(
-            **data["source"] | {"preprocessing": Preprocessing(**data["source"]["preprocessing"])}
-        )
-        return Manifest(
-            settings=Settings(**settings | {"budgets": [Budget(**budget) for budget in settings["budgets"]]}),
-            model=ModelRecord(**model | {"source": model["source"] and ModelSource(**model["source"])}),
-            data=DataRecord(**data | {"source": source}),
-            shard_size=max(1, int(stored["shard_size"])),
-            recipe=Recipe(**stored["recipe"]),
-            health=[Code(code) for code in stored["health"]],
-            device=stored["device"],
-            versions=stored["versions"],
-            command=stored.get("command") and [str(word) for word in stored["command"]],
-        )
+        current = migrated(stored, stored["format"], MANIFEST_STEPS, "The run")
+        return replace(msgspec.convert(current, Manifest), identity=identity_of(stored))
 
     def differences(self, other: "Manifest") -> list[str]:
         """What makes `other` a different run."""
-        names = [field.name for field in fields(Settings)]
+        names = [each.name for each in fields(Settings)]
         found = [name for name in names if getattr(self.settings, name) != getattr(other.settings, name)]
+        if "attacks" not in found and self.attack_code != other.attack_code:
+            found.append("attack code")
         if self.model.sha256 != other.model.sha256:
             # The standardisation is among the model's buffers.
-            ours, theirs = (
-                json.dumps(each.source and [each.source.mean, each.source.std])
-                for each in (self.model, other.model)
-            )
-            found.append("weights" if ours == theirs or "null" in (ours, theirs) else "mean or std")
+            alike = self.model.standardisation == other.model.standardisation
+            known = None not in (self.model.standardisation, other.model.standardisation)
+            found.append("mean or std" if known and not alike else "weights")
         if self.data.sha256 != other.data.sha256:
             found.append("data")
-        if not found and not same_fingerprint(self.model.fingerprint, other.model.fingerprint):
-            found.append("model outputs")
-        return found
+        if self.data.class_names != other.data.class_names:
+            found.append("class names")
+        if found:
+            return found
+        if not same_fingerprint(self.model.fingerprint, other.model.fingerprint):
+            return ["model outputs"]
+        codes = [(each.model.operations, each.model.code) for each in (self, other)]
+        return [] if codes[0] == codes[1] else ["model code"]
 
 
 def same_fingerprint(first: list[list[float]] | None, second: list[list[float]] | None) -> bool:
@@ -141,7 +137,7 @@ def settings_of(attack: object) -> Any:
         if isinstance(value, Tensor):
             return hash_of([value])
         if is_dataclass(value):
-            return {field.name: getattr(value, field.name) for field in fields(value)}
+            return {each.name: getattr(value, each.name) for each in fields(value)}
         return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
 
     values = attack if is_dataclass(attack) else getattr(attack, "__dict__", {})

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fewpixels.core.findings import Trust
 from fewpixels.data.dataset import ImageData
 from fewpixels.data.labels import class_name
 from fewpixels.data.loading import load_data
@@ -69,8 +70,14 @@ class Run:
         ]
 
     @property
+    def trust(self) -> Trust:
+        """How far the figures can be trusted: "sound", "doubtful" or "void"."""
+        return self.figures.assessment.trust
+
+    @property
     def warnings(self) -> list[str]:
-        return self.figures.warnings
+        """Unless the figures are sound, the first says why not, and what would settle them."""
+        return self.figures.assessment.warnings
 
     @property
     def unit(self) -> str:

@@ -1,19 +1,25 @@
 """The results for some of a run's images. docs/run-folder.md describes the format."""
 
 import json
+from collections import Counter
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
+import msgspec
 import torch
 from safetensors import safe_open
 from safetensors.torch import save
 from torch import Tensor
 
+from fewpixels.checks.evidence import Measured
 from fewpixels.core.errors import InputError, blamed_on
 from fewpixels.core.files import checksum
+from fewpixels.core.findings import Code
 from fewpixels.core.images import unpacked
+from fewpixels.core.stored import migrated
 from fewpixels.metrics.similarity import global_ssim, windowed_ssim
+from fewpixels.runs.formats import SHARD_STEPS
 
 
 class DamagedShardError(InputError):
@@ -22,6 +28,17 @@ class DamagedShardError(InputError):
     def __init__(self, cause: str) -> None:
         super().__init__(f"{cause} Repeat the command that made the run, to compute it again.")
         self.cause = cause
+
+
+class Notes(TypedDict):
+    sources: list[str]
+    findings: dict[Code, int]
+    """How many images met each fault."""
+    seconds: float
+    search_seconds: list[list[float]]
+    """Attacks x budgets."""
+    device: str
+    threads: int
 
 
 @dataclass(frozen=True)
@@ -38,6 +55,12 @@ class Shard:
     """images x attacks x budgets."""
     relaxed_changed: Tensor
     """images x attacks x budgets: the units that SAIF's raw iterate changed to fool the image, or -1."""
+    # images x attacks x budgets, as in `Measured`.
+    gradient_passes: Tensor
+    score_passes: Tensor
+    fell_late: Tensor
+    fell_to_scores: Tensor
+    closing_in: Tensor
 
     # One row per example. An image has several if several attacks fooled it.
     example_row: Tensor
@@ -48,7 +71,7 @@ class Shard:
     example_fits: Tensor
     """examples x budgets: whether the budget allows it."""
     example_ssim: Tensor
-    """examples x 2: global and windowed."""
+    """examples x 2: global and windowed. Empty until `with_ssim`."""
 
     # The changed values of one example after another, `example_values` each.
     edit_places: Tensor
@@ -59,23 +82,25 @@ class Shard:
     regions: Tensor
     """Empty if the run has no region."""
 
-    notes: dict[str, Any]
-    """`sources`, `findings`, `gains`, `seconds`, `search_seconds`, `device` and `threads`."""
+    notes: Notes
 
     def fooled(self) -> Tensor:
         """Bool, images x attacks x budgets."""
         counts = torch.zeros(self.passes.shape, dtype=torch.long)
         return counts.index_put_((self.example_row, self.example_attack), self.example_fits.long(), True) > 0
 
+    def measured(self) -> Measured:
+        names = "gradient_passes", "score_passes", "fell_late", "fell_to_scores", "closing_in"
+        columns = {name: getattr(self, name)[self.attacked] for name in names}
+        return Measured(self.fooled()[self.attacked], **columns, flagged=Counter(self.notes["findings"]))
+
     def changed(self, unit: str) -> Tensor:
         return self.example_values if unit == "value" else self.example_pixels
 
     def passes_spent(self) -> int:
         """A search that served several budgets is on record under each, with the very same time."""
-        times = torch.tensor(self.notes.get("search_seconds", []), dtype=torch.float64)
-        passes = self.passes.sum(0)
-        if times.numel():
-            passes[:, 1:] *= times[:, 1:] != times[:, :-1]
+        times, passes = torch.tensor(self.notes["search_seconds"], dtype=torch.float64), self.passes.sum(0)
+        passes[:, 1:] *= times[:, 1:] != times[:, :-1]
         return int(passes.sum())
 
     def edits(self, examples: Tensor) -> tuple[Tensor, Tensor]:
@@ -107,30 +132,25 @@ class Shard:
         notes = json.dumps(self.notes)
         return save(tensors, {"notes": notes, "sha256": checksum(identity + notes, tensors)})
 
+    def with_ssim(self) -> "Shard":
+        parts = (self.rebuild(part)[:2] for part in torch.arange(len(self.example_row)).split(64))
+        similarities = [torch.stack([global_ssim(*pair), windowed_ssim(*pair)], 1) for pair in parts]
+        return replace(self, example_ssim=torch.cat(similarities))
+
     @staticmethod
-    def read(path: Path, identity: str) -> "Shard":
+    def read(path: Path, identity: str, stored_format: int) -> "Shard":
         try:
             with blamed_on(f"{path} is damaged or cut off"), safe_open(path, "pt") as file:
-                lacking = {"example_ssim"} - set(file.keys())
-                tensors = {name: file.get_tensor(name) for name in _TENSORS if name not in lacking}
+                tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118, it is no dict
                 notes, stated = file.metadata()["notes"], file.metadata()["sha256"]
         except InputError as error:
             raise DamagedShardError(f"{error}.") from error
         if stated != checksum(identity + notes, tensors):
             raise DamagedShardError(f"{path} was altered, or does not belong to this manifest.")
-        shard = Shard(**dict.fromkeys(lacking, torch.zeros(0, 2)) | tensors, notes=json.loads(notes))
-        return _from_format_1(shard) if lacking else shard
-
-
-def similarities(clean: Tensor, changed: Tensor) -> Tensor:
-    return torch.stack([global_ssim(clean, changed), windowed_ssim(clean, changed)], 1)
-
-
-def _from_format_1(shard: Shard) -> Shard:
-    """It stored no SSIM, but has the images."""
-    examples = torch.arange(len(shard.example_row))
-    parts = [similarities(*shard.rebuild(part)[:2]) for part in examples.split(64)]
-    return replace(shard, example_ssim=torch.cat(parts))
+        with blamed_on(f"{path} is not a shard of format {stored_format}"):
+            current = migrated(tensors | {"notes": json.loads(notes)}, stored_format, SHARD_STEPS, path)
+            shard = msgspec.convert(current, Shard)
+        return shard if len(shard.example_ssim) == len(shard.example_row) else shard.with_ssim()
 
 
 _TENSORS = [field.name for field in fields(Shard) if field.name != "notes"]

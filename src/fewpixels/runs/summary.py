@@ -1,16 +1,18 @@
 """A run's figures, added up over its shards."""
 
+import math
 import statistics
-from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
 
-from fewpixels.attacks import is_baseline, label
+from fewpixels.attacks import label
+from fewpixels.checks.assess import assess
+from fewpixels.checks.evidence import Evidence
 from fewpixels.core.budget import Budget
-from fewpixels.core.findings import Code, Finding, listed, notable
+from fewpixels.core.findings import Assessment, Finding
 from fewpixels.metrics.rates import Rate
 from fewpixels.runs.changes import Changes, ChangeTotals
 from fewpixels.runs.manifest import Manifest
@@ -75,7 +77,7 @@ class Summary:
     labelled: bool
     targeted: bool
     rows: list[Row]
-    findings: list[Finding]
+    assessment: Assessment
     class_names: list[str] | None
 
     @property
@@ -83,9 +85,8 @@ class Summary:
         return self.clean.total == self.planned
 
     @property
-    def warnings(self) -> list[str]:
-        partial = f"The run is partial: {self.clean.total} of {self.planned} images. Repeat its command."
-        return [partial] * (not self.complete) + [str(finding) for finding in self.findings]
+    def findings(self) -> list[Finding]:
+        return self.assessment.findings
 
     @property
     def worst_case(self) -> list[Row]:
@@ -98,6 +99,8 @@ class Summary:
 
     def to_dict(self) -> dict[str, Any]:
         return {
+            "trust": self.assessment.trust.value,
+            "warnings": self.assessment.warnings,
             "images": self.clean.total,
             "clean_correct": self.clean.count,
             "clean_accuracy": self.clean.value if self.labelled else None,
@@ -106,7 +109,6 @@ class Summary:
             "labelled": self.labelled,
             "targeted": self.targeted,
             "complete": self.complete,
-            "warnings": self.warnings,
             "results": [row.to_dict() for row in self.rows],
         }
 
@@ -115,8 +117,7 @@ def summarise(manifest: Manifest, shards: Iterable[Shard]) -> Summary:
     names, budgets = [*manifest.settings.attacks, WORST_CASE], manifest.settings.budgets
     images = correct = attacked = 0
     fooled, passes = (torch.zeros(len(names), len(budgets), dtype=torch.long) for _ in range(2))
-    flagged: Counter[Code] = Counter()
-    gains: defaultdict[Code, torch.Tensor] = defaultdict(lambda: torch.zeros_like(fooled[:-1]))
+    measured = []
     raw_fooled = torch.zeros(len(budgets), dtype=torch.long)
     raw_changed: list[list[int]] = [[] for _ in budgets]
     changes = ChangeTotals(manifest)
@@ -126,8 +127,7 @@ def summarise(manifest: Manifest, shards: Iterable[Shard]) -> Summary:
     )
     for shard in shards:
         changes.add(shard)
-        # Format 1 has no such times.
-        seconds += torch.tensor(shard.notes.get("search_seconds", torch.nan))
+        seconds += torch.tensor(shard.notes["search_seconds"])
         searched += torch.cat([shard.passes, shard.passes.sum(1, keepdim=True)], 1).count_nonzero(0)
         images += len(shard.indices)
         correct += int(shard.clean_correct.sum())
@@ -135,10 +135,7 @@ def summarise(manifest: Manifest, shards: Iterable[Shard]) -> Summary:
         each = shard.fooled()
         fooled += torch.cat([each, each.any(1, keepdim=True)], 1).sum(0)
         passes += torch.cat([shard.passes, shard.passes.sum(1, keepdim=True)], 1).sum(0)
-        flagged.update({Code(code): count for code, count in shard.notes["findings"].items()})
-        # Formats 1 and 2 have no gains.
-        for code, counts in shard.notes.get("gains", {}).items():
-            gains[Code(code)] += torch.tensor(counts)
+        measured.append(shard.measured())
         if "saif" in names:
             raw = shard.relaxed_changed[:, names.index("saif")]
             # An example found at a smaller k is a point of the relaxed problem too.
@@ -166,10 +163,16 @@ def summarise(manifest: Manifest, shards: Iterable[Shard]) -> Summary:
         for which, name in enumerate(names)
         for place, budget in enumerate(budgets)
     ]
-    flagged.update(notable(gains, attacked))
-    if all(map(is_baseline, names[:-1])) and Code.GENERATOR_ONLY not in manifest.health:
-        flagged[Code.BASELINE_ONLY] = attacked - int(fooled[-1].min())
-    findings = listed(set(manifest.health), flagged)
+    evidence = Evidence(
+        parts=measured,
+        budgets=len(budgets),
+        values=math.prod(manifest.data.shape),
+        passes=manifest.settings.passes,
+        health=frozenset(manifest.health),
+        missing=manifest.data.images - images,
+        effort_recorded=manifest.attack_code is not None,
+        command=manifest.command,
+    )
     return Summary(
         Rate(correct, images),
         attacked,
@@ -177,6 +180,6 @@ def summarise(manifest: Manifest, shards: Iterable[Shard]) -> Summary:
         manifest.data.labelled,
         targeted,
         rows,
-        findings,
+        assess(evidence),
         manifest.data.class_names,
     )

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from importlib.metadata import version
 from pathlib import Path
 
 import torch
@@ -57,6 +58,8 @@ def verify(
     with prepared(model, torch.cat([probe, 1 - probe]), run.manifest.settings.seed, device) as engine:
         if hash_of(engine.weights) != run.manifest.model.sha256:
             outcome.mismatches.append("The model's weights are not the ones that the run was made with.")
+        elif _has_other_code(engine, run):
+            outcome.mismatches.append("The model's code is not the one that the run was made with.")
         for number in run.finished_shards():
             try:
                 shard = run.folder.read_shard(run.manifest, number)
@@ -70,6 +73,13 @@ def verify(
         _check_summary(run, outcome)
     _check_data(run, outcome)
     return outcome
+
+
+def _has_other_code(engine: Engine, run: Run) -> bool:
+    recorded = run.manifest.model.operations
+    # Another torch may reach the same result by other operations.
+    comparable = recorded is not None and run.manifest.versions["torch"] == version("torch")
+    return comparable and engine.operations() != recorded
 
 
 def _load_recorded(run: Run, trust: bool) -> Model:

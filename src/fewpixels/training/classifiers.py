@@ -20,6 +20,7 @@ from fewpixels.data.chips import standard_part
 from fewpixels.data.class_lists import read_classes
 from fewpixels.data.dataset import ImageData
 from fewpixels.engine.engine import usable_device
+from fewpixels.engine.identity import hash_of_operations
 from fewpixels.engine.isolation import seeded
 from fewpixels.engine.outputs import scores_in
 from fewpixels.models.architectures import build, canonical_architecture
@@ -113,20 +114,32 @@ def train_classifier(
             weight_decay=0.0 if paper else WEIGHT_DECAY,
         )
         with seeded(schedule.seed, torch.device("cpu")):
-            network = _network(architecture, known, examples.shape, outputs, pretrained)
+            network, code = _network(architecture, known, examples.shape, outputs, pretrained)
         steps = data.origin.preprocessing if isinstance(data, ImageData) else Preprocessing()
         steps = replace(steps, size=(examples.shape[1], examples.shape[2]), channels=examples.shape[0])
         scale = f", scale {steps.scale}" if steps.scale else ""
         bars.say(f"{outputs} classes; input {' x '.join(map(str, examples.shape))}, fit {steps.fit}{scale}")
         settings = {"mean": examples.mean.tolist(), "std": examples.std.clamp(min=1e-3).tolist()}
         card = Card("classifier", known, examples.shape, outputs, names, steps, settings, {})
-        start = None if known else hash_of(network.state_dict().values())
+        task = _Classifying(network, card, 0.0 if paper else LABEL_SMOOTHING, where, bfloat16)
+        start = None
+        if not known:
+            weights = list(network.state_dict().values())
+            start = (
+                hash_of(weights),
+                code,
+                hash_of_operations(task.logits, card.shape, torch.device("cpu"), weights),
+            )
+
+        def loaded(file: Path) -> Model:
+            return load_model(file) if known else load_model(architecture, weights=file)
+
         precision = {"precision": "bfloat16"} if bfloat16 else {}
 
         with claimed(path, card, schedule, paper, pretrained, start, examples.identity, *precision) as output:
             if not output.finished(card.kind):
-                task = _Classifying(network, card, 0.0 if paper else LABEL_SMOOTHING, where, bfloat16)
                 record = run_loop(task, examples, schedule, where, output, bars)
+                held_out = examples.split(schedule.seed)[1]
                 training = {
                     **asdict(schedule),
                     "pretrained": pretrained,
@@ -135,10 +148,16 @@ def train_classifier(
                     "seconds": round(record.seconds, 1),
                     "kept_epoch": record.kept_epoch,
                     "accuracy_by_epoch": [figures["accuracy"] for figures in record.history],
-                    "confusion": task.confusion(examples, examples.split(schedule.seed)[1], where),
+                    "confusion": task.confusion(examples, held_out, where),
                 }
-                output.finish(replace(card, training=training), network.state_dict())
-    return load_model(str(path)) if known else load_model(architecture, weights=path)
+                images = next(iter(examples.batches(held_out, where))).images.float()
+                output.finish(
+                    replace(card, training=training),
+                    network,
+                    lambda: task.logits(images),
+                    lambda file: scores_in(loaded(file).to(where)(images), len(images)),
+                )
+    return loaded(path)
 
 
 class _Classifying(Task):
@@ -156,13 +175,13 @@ class _Classifying(Task):
             blamed_on(f"The network cannot take images of {' x '.join(map(str, card.shape))}"),
             torch.no_grad(),
         ):
-            outputs = self.eval().cpu()._logits(torch.zeros(2, *card.shape)).shape[1]
+            outputs = self.eval().cpu().logits(torch.zeros(2, *card.shape)).shape[1]
         if outputs != card.outputs:
             raise InputError(f"The network has {outputs} outputs, but the data has {card.outputs} classes.")
 
     def forward(self, batch: Batch, progress: float) -> Tensor:
         with mixed_precision(batch.images.device) if self.mixed else nullcontext():
-            logits = self._logits(batch.images)
+            logits = self.logits(batch.images)
         return F.cross_entropy(logits.float(), batch.labels, label_smoothing=self.smoothing)
 
     def validate(self, examples: Examples, rows: Tensor, device: torch.device) -> dict[str, Any]:
@@ -174,12 +193,10 @@ class _Classifying(Task):
 
     @torch.no_grad()
     def confusion(self, examples: Examples, rows: Tensor, device: torch.device) -> list[list[int]]:
-        guesses = torch.cat(
-            [self._logits(batch.images).argmax(1) for batch in examples.batches(rows, device)]
-        )
+        guesses = torch.cat([self.logits(batch.images).argmax(1) for batch in examples.batches(rows, device)])
         return count_pairs(examples.labels[rows], guesses)
 
-    def _logits(self, images: Tensor) -> Tensor:
+    def logits(self, images: Tensor) -> Tensor:
         return scores_in(self.network(images.contiguous(memory_format=self.layout)), len(images))
 
 
@@ -194,15 +211,17 @@ def _known_name(architecture: str) -> str | None:
 
 def _network(
     spec: str, known: str | None, shape: tuple[int, ...], classes: int, pretrained: bool
-) -> nn.Module:
+) -> tuple[nn.Module, str | None]:
+    """With the hash of its code, if that is the user's."""
     if known:
-        return build(known, shape, classes, pretrained)
+        return build(known, shape, classes, pretrained), None
     if pretrained:
         raise InputError("Only timm's models have a pretrained start. Load yours inside its function.")
-    network = from_function(absolute_spec(spec), None).function
+    built = from_function(absolute_spec(spec), None)
+    network = built.function
     if not isinstance(network, nn.Module) or not any(weight.requires_grad for weight in network.parameters()):
         raise InputError(f"{spec} must return a torch.nn.Module with weights to train.")
-    return network
+    return network, built.code
 
 
 def _count_classes(examples: Examples, names: list[str] | None) -> int:

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from fewpixels.attacks.generators import FSAA, TRAINED, Rule, Trained, TSAAHe
+from fewpixels.attacks.generators import TRAINED, Rule, Trained, TSAAHe, load_generator
 from fewpixels.core.budget import Budget, check_budget
 from fewpixels.core.errors import InputError, whole_number
 from fewpixels.core.files import hash_of
@@ -119,11 +119,10 @@ def train_generator(
                 outputs=engine.classes,
                 classes=None if files is None else files.classes,
                 preprocessing=Preprocessing() if files is None else files.origin.preprocessing,
-                settings={"budget": asdict(budget), "threshold": rule.threshold}
-                | ({} if kind is FSAA else {"method": method}),
+                settings={"budget": asdict(budget), "threshold": rule.threshold, "method": method},
                 training={},
             )
-            target = hash_of(engine.weights)
+            target = hash_of(engine.weights), engine.operations(), getattr(model, "code", None)
             # With no weights to hash, a function is known by what it predicts.
             predictions = engine.judge.predict(engine.health.probe).tolist()
             with claimed(path, card, schedule, weights, target, predictions, examples.identity) as output:
@@ -151,7 +150,7 @@ def _train(
     usual, clean = (_clean_accuracy(engine, examples, each) for each in (sample, held_out))
     bars.say(f"Held-out accuracy when clean: {clean:.1%}")
     task: GeneratorTask
-    if card.settings.get("method") == TSAAHe.method:
+    if card.settings["method"] == TSAAHe.method:
         task = Quantising(network, classifier, rule, weights.attack_weight, weights.sparsity_weight)
     else:
         steering = Steering(weights, rule.budget.k is not None, usual)
@@ -175,7 +174,18 @@ def _train(
         "held_out_clean_accuracy": clean,
         "held_out": record.history,
     }
-    output.finish(replace(card, training=training), network.state_dict())
+    images = next(iter(examples.batches(held_out, engine.device))).images
+
+    def outputs(generator: nn.Module) -> Tensor:
+        maps = generator.to(images.device)(images.float())
+        return torch.cat([maps.amplitude.flatten(1), maps.scores.flatten(1)], 1)
+
+    output.finish(
+        replace(card, training=training),
+        network,
+        lambda: outputs(network),
+        lambda file: outputs(load_generator(file).network),
+    )
 
 
 def _announced(generator: Trained) -> Trained:

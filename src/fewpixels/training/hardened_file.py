@@ -15,7 +15,8 @@ from fewpixels.engine.engine import Engine
 from fewpixels.engine.health import agree
 from fewpixels.engine.isolation import seeded
 from fewpixels.models.architectures import build
-from fewpixels.models.loading import architecture_of, load_model
+from fewpixels.models.code import from_function
+from fewpixels.models.loading import architecture_of, load_model, runs_code
 from fewpixels.models.model import Model, ModelSource, Network
 from fewpixels.models.model_file import Card, read_model_file
 from fewpixels.models.weights import load_weights
@@ -36,11 +37,6 @@ def card_for(model: nn.Module, engine: Engine, examples: Examples) -> Card:
     steps = files.origin.preprocessing if files else loaded.preprocessing if loaded else Preprocessing()
     channels, height, width = examples.shape
     names = (loaded and loaded.classes) or (files and files.classes) or None
-    settings = (
-        {"mean": loaded.mean.flatten().tolist(), "std": loaded.std.flatten().tolist()}
-        if loaded and loaded.standardises
-        else {}
-    )
     return Card(
         "classifier",
         _rebuildable(loaded, engine, examples.shape) if loaded else None,
@@ -48,7 +44,7 @@ def card_for(model: nn.Module, engine: Engine, examples: Examples) -> Card:
         engine.classes,
         names if names and len(names) == engine.classes else None,
         replace(steps, size=(height, width), channels=channels),
-        settings,
+        loaded.standardisation if loaded else {},
         {},
     )
 
@@ -66,17 +62,22 @@ def _rebuildable(model: Model, engine: Engine, shape: tuple[int, ...]) -> str | 
 
 
 def loaded_like(original: nn.Module, path: Path) -> Model:
-    """On the original's device. Its spec is not run again, since that may give the very same network."""
+    """As its user will load it, on the original's device."""
     card, weights = read_model_file(path, "classifier")
     device = next(original.parameters()).device
     if card.architecture:
         return load_model(path).to(device)
-    load_weights(twin := copy.deepcopy(bare(original)), weights, path)
-    source = ModelSource(type(twin).__name__, str(path))
+    blank, source = Network(bare(original)), ModelSource(type(bare(original)).__name__, str(path))
     if as_loaded := isinstance(original, Model) and original.own_hash() == original.hash_as_loaded:
         source = ModelSource(original.source.spec, str(path), trusted=original.source.trusted)
-    model = Model(
-        Network(twin, card.preprocessing, card.classes, record=card.training, **card.settings), source
+        if runs_code(source.spec):
+            with seeded(0, torch.device("cpu")):
+                blank = from_function(source.spec, None)
+    # A copy, since the function may give the very same network every time.
+    load_weights(twin := copy.deepcopy(bare(blank.function)), weights, path)
+    network = Network(
+        twin, card.preprocessing, card.classes, record=card.training, code=blank.code, **card.settings
     )
+    model = Model(network, source)
     model.hash_as_loaded = model.own_hash() if as_loaded else None
     return model.to(device)

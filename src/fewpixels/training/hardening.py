@@ -1,7 +1,6 @@
 """Fine-tuning the user's own model against a budget, into a new model file."""
 
 import copy
-import logging
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -32,8 +31,7 @@ IMAGES_SEEN, LEAST_EPOCHS, MOST_EPOCHS = 60_000, 3, 50
 # photos knows more than its data can teach it again, and a large one was probably pretrained.
 CHIP_RATE, PHOTO_RATE, LARGE_RATE, LARGE_FROM_WEIGHTS = 1e-2, 2e-3, 2e-4, 5_000_000
 MOST_ACCURACY_LOST = 0.15
-
-logger = logging.getLogger("fewpixels.training")
+WHAT_TO_TRY = "Try more epochs, a lower learning rate or a smaller k."
 
 
 def check_hardenable(model: Any, path: Path) -> None:
@@ -66,8 +64,8 @@ def fine_tune(
     seed: int,
     device: str | torch.device | None,
     allow_low_accuracy: bool,
-) -> Model:
-    """`checked` are the held-out rows that choose the epoch."""
+) -> tuple[Model, list[str]]:
+    """The hardened model, and any warning about it. `checked` are the held-out rows that choose the epoch."""
     with blamed_on("The model cannot be copied"):
         own = (
             copy.deepcopy(model if isinstance(model, Model) else bare(model)).float().requires_grad_().eval()
@@ -87,10 +85,19 @@ def fine_tune(
         _check_copy(engine, model)
         _check(engine, examples, regimen, allow_low_accuracy)
         card, start = card_for(own, engine, examples), hash_of(engine.weights)
+        code = [] if card.architecture else [engine.operations(), getattr(model, "code", None)]
         accuracy = float(rightly_classified(engine, examples.batches(checked, engine.device)).float().mean())
     settings = regimen.record()
     with claimed(
-        path, card, schedule, start, repr(regimen.method), settings, examples.identity, checked.tolist()
+        path,
+        card,
+        schedule,
+        start,
+        repr(regimen.method),
+        settings,
+        examples.identity,
+        checked.tolist(),
+        *code,
     ) as output:
         if not output.finished(card.kind):
             task = Hardening(engine, regimen, schedule.epochs)
@@ -105,19 +112,29 @@ def fine_tune(
                 "kept_epoch": record.kept_epoch,
                 "held_out": record.history,
             }
-            output.finish(replace(card, training=training), bare(task.network).state_dict())
+            images, classifier = (
+                next(iter(examples.batches(checked, engine.device))).images,
+                engine.health.classifier,
+            )
+            output.finish(
+                replace(card, training=training),
+                bare(task.network),
+                lambda: classifier.scores(images),
+                lambda file: replace(
+                    classifier, model=loaded_like(model, file).to(engine.device).float()
+                ).scores(images),
+            )
     hardened = loaded_like(model, path)
-    _warn_of_lost_accuracy(accuracy, hardened.record or {})
-    return hardened
+    return hardened, _lost_accuracy(accuracy, hardened.record or {})
 
 
-def _warn_of_lost_accuracy(before: float, record: dict[str, Any]) -> None:
+def _lost_accuracy(before: float, record: dict[str, Any]) -> list[str]:
     after = record["held_out"][record["kept_epoch"] - 1]["accuracy"]
-    if before - after > MOST_ACCURACY_LOST:
-        logger.warning(
-            f"fewpixels: Hardening took clean accuracy on held-out images from {before:.0%} to {after:.0%}. "
-            "Try more epochs, a lower learning rate or a smaller k."
-        )
+    if before - after <= MOST_ACCURACY_LOST:
+        return []
+    return [
+        f"Hardening took clean accuracy on held-out images from {before:.0%} to {after:.0%}. {WHAT_TO_TRY}"
+    ]
 
 
 def _usual_rate(model: nn.Module, examples: Examples) -> float:

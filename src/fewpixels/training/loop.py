@@ -94,7 +94,7 @@ def fit(
         weight_decay=schedule.weight_decay,
         fused=True,
     )
-    record, kept = _resume(task, optimizer, output)
+    record, kept = _resume(task.eval(), optimizer, output)
     team.start_alike(task)
 
     rows, held_out = examples.split(schedule.seed)
@@ -136,11 +136,12 @@ def fit(
                 bars.say(f"Epoch {epoch + 1} of {schedule.epochs}: {task.describe(record.history[-1])}")
             record.seconds = time.perf_counter() - began
             if record.step % per_epoch == 0 or time.perf_counter() - saved > SECONDS_BETWEEN_CHECKPOINTS:
-                output.save_progress(_progress_of(task, optimizer, kept), vars(record))
+                # Always in one mode, since a layer may merge its weights as it changes mode.
+                output.save_progress(_progress_of(task.eval(), optimizer, kept), vars(record))
+                task.train()
                 saved = time.perf_counter()
             show(len(rows) * record.step / per_epoch)
-    task.network.load_state_dict(kept)
-    task.eval()
+    task.eval().network.load_state_dict(kept)
     return record
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,11 +12,13 @@ import torch
 from filelock import FileLock, Timeout
 from safetensors import safe_open
 from safetensors.torch import load_file
-from torch import Tensor
+from torch import Tensor, nn
 
 from fewpixels import __version__
 from fewpixels.core.errors import InputError, blamed_on
 from fewpixels.core.files import checksum, write_tensors
+from fewpixels.engine.health import agree
+from fewpixels.engine.isolation import seeded
 from fewpixels.models.model_file import Card, has_card, read_model_file, write_model_file
 from fewpixels.training import team
 
@@ -63,16 +65,37 @@ class Output:
             )
         return tensors, notes
 
-    def finish(self, card: Card, state: dict[str, Tensor]) -> None:
+    def finish(
+        self, card: Card, network: nn.Module, trained: Callable[[], Tensor], loaded: Callable[[Path], Tensor]
+    ) -> None:
+        """Write the model file, but only if it gives back the model that was trained.
+
+        `trained` computes some outputs of `network`, and `loaded` the same ones from a file, as a user would.
+        """
         training = card.training | {
             "identity": self.identity,
             "version": __version__,
             "threads": torch.get_num_threads(),
             "processes": team.size(),
         }
-        if team.leads():
-            write_model_file(self.path, replace(card, training=training), state)
-            self.checkpoint.unlink(missing_ok=True)
+        if not team.leads():
+            return
+        trial, device = self.path.with_name(f"{self.path.name}.unchecked"), next(network.parameters()).device
+        with torch.no_grad(), seeded(0, device):
+            wanted = trained()
+        # A new network is in training mode, so these weights also suit a plain `load_state_dict`.
+        write_model_file(trial, replace(card, training=training, mode="train"), network.train().state_dict())
+        network.eval()
+        with torch.no_grad(), seeded(0, device):
+            found = loaded(trial)
+        if not agree(wanted, found.to(wanted), 5e-3):
+            raise InputError(
+                f"{self.path.name} was not written: loaded again, the model gives other outputs than the one "
+                "that was trained. Some of its state is probably not in its state_dict, such as a random "
+                f"tensor that is no buffer. The weights are kept in {trial.name}."
+            )
+        trial.replace(self.path)
+        self.checkpoint.unlink(missing_ok=True)
 
 
 def output_path(out: str | Path) -> Path:
@@ -102,4 +125,7 @@ def claimed(path: Path, *depends_on: Any) -> Iterator[Output]:
 
 
 def _taken(path: Path) -> InputError:
-    return InputError(f"{path} exists and is not the result of this command. Nothing is overwritten.")
+    return InputError(
+        f"{path} exists and is not the result of this command: the settings, the data or the network's "
+        "code may have changed. Nothing is overwritten."
+    )

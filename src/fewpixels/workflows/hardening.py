@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,18 +12,18 @@ from torch import nn
 
 from fewpixels import __version__
 from fewpixels.attacks import Attack
+from fewpixels.checks.assess import DEFAULT_PASSES
 from fewpixels.core.budget import Budget
 from fewpixels.core.errors import whole_number
 from fewpixels.core.progress import Bars
 from fewpixels.data.selection import Selection
 from fewpixels.models.model import Model
-from fewpixels.report.page import write_report
-from fewpixels.runs.attack import DEFAULT_PASSES
+from fewpixels.report.page import write_page
 from fewpixels.runs.evaluate import evaluate
 from fewpixels.runs.run import Run
 from fewpixels.training import team
 from fewpixels.training.examples import Examples
-from fewpixels.training.hardening import BATCH_SIZE, check_hardenable, fine_tune
+from fewpixels.training.hardening import BATCH_SIZE, WHAT_TO_TRY, check_hardenable, fine_tune
 from fewpixels.training.output import output_path
 from fewpixels.training.regimen import Regimen
 from fewpixels.training.unseen import check_test_labels, divided, report_images_from
@@ -37,6 +38,8 @@ class Hardened:
     after: Run | None
     report: Path | None
     """None, like the two runs, if no report was asked for."""
+    warnings: list[str]
+    """Where hardening did harm, or no good. Each run has warnings of its own."""
 
 
 @torch.inference_mode(False)
@@ -84,13 +87,13 @@ def harden(
         shown = report_images_from(examples, spare, test, count, seed, bars) if count else None
         if shown is not None and test is not None:
             check_test_labels(model, shown, count, seed, device, allow_low_accuracy)
-        hardened = fine_tune(
+        hardened, warnings = fine_tune(
             model, examples, checked, path, regimen, bars, epochs=epochs, batch_size=batch_size,
             learning_rate=learning_rate, augment=augment, seed=seed, device=device,
             allow_low_accuracy=allow_low_accuracy,
         )  # fmt: skip
         if shown is None or not team.leads():
-            return Hardened(hardened, None, None, None)
+            return _announced(Hardened(hardened, None, None, None, warnings))
         bars.say(f"{path.name} is written. Both models are now attacked for the report.")
     # One search serves every k.
     ks = {budget.k} if budget.k is None else {budget.k, *(2**power for power in range(budget.k.bit_length()))}
@@ -112,7 +115,27 @@ def harden(
         )
         for name, each in (("before", model), ("after", hardened))
     )
-    return Hardened(hardened, before, after, write_report(before, after, out=folder / "report.html"))
+    warnings = _no_gain(before, after) + warnings
+    page = write_page([before, after], folder / "report.html", warnings)
+    return _announced(Hardened(hardened, before, after, page, warnings))
+
+
+def _no_gain(before: Run, after: Run) -> list[str]:
+    old, new = (run.figures.worst_case[-1] for run in (before, after))
+    assert old.robust and new.robust
+    if new.robust.count > old.robust.count or new.robust.count == new.robust.total:
+        return []
+    outcome = "made the model worse" if new.robust.count < old.robust.count else "did not help"
+    return [
+        f"Hardening {outcome}: robust accuracy at {new.budget.k_text} went from {old.robust.value:.1%} to "
+        f"{new.robust.value:.1%}. Keep the original. {WHAT_TO_TRY}"
+    ]
+
+
+def _announced(done: Hardened) -> Hardened:
+    for warning in done.warnings:
+        logging.getLogger("fewpixels").warning("fewpixels: %s", warning)
+    return done
 
 
 def _report_folder(path: Path, *depends_on: object) -> Path:

@@ -68,10 +68,17 @@ class Worker:
         try:
             if self.recipe(recipe) != recipe or self._tuned is None:
                 raise InputError(f"The run searches on {recipe}, which fails its check on a worker.")
-            return Outcome(
-                part.number,
-                Work(self._manifest, self._engine, self._tuned, self._attacks).shard(part, report),
+            settings, labelled = self._manifest.settings, self._manifest.data.labelled
+            work = Work(
+                self._engine,
+                self._tuned,
+                self._attacks,
+                settings.budgets,
+                settings.passes,
+                settings.seed,
+                labelled,
             )
+            return Outcome(part.number, work.compute(part, report).shard.with_ssim())
         except Exception as error:  # The driver decides whether the run goes on.
             return Outcome(part.number, error)
 

@@ -114,7 +114,7 @@ def findings_note(runs: Iterable[tuple[str, Run]]) -> list[str]:
     for name, run in runs:
         for finding in run.figures.findings:
             # Every baseline runs alone here, by design.
-            if not finding.mended and finding.code is not Code.BASELINE_ONLY:
+            if not finding.mended and finding.code is not Code.NO_FULL_SEARCH:
                 names.setdefault(finding.code, {})[name] = None
     listed = "; ".join(f"{code} for {', '.join(each)}" for code, each in names.items())
     return [f"Warnings, which each run's summary.json explains: {listed}."] if names else []

@@ -1,0 +1,90 @@
+"""Telling whether two models are the same where their weights are, as after a change to a filter's code."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from fewpixels.core.files import hash_of
+from fewpixels.engine.isolation import seeded
+from fewpixels.engine.randomness import image_keys, uniform
+from fewpixels.engine.smoothing import uncompiled
+
+SPECKLED_IMAGES, SPECKS = 10, 64
+# After these, Python or NumPy may act on a tensor's values where torch does not see it.
+_READS = {"__bool__", "__float__", "__int__", "__array__", "item", "numpy", "tolist"}
+
+
+def hostile_images(clean: Tensor) -> Tensor:
+    """One image with ever larger specks, and two of noise. A filter that clean images pass shows on these."""
+    where, sign, size, *noise = uniform(image_keys(clean[None], 1), 5, *clean.shape)[0].to(clean.dtype)
+    specks = (sign - 0.5).sign() * (1 - size / 4) * (where < min(0.1, SPECKS / clean.numel()))
+    reach = torch.linspace(0.1, 1, SPECKLED_IMAGES).to(clean).view(-1, 1, 1, 1)
+    return torch.cat([(clean + reach * specks).clamp(0, 1), torch.stack(noise)])
+
+
+def hash_of_operations(
+    call: Callable[[Tensor], Tensor], shape: Sequence[int], device: torch.device, weights: list[Tensor]
+) -> str | None:
+    """Of every torch operation that the output depends on, with its constants. None if they do not repeat.
+
+    It is exact where logits are only close, and is the same on any device. `weights` are left out.
+    """
+    ramp = torch.linspace(0, 1, torch.Size(shape).numel(), device=device).view(1, *shape)
+    ignored, hashes = {each.data_ptr() for each in weights if each.layout == torch.strided}, []
+    # The first call only shows which tensors are constants.
+    earlier: dict[int, Tensor] = {}
+    for _ in range(3):
+        images = ramp.clone()
+        with seeded(0, device), uncompiled(), _Operations(earlier, ignored) as operations:
+            output = call(images)
+        hashes.append(_digest((operations.name(output), operations.reads)))
+        earlier = operations.sources
+    return hashes[1] if hashes[1] == hashes[2] else None
+
+
+class _Operations(TorchFunctionMode):
+    """Names each tensor after the operation that made it, and the names of its arguments."""
+
+    def __init__(self, earlier: dict[int, Tensor], ignored: set[int]) -> None:
+        super().__init__()
+        self.sources: dict[int, Tensor] = {}
+        """Tensors that no operation made. One that an earlier call used too is a constant of the model."""
+        self.reads: list[str] = []
+        self._earlier, self._ignored = earlier, ignored
+        # Each is held, so that no other tensor gets its id.
+        self._made: dict[int, tuple[Tensor, str]] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        operation = getattr(func, "__name__", "")
+        name = _digest((operation, self.name(args), self.name(sorted((kwargs or {}).items()))))
+        output = func(*args, **(kwargs or {}))
+        if operation in _READS:
+            self.reads.append(name)
+        made = list(output) if isinstance(output, tuple | list) else [output]
+        if args and isinstance(args[0], Tensor) and (output is args[0] or operation == "__setitem__"):
+            made += [args[0], args[0]._base] if operation.endswith("_") else []
+        for place, tensor in enumerate(made):
+            if isinstance(tensor, Tensor):
+                self._made[id(tensor)] = tensor, f"{name}{place}"
+        return output
+
+    def name(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            if id(value) in self._made:
+                return self._made[id(value)][1]
+            self.sources[id(value)] = value
+            constant = id(value) in self._earlier and value.layout == torch.strided
+            return hash_of([value]) if constant and value.data_ptr() not in self._ignored else "tensor"
+        if isinstance(value, tuple | list):
+            return [self.name(each) for each in value]
+        if isinstance(value, float):
+            return f"{value:.6g}"
+        return repr(value) if isinstance(value, int | str | slice) else None
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()

@@ -1,0 +1,68 @@
+"""How a run folder of an earlier format is read: one step from each format to the next.
+
+A step works on what was stored, never on today's classes, and stays as it is once its format is released.
+"""
+
+import hashlib
+import json
+
+import torch
+
+from fewpixels.core.stored import Json, Steps, unchanged
+
+FORMAT = 5
+
+
+def identity_of(stored: Json) -> str:
+    """What ties a shard to its manifest. It is taken from the manifest as stored, before any migration."""
+    parts = [stored["settings"], stored["model"]["sha256"], stored["data"]["sha256"], stored["shard_size"]]
+    if stored["format"] >= 5:
+        parts += [stored["model"]["operations"], stored["attack_code"], stored["health"]]
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+def _manifest_from_3(stored: Json) -> Json:
+    return stored | {"command": None}
+
+
+def _manifest_from_4(stored: Json) -> Json:
+    source = stored["model"]["source"] or {}
+    # A standardisation that the model brought with it was not recorded.
+    given = {name: source[name] for name in ("mean", "std") if source.get(name)}
+    model = stored["model"] | {"operations": None, "code": None, "standardisation": given or None}
+    return stored | {"model": model, "attack_code": None}
+
+
+def _shard_from_1(stored: Json) -> Json:
+    """It has no times. Nor has it SSIM, which the reader computes from its images."""
+    unknown = torch.full(stored["passes"].shape[1:], torch.nan).tolist()
+    return stored | {
+        "example_ssim": torch.zeros(0, 2),
+        "notes": stored["notes"] | {"search_seconds": unknown},
+    }
+
+
+def _shard_from_2(stored: Json) -> Json:
+    return stored | {"notes": stored["notes"] | {"gains": {}}}
+
+
+def _shard_from_4(stored: Json) -> Json:
+    """It records no effort, and only counts the images that fell late. The first so many stand for them."""
+    none, notes = torch.zeros_like(stored["passes"]), dict(stored["notes"])
+    gains = notes.pop("gains")
+    places = stored["example_row"], stored["example_attack"]
+    fooled = none.index_put(places, stored["example_fits"].long(), accumulate=True) > 0
+    marks = {
+        name: fooled & (fooled.cumsum(0) <= torch.tensor(gains.get(code, 0)))
+        for name, code in (("fell_late", "still-rising"), ("fell_to_scores", "gradients-mislead"))
+    }
+    return (
+        stored
+        | marks
+        | {"gradient_passes": none, "score_passes": none, "closing_in": none.bool(), "notes": notes}
+    )
+
+
+# By the format that each step starts from.
+MANIFEST_STEPS: Steps = {1: unchanged, 2: unchanged, 3: _manifest_from_3, 4: _manifest_from_4}
+SHARD_STEPS: Steps = {1: _shard_from_1, 2: _shard_from_2, 3: unchanged, 4: _shard_from_4}

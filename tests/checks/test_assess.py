@@ -1,0 +1,175 @@
+"""`assess` on made-up evidence: each row of the table, and each side of each threshold."""
+
+import shlex
+from collections import Counter
+
+import pytest
+import torch
+
+from fewpixels.checks.assess import assess
+from fewpixels.checks.evidence import Evidence, Measured
+from fewpixels.checks.table import TABLE
+from fewpixels.core.findings import Code
+
+VOID = {"no-room", "not-searched", "judge-disagrees", "unstable", "weights-drifted"}
+DOUBTFUL = {"random-outputs", "nan-outputs", "flat-scores"}
+MENDED = {"training-mode", "probabilities", "batch-dependent", "adapts", "quantised", "straight-through"}
+EXPLAINING = {
+    *("missing-gradients", "not-converted", "script-as-it-is", "zero-gradients", "nan-gradients"),
+    *("dense-method-cut", "generator-mismatch", "generator-only", "one-unit-only", "not-exhausted"),
+    *("several-outputs", "near-chance", "labels-displaced", "unlabelled"),
+}
+# These follow from what the search spent and found, and have tests of their own.
+DERIVED = {
+    *("partial", "earlier-search", "no-full-search", "short-search", "short-without-gradients"),
+    *("still-rising", "gradients-mislead"),
+}
+
+
+def part(images=100, fooled=50, effort=(1000, 1000), late=0, by_scores=0, closing=0, flagged=()):
+    """One attack and one budget. The fooled images come first."""
+
+    def first(count):
+        return (torch.arange(images) < count).view(-1, 1, 1)
+
+    gradient_passes, score_passes = (torch.full((images, 1, 1), each) for each in effort)
+    marks = first(late), first(by_scores), first(closing).flip(0)
+    return Measured(first(fooled), gradient_passes, score_passes, *marks, Counter(dict(flagged)))
+
+
+def beside(*parts):
+    """Several attacks on the same images."""
+    names = [name for name in vars(parts[0]) if name != "flagged"]
+    return Measured(*(torch.cat([getattr(each, name) for each in parts], 1) for name in names))
+
+
+def assessed(*parts, **more):
+    return assess(Evidence(parts or [part()], **{"budgets": 1, "values": 3072, "passes": 2000} | more))
+
+
+def outcome(*parts, **more):
+    assessment = assessed(*parts, **more)
+    return assessment.trust, {finding.code: finding.images for finding in assessment.findings}
+
+
+def test_every_code_has_a_row_and_every_row_is_tested_here():
+    assert set(TABLE) == set(Code) == VOID | DOUBTFUL | MENDED | EXPLAINING | DERIVED
+
+
+def test_a_full_search_that_has_settled_is_sound_and_has_no_warnings():
+    assert outcome() == ("sound", {}) and assessed().warnings == []
+
+
+@pytest.mark.parametrize("code", sorted(VOID | DOUBTFUL | MENDED | EXPLAINING))
+def test_each_fault_has_its_effect_on_the_figures(code):
+    trust = "void" if code in VOID else "doubtful" if code in DOUBTFUL else "sound"
+    assert outcome(part(flagged={Code(code): 7})) == (trust, {code: 7})
+    whole_run = assessed(health={Code(code)})
+    assert whole_run.trust == trust and whole_run.findings[0].mended == (code in MENDED)
+    assert whole_run.warnings[0].startswith(f"Do not sign this off. The figures are {trust}") == (
+        trust != "sound"
+    )
+    assert outcome(part(fooled=100), health={Code(code)})[0] == "sound"
+
+
+@pytest.mark.parametrize(
+    ("effort", "values", "found"),
+    [
+        ((0, 0), 3072, "no-full-search"),
+        ((6, 6), 3072, "short-search"),
+        ((500, 499), 3072, "short-search"),
+        ((1980, 20), 3072, "short-search"),
+        ((500, 500), 3072, None),
+        ((6, 1994), 3072, "short-without-gradients"),
+        ((6, 9993), 3072, "short-without-gradients"),
+        ((6, 9994), 3072, None),
+        ((6, 9994), 16384, "short-without-gradients"),
+        ((0, 32768), 16384, None),
+    ],
+)
+def test_the_effort_on_the_unbroken_images_decides(effort, values, found):
+    assert outcome(part(effort=effort), values=values) == (
+        ("doubtful", {found: 50}) if found else ("sound", {})
+    )
+    assert outcome(part(fooled=100, effort=effort), values=values) == ("sound", {})
+
+
+def test_one_full_search_is_enough_and_two_halves_are_not_one():
+    assert outcome(beside(part(effort=(0, 0)), part())) == ("sound", {})
+    assert outcome(beside(part(effort=(300, 300)), part(effort=(300, 300))))[0] == "doubtful"
+
+
+def test_a_run_that_recorded_no_effort_is_doubtful():
+    assert outcome(effort_recorded=False) == ("doubtful", {"earlier-search": 50})
+
+
+def test_a_partial_run_is_void_even_if_all_its_images_fell():
+    assert outcome(part(fooled=100), missing=3) == ("void", {"partial": 3})
+
+
+@pytest.mark.parametrize("kind", ["late", "closing"])
+@pytest.mark.parametrize(("images", "quiet"), [(10, 1), (100, 6), (2000, 100)])
+def test_a_search_that_was_still_gaining_is_doubtful(kind, images, quiet):
+    assert outcome(part(images, images // 2, **{kind: quiet})) == ("sound", {})
+    assert outcome(part(images, images // 2, **{kind: quiet + 1})) == (
+        "doubtful",
+        {"still-rising": quiet + 1},
+    )
+
+
+def test_late_examples_do_not_count_if_another_attack_had_them_early_or_no_image_is_left():
+    assert outcome(beside(part(late=40), part())) == ("sound", {})
+    assert outcome(part(fooled=100, late=40)) == ("sound", {})
+
+
+def test_gradients_mislead_only_after_a_long_search_with_them():
+    assert outcome(part(by_scores=11)) == ("sound", {"gradients-mislead": 11})
+    assert outcome(part(by_scores=10)) == outcome(part(10, 5, by_scores=2), part(5, 2)) == ("sound", {})
+    assert outcome(part(by_scores=40, effort=(75, 75))) == ("doubtful", {"short-search": 50})
+
+
+def test_doubt_about_a_few_images_is_left_to_the_gate_but_a_failed_attack_is_not():
+    few = assessed(part(198, 99, closing=3), part(2, 0, effort=(6, 1994)))
+    assert (few.trust, few.unsettled) == ("sound", [5]) and len(few.warnings) == 1
+    assert outcome(part(197, 99), part(3, 0, effort=(6, 1994)))[0] == "doubtful"
+    assert outcome(part(2000, flagged={Code.UNSTABLE: 1}))[0] == "void"
+
+
+def test_the_gravest_finding_comes_first():
+    found = outcome(part(effort=(6, 6), flagged={Code.NO_ROOM: 1}), health={Code.PROBABILITIES})
+    assert found[0] == "void" and list(found[1]) == ["no-room", "short-search", "probabilities"]
+
+
+@pytest.mark.parametrize(
+    ("evidence", "passes", "added"),
+    [
+        (part(effort=(0, 0)), 12, "--passes 2000"),
+        (part(late=30), 2000, "--passes 8000"),
+        (part(effort=(6, 1994)), 2000, "--passes 10000"),
+        (part(flagged={Code.JUDGE_DISAGREES: 1}), 3000, "--passes 3000 --tuning off"),
+    ],
+)
+def test_the_command_keeps_the_options_and_adds_what_is_missing(evidence, passes, added):
+    command = [
+        "my net.onnx",
+        "data",
+        "--attack",
+        "saif",
+        "--passes",
+        str(passes),
+        "--k",
+        "2",
+        "--workers",
+        "4",
+    ]
+    words = shlex.split(assessed(evidence, passes=passes, command=command).headline.partition("run: ")[2])
+    assert words[:8] == ["fewpixels", "evaluate", "my net.onnx", "data", "--attack", "saif", "--k", "2"]
+    assert words[8:-1] == [*added.split(), "--attack", "auto", "--out"]
+    assert f"passes={added.split()[1]}" in assessed(evidence, passes=passes).headline
+
+
+def test_no_command_is_offered_where_only_the_model_can_be_mended():
+    headline = assessed(part(effort=(6, 6)), health={Code.RANDOM_OUTPUTS}, command=["a", "b"]).headline
+    assert (
+        "too short, and the model's outputs are random" in headline and "fewpixels evaluate" not in headline
+    )
