@@ -116,6 +116,7 @@ def main() -> None:
     parser = common.parser(__doc__)
     parser.add_argument("jobs", nargs="*", default=list(JOBS), help=", ".join(JOBS))
     parser.add_argument("--out", type=Path, default=Path("runs/hardening"), help="For hardened models.")
+    parser.add_argument("--methods", help="Only these, such as auto,local-search.")
     arguments = parser.parse_args()
     print(common.machine(arguments.device))
     for name in arguments.jobs:
@@ -129,6 +130,8 @@ def main() -> None:
         data = common.first_correct(model, data, job.images, job.stride)
         common.print_row(name, "Passes", *(f"k = {k}" for k in job.ks), "Findings")
         for entry in job.entries:
+            if arguments.methods and entry.method not in arguments.methods.split(","):
+                continue
             ks, rates, codes = entry.ks or job.ks, {}, set()
             for group in [ks] if minimises(fp.attacks.resolve(entry.method)) else [(k,) for k in ks]:
                 more_rates, more_codes = fooled(job, entry, model, data, group, arguments.device)
