@@ -31,7 +31,8 @@ def median(images: Tensor, centre: float | None = None) -> Tensor:
 
 def ring_mean(images: Tensor, centre: float | None = None) -> Tensor:
     """Of the 80 pixels around each, so the centre does not count. The default attack tries no such window."""
-    return (81 * F.avg_pool2d(F.pad(images, (4, 4, 4, 4), mode="reflect"), 9, 1) - images) / 80
+    padded = F.pad(images, (4, 4, 4, 4), mode="reflect")
+    return (padded.unfold(2, 9, 1).sum(4).unfold(3, 9, 1).sum(4) - images) / 80
 
 
 def jpeg(images: Tensor, step: float) -> Tensor:

@@ -82,9 +82,9 @@ def run_command(line):
     else:
         # One epoch teaches nothing.
         untrained = ["--allow-low-accuracy"] * ("net.safetensors" in words[1:3])
-        outcome = CliRunner().invoke(
-            app, words + SHORTER.get(words[0], []) + untrained, catch_exceptions=False
-        )
+        # The gate passes no short search.
+        shorter = [] if "--fail-under" in words else SHORTER.get(words[0], [])
+        outcome = CliRunner().invoke(app, words + shorter + untrained, catch_exceptions=False)
         assert program == "fewpixels" and outcome.exit_code == 0, (line, outcome.output)
 
 

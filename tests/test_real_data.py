@@ -32,7 +32,7 @@ def test_saif_fools_most_cifar_images_with_ten_values():
     model, data = common.load("resnet20", toys.SHARED)
     images, labels = common.first_correct(model, data, 40)
     result = fp.attack(model, images, labels, fp.Budget(10, unit="value"), "saif", passes=90)
-    assert "folded" in result.tuning and not result.warnings and result.success_rate >= 0.7
+    assert "folded" in result.tuning and not toys.faults(result) and result.success_rate >= 0.7
 
 
 def test_one_short_search_gives_a_strong_curve_on_cifar():
@@ -41,4 +41,4 @@ def test_one_short_search_gives_a_strong_curve_on_cifar():
     result = fp.attack(model, images, labels, fp.Budget(20, unit="value"), "vertex", passes=90, minimize=True)
     assert result.success.all() and (result.changed <= 5).float().mean() >= 0.6
     # More passes would lower the counts further, and it says so.
-    assert toys.codes(result) == {"still-rising"}
+    assert toys.faults(result) == {"still-rising"}

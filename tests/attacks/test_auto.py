@@ -73,13 +73,31 @@ def test_smaller_budgets_in_a_run_do_not_weaken_the_largest_on_a_random_model(tm
     assert ladder.success.count >= alone.success.count - 1 >= 6
 
 
-def test_without_gradients_a_dense_budget_is_searched_as_well_as_by_sparse_rs():
+def test_without_gradients_a_dense_budget_comes_close_to_the_closed_form():
     model, budget = toys.linear(classes=2), fp.Budget(None, 8 / 255)
-    ours, uniform = (
-        fp.attack(toys.Then(model, torch.Tensor.detach), *labelled(model), budget, method, passes=600)
-        for method in ("auto", "sparse-rs")
-    )
-    assert ours.success.sum() >= uniform.success.sum() - 1 > 10
+    ours = fp.attack(toys.Then(model, torch.Tensor.detach), *labelled(model), budget)
+    assert ours.success.sum() >= toys.breakable(model, *labelled(model), budget).sum() - 1 > 10
+
+
+def test_gradients_that_point_at_the_wrong_pixels_give_no_sound_figure():
+    """Four values are enough, but only the 12 strongest of 4,096 matter, and the gradient is one off."""
+    weight = torch.randn(4096, generator=torch.Generator().manual_seed(0)) / 50
+    weight[100::350] = 1
+
+    def score(x):
+        wrong = x.flatten(1) @ weight.roll(1)
+        return (x.detach().flatten(1) - 0.5) @ weight + wrong - wrong.detach()
+
+    clean = (0.5 + toys.images(6, (1, 64, 64)) / 100).mul(255).round() / 255
+    result = fp.attack(toys.binary(score, 2.1), clean, [0] * 6, fp.Budget(5))
+    assert not result.success.all() and result.trust == "doubtful"
+
+
+def test_float64_images_go_through_every_stage():
+    model = toys.linear(classes=2).double()
+    clean, budget = toys.images(6).double() * 0.99, fp.Budget(6, 0.005)
+    result = fp.attack(model, clean, None, budget, passes=1000)
+    assert result.trust == "sound" and (result.passes[~result.success] == 1000).sum() >= 3
 
 
 @pytest.mark.parametrize("passes", [6, 21, 100])

@@ -12,7 +12,7 @@ from fewpixels.checks.table import TABLE
 from fewpixels.core.findings import Code
 
 VOID = {"no-room", "not-searched", "judge-disagrees", "unstable", "weights-drifted"}
-DOUBTFUL = {"random-outputs", "nan-outputs", "flat-scores"}
+DOUBTFUL = {"random-outputs", "nan-outputs", "flat-scores", "scores-jump"}
 MENDED = {"training-mode", "probabilities", "batch-dependent", "adapts", "quantised", "straight-through"}
 EXPLAINING = {
     *("missing-gradients", "not-converted", "script-as-it-is", "zero-gradients", "nan-gradients"),
@@ -22,19 +22,22 @@ EXPLAINING = {
 # These follow from what the search spent and found, and have tests of their own.
 DERIVED = {
     *("partial", "earlier-search", "no-full-search", "short-search", "short-without-gradients"),
-    *("still-rising", "gradients-mislead"),
+    *("still-rising", "gradients-mislead", "misled"),
 }
 
 
-def part(images=100, fooled=50, effort=(1000, 1000), late=0, by_scores=0, closing=0, flagged=()):
+def part(
+    images=100, fooled=50, effort=(1000, 1000), late=0, by_scores=0, closing=0, closed=(0.5, 0), flagged=()
+):
     """One attack and one budget. The fooled images come first."""
 
     def first(count):
         return (torch.arange(images) < count).view(-1, 1, 1)
 
     gradient_passes, score_passes = (torch.full((images, 1, 1), each) for each in effort)
+    shares = (torch.full((images, 1, 1), float(each)) for each in closed)
     marks = first(late), first(by_scores), first(closing).flip(0)
-    return Measured(first(fooled), gradient_passes, score_passes, *marks, Counter(dict(flagged)))
+    return Measured(first(fooled), gradient_passes, score_passes, *marks, *shares, Counter(dict(flagged)))
 
 
 def beside(*parts):
@@ -85,6 +88,8 @@ def test_each_fault_has_its_effect_on_the_figures(code):
         ((6, 9994), 3072, None),
         ((6, 9994), 16384, "short-without-gradients"),
         ((0, 32768), 16384, None),
+        ((6, 1529), 256, "short-without-gradients"),
+        ((6, 1530), 256, None),
     ],
 )
 def test_the_effort_on_the_unbroken_images_decides(effort, values, found):
@@ -92,6 +97,18 @@ def test_the_effort_on_the_unbroken_images_decides(effort, values, found):
         ("doubtful", {found: 50}) if found else ("sound", {})
     )
     assert outcome(part(fooled=100, effort=effort), values=values) == ("sound", {})
+
+
+def test_an_image_that_stayed_far_from_another_class_needs_no_gradients():
+    assert outcome(part(effort=(6, 1994), closed=(0.09, 0.09))) == ("sound", {})
+    assert outcome(part(effort=(6, 1994), closed=(0.11, 0.11)))[0] == "doubtful"
+    assert outcome(part(effort=(6, 494), closed=(0.01, 0.01)))[0] == "doubtful"
+
+
+def test_gradients_that_led_nowhere_count_as_none_where_the_search_came_close():
+    assert outcome(part(closed=(0.7, 0.6))) == ("doubtful", {"misled": 50})
+    assert outcome(part(closed=(0.7, 0.6), effort=(5000, 5000))) == ("sound", {})
+    assert outcome(part(closed=(0.9, 0.4))) == outcome(part(closed=(0.45, 0.45))) == ("sound", {})
 
 
 def test_one_full_search_is_enough_and_two_halves_are_not_one():
@@ -146,6 +163,7 @@ def test_the_gravest_finding_comes_first():
         (part(effort=(0, 0)), 12, "--passes 2000"),
         (part(late=30), 2000, "--passes 8000"),
         (part(effort=(6, 1994)), 2000, "--passes 10000"),
+        (part(closed=(0.7, 0.6)), 2000, "--passes 10000"),
         (part(flagged={Code.JUDGE_DISAGREES: 1}), 3000, "--passes 3000 --tuning off"),
     ],
 )

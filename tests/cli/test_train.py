@@ -47,7 +47,7 @@ def test_from_raw_chips_to_a_verified_one_step_attack():
     )
     assert row["fooled"] > 0 and row["passes"] == 12 == sum(row["predicted"].values())
     table = cli(f"{evaluate} --out run").stdout
-    assert "Windowed SSIM" in table and "Predicted classes" in table and "one example for each image" in table
+    assert "Windowed SSIM" in table and "Predicted classes" in table
     assert "0 mismatches" in cli("verify run").stdout
     cli("report run")
     cli(f"{evaluate} --out run --fail-under 0")

@@ -136,9 +136,41 @@ def test_a_step_with_no_gradient_before_the_first_layer_is_bypassed(step, scale)
     assert torch.equal(result.changed, fewest * possible)
 
 
-def test_a_step_that_makes_something_else_of_the_image_is_not_bypassed(plain):
-    scrambled = toys.Then(plain.model, before=lambda x: x.detach().flip(2, 3))
-    assert "missing-gradients" in toys.faults(run(scrambled, None))
+@pytest.mark.parametrize("move", [lambda x: x.flip(2, 3), lambda x: x.roll(1, 3), lambda x: x.flip(1)])
+def test_a_step_that_moves_pixels_or_channels_is_not_bypassed(plain, move):
+    smooth = torch.linspace(0.2, 0.8, 8).view(8, 1).expand(2, 3, 8, 8)
+    moved = toys.Then(plain.model, before=lambda x: move(x.detach()))
+    assert "missing-gradients" in toys.faults(fp.attack(moved, smooth, None, BUDGET, passes=3))
+
+
+def test_a_hard_vote_beside_a_part_with_gradients_is_not_sound(plain):
+    side = toys.linear(seed=1)
+
+    def ensemble(x):
+        return 5 * torch.eye(3)[plain.model(x).argmax(1)] + side(x) / 100
+
+    result = fp.attack(ensemble, toys.images(32), plain.labels, fp.Budget(1, 0.1), passes=1000)
+    assert result.trust == "doubtful" and "scores-jump" in toys.faults(result)
+
+
+def test_state_outside_the_weights_is_put_back_too(plain):
+    class Tent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model, self.mean = toys.linear(), torch.zeros(())
+            self.optimiser = torch.optim.SGD(self.model.parameters(), 0.1, momentum=0.9)
+
+        def forward(self, images):
+            scores = self.model(images - self.mean)
+            self.mean = self.mean + 0.01
+            self.model[1].bias.grad = torch.tensor([1.0, 0, 0])
+            with torch.no_grad():
+                self.optimiser.step()
+            return scores
+
+    result = run(model := Tent(), plain.labels)
+    assert toys.faults(result) == {"adapts"} and torch.equal(result.success, plain.success)
+    assert model.mean == 0 and not model.optimiser.state
 
 
 class Adapting(nn.Module):
@@ -155,10 +187,11 @@ class Adapting(nn.Module):
         return scores
 
 
-def test_a_model_that_adapts_is_attacked_as_it_was_given_and_comes_back_so(plain):
+def test_a_model_that_adapts_is_attacked_as_it_was_given_and_comes_back_so(plain, tmp_path):
     result = run(model := Adapting(), plain.labels)
     assert toys.faults(result) == {"adapts"} and torch.equal(result.success, plain.success)
     assert torch.equal(model.model[1].bias, plain.model[1].bias)
+    assert fp.verify(fp.evaluate(model, toys.images(), BUDGET, tmp_path, passes=3), model).ok
 
 
 def test_a_model_that_starts_to_adapt_during_the_search_voids_the_figures(plain):

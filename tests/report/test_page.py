@@ -239,4 +239,6 @@ def test_a_model_changed_after_loading_gets_no_command(tmp_path):
 def test_a_model_that_hides_its_scores_is_not_to_be_signed_off(tmp_path, hide):
     model, clean = toys.linear(), (toys.images(6) * 127 + 64).round() / 255
     run = fp.evaluate(lambda x: hide(x, model(x)), clean, fp.Budget(1), tmp_path, passes=25)
-    assert re.search("Do not sign this off.*nothing to follow", fp.write_report(run).read_text())
+    assert re.search(
+        "Do not sign this off.*(scores were flat|scores were NaN)", fp.write_report(run).read_text()
+    )

@@ -22,7 +22,7 @@ import numpy as np
 import torch
 from tests import toys
 
-LIMIT = 0.9991
+CONFIG = dict(limit=0.9991)
 
 def filtered(x):
     return {body}
@@ -72,12 +72,36 @@ def test_a_threshold_in_a_numpy_model_is_noticed_though_clean_images_pass_it(tmp
         evaluate(model(0.88), tmp_path)
 
 
+class Counting(torch.nn.Module):
+    """It clips only where exactly so many values are white, which no probe shows."""
+
+    def __init__(self, whites: int):
+        super().__init__()
+        self.model, self.whites = toys.linear(), whites
+
+    def forward(self, images):
+        return self.model(images.clamp(max=0.5) if bool((images == 1).sum() == self.whites) else images)
+
+
+class CountingInNumpy(Counting):
+    def forward(self, images):
+        return self.model(images / 2 if (images.detach().numpy() == 1).sum() == self.whites else images)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("build", [CountingInNumpy, lambda whites: torch.jit.script(Counting(whites))])
+def test_a_setting_that_torch_does_not_see_is_noticed(tmp_path, build):
+    assert evaluate(build(9001), tmp_path).summary == evaluate(build(9001), tmp_path).summary
+    with pytest.raises(fp.InputError, match="other model code"):
+        evaluate(build(9002), tmp_path)
+
+
 def test_any_edit_to_a_models_file_is_noticed_but_a_comment_is_not(tmp_path):
     def load(text):
         (tmp_path / "net.py").write_text(text)
         return fp.load_model(f"{tmp_path}/net.py:build")
 
-    text = CODE.format(body="torch.from_numpy(np.minimum(x.detach().numpy(), LIMIT))")
+    text = CODE.format(body="torch.from_numpy(np.minimum(x.detach().numpy(), CONFIG['limit']))")
     first = evaluate(load(text), tmp_path / "run")
     assert evaluate(load(f"# Mine.\n{text}\ndef other(): ...\n"), tmp_path / "run").summary == first.summary
     with pytest.raises(fp.InputError, match="other model code"):

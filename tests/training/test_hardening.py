@@ -325,7 +325,7 @@ def test_the_file_carries_its_preprocessing_to_evaluate(project):
     later = cli(
         f"evaluate {own} test.npz --weights h.safetensors --k 1 --passes 20 --out run --device cpu --json"
     )
-    assert json.loads(later.stdout) == first["after"] != first["before"]
+    assert json.loads(later.stdout)["results"] == first["after"]["results"] != first["before"]["results"]
     for run in ("before", "after"):
         cli(f"verify h-report/{run}")
     assert (

@@ -18,16 +18,18 @@ from fewpixels.engine.search import Search
 from fewpixels.engine.selection import top
 
 # What a step does to its moves: any value inside the box, a size near the present one, another corner, a
-# place nearby, a place near another move, or a place anywhere. The odds of each are its prior times its
-# recent rate of progress on that image.
-INSIDE, RESIZED, RECOLOURED, SHIFTED, CLONED, ANYWHERE = range(6)
-PRIORS = 0.02, 0.03, 0.06, 0.15, 0.4, 0.35
-# Behind a filter, each move may have an edge of its own.
-RESIZED_PRIOR_IF_NARROWED = 0.3
+# place nearby, a place near another move, a place anywhere, or a block of one colour. The odds of each are
+# its prior times its recent rate of progress on that image.
+INSIDE, RESIZED, RECOLOURED, SHIFTED, CLONED, ANYWHERE, BLOCK = range(7)
+PRIORS = 0.02, 0.03, 0.06, 0.15, 0.4, 0.35, 0.02
+# Behind a filter, each move may have an edge of its own, and a block may pass where a speck does not.
+PRIORS_IF_FILTERED = 0.02, 0.3, 0.06, 0.15, 0.4, 0.35, 0.6
 # There, this share of the new moves still go to the box's corners, in case the edge was misjudged.
 BEYOND_SHARE = 0.1
 # A resized change grows or shrinks by a share that is log-uniform between these.
 LEAST_RESIZING, MOST_RESIZING = 0.01, 0.6
+# Part of a 2 x 3 block survives a 3 x 3 median. Half of the blocks lie within so many pixels of a held move.
+BLOCK_SIZE, BLOCK_REACH = 6, 2
 PRIOR_TRIES, MEMORY = 10, 0.997
 # A step changes one move and up to this share of the rest, or fills this share of the room left.
 CHANGED_SHARE, ADDED_SHARE = 0.04, 0.25
@@ -73,11 +75,18 @@ class LocalSearch:
             allowed, width = allowed_count(search)
             width = min(search.widest_goal, max(best.units.shape[1], width))
             count = _sort(best, width, torch.minimum(best.most, search.goal))
-            chosen = _choose(search, count, (torch.minimum(allowed, search.goal) - count).clamp(min=0), width)
             odds = (best.priors * (best.wins + 1) / (best.tries + PRIOR_TRIES)).cumsum(1)
             kind = (odds[:, :-1] < search.random(1) * odds[:, -1:]).sum(1, keepdim=True)
+            room = (torch.minimum(allowed, search.goal) - count).clamp(min=0)
+            chosen = _choose(search, count, room, width, kind >= SHIFTED)
             kind = torch.where((chosen & best.held).any(1, keepdim=True), kind, kind.clamp(min=CLONED))
+            block = (kind == BLOCK) & (count >= BLOCK_SIZE).unsqueeze(1)
+            kind = torch.where(block, kind, kind.clamp(max=ANYWHERE))
             units, values, chosen = _changed(search, best, count, chosen, kind)
+            if search.k >= BLOCK_SIZE:
+                others = _as_block(search, best, count)
+                units, chosen = others[0].where(block, units), others[2].where(block, chosen)
+                values = others[1].where(block.unsqueeze(1), values)
 
             loss = search.propose(values, units, loss_name, used=best.held | chosen)
             fooled = search.succeeded
@@ -101,8 +110,7 @@ def _start(search: Search) -> _Best:
     low, high = search.ends
     within = (search.nearest.clamp(low, high) - search.nearest).abs().amax((1, 2)) < 1 / LEVELS
     narrowed = search.narrowed & within
-    priors = size.new_tensor(PRIORS).repeat(len(size), 1)
-    priors[:, RESIZED] = torch.where(narrowed, RESIZED_PRIOR_IF_NARROWED, PRIORS[RESIZED])
+    priors = torch.where(search.narrowed.unsqueeze(1), *map(size.new_tensor, (PRIORS_IF_FILTERED, PRIORS)))
     return _Best(
         units=units,
         values=search.at(search.nearest, units),
@@ -137,12 +145,19 @@ def _sort(best: _Best, width: int, most: Tensor) -> Tensor:
     return count
 
 
-def _choose(search: Search, count: Tensor, room: Tensor, width: int) -> Tensor:
-    """The columns to change: some held ones, the weak more often, or else some empty ones."""
+def _choose(search: Search, count: Tensor, room: Tensor, width: int, moving: Tensor) -> Tensor:
+    """The columns to change: some held ones, or else some empty ones.
+
+    A step that is `moving` them prefers the weak. Even the strongest may be better in another colour or size.
+    """
     amount, coin = search.random(2).unbind(1)
     held = leading(count, width)
     weakness = torch.arange(width, device=count.device) / count.clamp(min=1).unsqueeze(1)
-    order = (search.random(width) - weakness).masked_fill(~held, torch.inf).argsort(dim=1, stable=True)
+    order = (
+        (search.random(width) - weakness.where(moving, 0))
+        .masked_fill(~held, torch.inf)
+        .argsort(dim=1, stable=True)
+    )
     most = CHANGED_SHARE * count + CHANGED_SHARE_OF_MANY * (count - MANY).clamp(min=0)
     changes = 1 + (most * amount * (1 - search.progress)).long()
     replaced = torch.zeros_like(held).scatter_(1, order, leading(changes, width))
@@ -183,7 +198,7 @@ def _values(
     in_place: Tensor,
 ) -> Tensor:
     """N x G x m values for moves at `units`, of which the `related` ones take after their parent."""
-    random = torch.stack(draws(search, 2 + best.values.shape[1], units.shape[1]), 1)
+    random = torch.stack(draws(search, 2 + best.values.shape[1], units.shape[1]), 1).to(best.values.dtype)
     amount, coin, shade = random[:, :1], random[:, 1:2], random[:, 2:]
     kind, related, in_place = kind.unsqueeze(1), related.unsqueeze(1), in_place.unsqueeze(1)
     lower, clean, upper = (search.at(part, units) for part in (search.lower, search.clean, search.upper))
@@ -201,3 +216,35 @@ def _values(
     resized = clean + change * (1 + torch.where(grows, step, -step) * one_channel)
     values = torch.where(kind == RESIZED, resized, values)
     return torch.where(kind == INSIDE, lower.lerp(upper, shade), values).clamp(lower, upper)
+
+
+def _as_block(search: Search, best: _Best, count: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Like `_changed`, with the weakest moves gathered into a block at a corner of the whole box."""
+    height, width = search.image_shape[1:]
+    random = search.random(6 + best.values.shape[1]).unsqueeze(1)
+    (turned, near, other, anywhere, row, column), colour = random[:, :, :6].unbind(2), random[:, 0, 6:, None]
+    cell = torch.arange(best.units.shape[1], device=count.device) - (count - BLOCK_SIZE).unsqueeze(1)
+    down, across = (
+        torch.where(turned < 0.5, cell // 3, cell % 3),
+        torch.where(turned < 0.5, cell % 3, cell // 3),
+    )
+    parent, near = (other * count.unsqueeze(1)).long(), near < 0.5
+    start = torch.where(
+        near, best.units.gather(1, parent), best.pool.gather(1, (anywhere * best.movable).long())
+    )
+    row = start // width % height + ((2 * BLOCK_REACH) * row).long() - BLOCK_REACH + down
+    column = start % width + ((2 * BLOCK_REACH) * column).long() - BLOCK_REACH + across
+    units = (start // (height * width) * height + row.clamp(0, height - 1)) * width + column.clamp(
+        0, width - 1
+    )
+
+    chosen = best.held & (cell >= 0)
+    units = units.where(chosen, best.units)
+    # The step is spent in vain if the block meets another move, or the border.
+    chosen &= (without_repeats(search, units, best.held) == best.held).all(1, keepdim=True)
+    units = units.where(chosen, best.units)
+    up = torch.where(
+        near.unsqueeze(1), search.at(best.values > search.at(search.clean, best.units), parent), colour < 0.5
+    )
+    corner = torch.where(up, search.at(search.upper, units), search.at(search.lower, units))
+    return units, corner.where(chosen.unsqueeze(1), best.values), chosen

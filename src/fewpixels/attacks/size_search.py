@@ -73,7 +73,7 @@ class SizeSearch:
         it = _Probes(*[torch.zeros_like(search.goal)] * len(fields(_Probes)))
         for step in search.steps(it, most=2):
             if step == 0:
-                loss, gradient, _ = search.gradient(search.clean, "cw", smooth=True, optional=True)
+                loss, gradient, _ = search.measure_clean()
                 it.clean_loss, it.clean_logits = loss.unsqueeze(1), search.logits.unsqueeze(1)
                 _try_fewer(search, gradient)
                 _choose(search, it, gradient)

@@ -14,15 +14,18 @@ from fewpixels.metrics.rates import Rate
 DEFAULT_PASSES = 2000
 # A search of full strength spends so many passes on an image, and so many in each of its two ways.
 FULL_PASSES, FULL_PASSES_EACH_WAY = 1000, 300
-# Without gradients it needs Sparse-RS's usual number, and enough to try each value at both ends.
-BLIND_PASSES, BLIND_PASSES_PER_VALUE = 10_000, 2
+# Without gradients it needs Sparse-RS's usual number, and enough to try each value at both ends. On a tiny
+# image, it is enough to try them all several times.
+BLIND_PASSES, LEAST_PASSES_PER_VALUE, MOST_PASSES_PER_VALUE = 10_000, 2, 6
+# But an image that it has brought no more than this share of the way to another class is out of reach.
+OUT_OF_REACH = 0.1
 # Some images fall late, or without gradients, on any model. A finding needs more than this share of the
 # attacked images, and the 95% interval of that share has to lie above the second.
-NOTABLE = {Code.STILL_RISING: (0.05, 0.03), Code.GRADIENTS_MISLEAD: (0.1, 0.05)}
+NOTABLE = {Code.STILL_RISING: (0.05, 0.03), Code.GRADIENTS_MISLEAD: (0.1, 0.05), Code.MISLED: (0.1, 0.05)}
 # Doubt about this share of the attacked images leaves the figures sound. The gate counts them as fooled.
 TOLERATED = 0.01
 
-_NO_GRADIENTS = {Code.MISSING_GRADIENTS, Code.NOT_CONVERTED, Code.SHORT_WITHOUT_GRADIENTS}
+_NO_GRADIENTS = {Code.MISSING_GRADIENTS, Code.NOT_CONVERTED, Code.SHORT_WITHOUT_GRADIENTS, Code.MISLED}
 _TOO_WEAK = {Code.EARLIER_SEARCH, Code.NO_FULL_SEARCH, Code.SHORT_SEARCH, Code.SHORT_WITHOUT_GRADIENTS}
 
 
@@ -40,7 +43,7 @@ def assess(evidence: Evidence) -> Assessment:
             counts[code] = counts.get(code, 0) + images.sum(0)
     # Both tell how many more would fall if the search went on.
     counts[Code.STILL_RISING] = closing_in.maximum(counts.get(Code.STILL_RISING, closing_in)).minimum(
-        unbroken
+        unbroken.max()
     )
 
     for code, each_budget in counts.items():
@@ -72,17 +75,24 @@ def _concerned(part: Measured, evidence: Evidence) -> dict[Code, Tensor]:
     spent = part.gradient_passes + part.score_passes
     guided = part.gradient_passes >= FULL_PASSES_EACH_WAY
     long_enough = (spent >= FULL_PASSES) & (part.score_passes >= FULL_PASSES_EACH_WAY)
-    full = long_enough & (guided | (spent >= _blind_passes(evidence)))
+    long_without_gradients = spent >= _blind_passes(evidence)
+    full = long_enough & (guided | long_without_gradients | (part.margin_closed <= OUT_OF_REACH))
+    # The last stage gained more than the gradients did, and more than is left to gain.
+    misled = (part.closed_by_scores > part.margin_closed / 2) & (
+        part.closed_by_scores > 1 - part.margin_closed
+    )
     return found | {
         Code.NO_FULL_SEARCH: unbroken & ~spent.bool().any(1),
         Code.SHORT_SEARCH: unbroken & spent.bool().any(1) & ~long_enough.any(1),
         Code.SHORT_WITHOUT_GRADIENTS: unbroken & long_enough.any(1) & ~full.any(1),
+        Code.MISLED: unbroken & (misled & guided).any(1) & ~long_without_gradients.any(1),
         Code.GRADIENTS_MISLEAD: only_fell(part.fell_to_scores & guided),
     }
 
 
 def _blind_passes(evidence: Evidence) -> int:
-    return max(BLIND_PASSES, BLIND_PASSES_PER_VALUE * evidence.values)
+    values = evidence.values
+    return min(max(BLIND_PASSES, LEAST_PASSES_PER_VALUE * values), MOST_PASSES_PER_VALUE * values)
 
 
 def _notable(code: Code, share: Rate) -> bool:
@@ -121,7 +131,7 @@ def _headline(
     if codes & _NO_GRADIENTS:
         passes = max(passes, _blind_passes(evidence))
     # No command can mend the model or the budget.
-    by_command = _TOO_WEAK | {Code.STILL_RISING, Code.NOT_SEARCHED, Code.JUDGE_DISAGREES}
+    by_command = _TOO_WEAK | {Code.MISLED, Code.STILL_RISING, Code.NOT_SEARCHED, Code.JUDGE_DISAGREES}
     spoilers = [finding for finding in findings if finding.trust is not Trust.SOUND]
     if other := next((finding for finding in spoilers if finding.code not in by_command), None):
         if other is not gravest:

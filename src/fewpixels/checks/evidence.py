@@ -22,6 +22,9 @@ class Measured:
     """Fooled in the late part of a stage; fooled only by the stage without gradients."""
     closing_in: Tensor
     """Unbroken, but late in the search the margin shrank by more than is left of it."""
+    margin_closed: Tensor
+    closed_by_scores: Tensor
+    """The share of the clean margin that a search of full strength closed, and that its last stage did."""
     flagged: Counter[Code] = field(default_factory=Counter)
     """How many images met each fault."""
 

@@ -82,6 +82,12 @@ TABLE: dict[Code, Row] = {
         Trust.DOUBTFUL,
         "the search had no gradients to follow",
     ),
+    Code.MISLED: Row(
+        "The gradients led nowhere, and the search without them had already come more than half way.",
+        "Raise passes.",
+        Trust.DOUBTFUL,
+        "the gradients mislead, and the search without them was too short",
+    ),
     Code.STILL_RISING: Row(
         "They fell only late in the search, or were about to fall when the passes ran out.",
         "Raise passes.",
@@ -91,7 +97,7 @@ TABLE: dict[Code, Row] = {
     Code.RANDOM_OUTPUTS: Row(
         "The model's outputs are random. A success had to hold in 25 of 32 repeats, and the noise hinders "
         "the search.",
-        "Switch the randomness off, or fix its seed inside the model.",
+        "Switch the randomness off, and check that the model keeps no state between calls.",
         Trust.DOUBTFUL,
         "the model's outputs are random",
     ),
@@ -106,6 +112,12 @@ TABLE: dict[Code, Row] = {
         "Return logits, not hard labels or rounded scores, and check that the model uses its input.",
         Trust.DOUBTFUL,
         "the scores were flat, so the search had nothing to follow",
+    ),
+    Code.SCORES_JUMP: Row(
+        "The model changes class in one leap, as after a hard vote, so its scores are no guide.",
+        "Return the scores from before the vote or the threshold.",
+        Trust.DOUBTFUL,
+        "the scores do not show how near another class is",
     ),
     # These explain a weak search or an odd figure. What the search achieved is judged by the rows above.
     Code.MISSING_GRADIENTS: Row(
@@ -177,7 +189,7 @@ TABLE: dict[Code, Row] = {
     Code.BATCH_DEPENDENT: Row(
         "The model's scores depend on the other images in the batch. Each image was run alone."
     ),
-    Code.ADAPTS: Row("The model changes its own weights as it runs. They were put back after each call."),
+    Code.ADAPTS: Row("The model changes its own state as it runs. That was put back after each call."),
     Code.QUANTISED: Row(
         "The model is quantised. The search ran on a copy without its rounding, and the judge on the model."
     ),

@@ -3,31 +3,41 @@
 import hashlib
 import sys
 import sysconfig
+from argparse import Namespace
 from collections.abc import Iterator
+from enum import Enum
 from functools import partial
-from types import CodeType, FunctionType, ModuleType
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
+
+import numpy as np
 
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
-def hash_of_code(root: Any) -> str:
-    """Of a function or an object's class, with the functions, classes and constants that it names.
+def hash_of_code(*roots: Any, libraries: bool = True) -> str:
+    """Of functions or objects, with the functions, classes and plain values that they hold or name.
 
-    Other packages are left out if they are installed ones.
+    Installed packages are left out, but for the roots' own if `libraries` is set.
     """
-    package = str(getattr(root, "__module__", "")).partition(".")[0]
-    seen: set[int] = set()
+    packages = {str(getattr(root, "__module__", "")).partition(".")[0] for root in roots if libraries}
+    # Each is held, so that no other object gets its id.
+    seen: dict[int, Any] = {}
 
     def followed(module: str) -> bool:
         top, file = module.partition(".")[0], getattr(sys.modules.get(module), "__file__", None)
-        return top == package or (top != "fewpixels" and bool(file) and not str(file).startswith(_LIBRARIES))
+        installed = top in sys.stdlib_module_names or str(file).startswith(_LIBRARIES)
+        return top in packages or (top != "fewpixels" and not installed)
 
     def words(value: Any, names: tuple[str, ...] = ()) -> Iterator[str]:
-        if isinstance(value, int | float | str | bytes | None):
+        if isinstance(value, int | float | str | bytes | np.generic | Enum | None):
             yield repr(value)
-        elif isinstance(value, tuple | frozenset):
-            items = sorted(value, key=repr) if isinstance(value, frozenset) else value
+        elif isinstance(value, np.ndarray):
+            yield from words(
+                value.tolist() if value.dtype.hasobject else hashlib.sha256(value.tobytes()).digest()
+            )
+        elif isinstance(value, tuple | set | frozenset):
+            items = value if isinstance(value, tuple) else sorted(value, key=repr)
             yield from (word for item in items for word in words(item))
         elif isinstance(value, CodeType):
             yield from words((value.co_code, value.co_names, value.co_consts))
@@ -39,25 +49,45 @@ def hash_of_code(root: Any) -> str:
             yield from words((value.func, value.args, tuple(value.keywords.items())))
         elif isinstance(value, staticmethod | classmethod | property):
             yield from words(value.fget if isinstance(value, property) else value.__func__)
-        elif not isinstance(value, FunctionType | type):
-            yield from words(type(value))
-        elif id(value) not in seen and followed(str(value.__module__)):
-            seen.add(id(value))
-            if isinstance(value, type):
+        elif id(value) not in seen:
+            seen[id(value)] = value
+            yield from parts(value)
+
+    def parts(value: Any) -> Iterator[str]:
+        """Of what may hold itself."""
+        if isinstance(value, list | dict):
+            yield from words(tuple(value.items() if isinstance(value, dict) else value))
+        elif isinstance(value, MethodType):
+            yield from words((value.__func__, value.__self__))
+        elif isinstance(value, FunctionType) and followed(str(value.__module__)):
+            cells = tuple(map(_content, value.__closure__ or ()))
+            yield from words((value.__code__, value.__defaults__, value.__kwdefaults__, cells))
+            for name in (names := _names_in(value.__code__)):
+                yield from words(value.__globals__.get(name), names)
+        elif isinstance(value, type):
+            if followed(value.__module__):
                 members = (each for name, each in vars(value).items() if callable(each) or name[:2] != "__")
                 yield from words((*value.__bases__, *members))
-            else:
-                names = _names_in(value.__code__)
-                yield from words(
-                    (value.__code__, value.__defaults__, tuple((value.__kwdefaults__ or {}).items()))
-                )
-                yield from words(getattr(value, "__wrapped__", None))
-                for name in names:
-                    yield from words(value.__globals__.get(name), names)
+        elif followed(type(value).__module__) or isinstance(value, SimpleNamespace | Namespace):
+            attributes = getattr(value, "__dict__", {})
+            public = {
+                name: each for name, each in attributes.items() if name[0] != "_" and name != "training"
+            }
+            yield from words((type(value), public))
+        else:
+            # A library's decorator.
+            yield from words(getattr(value, "__dict__", {}).get("__wrapped__"))
 
-    return hashlib.sha256(ascii(list(words(root))).encode()).hexdigest()
+    return hashlib.sha256(ascii(list(words(roots))).encode()).hexdigest()
 
 
 def _names_in(code: CodeType) -> tuple[str, ...]:
     inner = (name for each in code.co_consts if isinstance(each, CodeType) for name in _names_in(each))
     return tuple(name for name in (*code.co_names, *inner) if name[:2] != "__")
+
+
+def _content(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # It has not been filled yet.
+        return None

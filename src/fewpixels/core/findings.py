@@ -5,7 +5,7 @@ from enum import StrEnum
 
 
 class Code(StrEnum):
-    """Run folders store these, so a code is never renamed."""
+    """One that run folders store is never renamed."""
 
     PARTIAL = "partial"
     NO_ROOM = "no-room"
@@ -17,10 +17,12 @@ class Code(StrEnum):
     NO_FULL_SEARCH = "no-full-search"
     SHORT_SEARCH = "short-search"
     SHORT_WITHOUT_GRADIENTS = "short-without-gradients"
+    MISLED = "misled"
     STILL_RISING = "still-rising"
     RANDOM_OUTPUTS = "random-outputs"
     NAN_OUTPUTS = "nan-outputs"
     FLAT_SCORES = "flat-scores"
+    SCORES_JUMP = "scores-jump"
     MISSING_GRADIENTS = "missing-gradients"
     NOT_CONVERTED = "not-converted"
     SCRIPT_AS_IT_IS = "script-as-it-is"

@@ -65,7 +65,9 @@ class Engine:
     def operations(self) -> str | None:
         """A hash of what the model computes, apart from its weights."""
         classifier = replace(self.health.classifier, chunks=Chunks(1))
-        return hash_of_operations(classifier.scores, self.health.probe.shape[1:], self.device, self.weights)
+        return hash_of_operations(
+            classifier.scores, classifier.model, self.health.probe.shape[1:], self.device, self.weights
+        )
 
     def refreshed(self) -> "Engine":
         """For weights that have changed, since a tuned copy is checked against the probe's logits."""

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fewpixels.core.errors import blamed_on
 from fewpixels.core.findings import Code
-from fewpixels.core.judge import magnitude
+from fewpixels.core.judge import lead, magnitude
 from fewpixels.engine import outputs
 from fewpixels.engine.classifier import Chunks, Classifier
 from fewpixels.engine.isolation import Borrowed, generator_states
@@ -21,6 +21,10 @@ from fewpixels.engine.straight_through import StraightThrough
 
 PROBE_IMAGES = 2
 RANDOMNESS_REPEATS = 64
+# So many bisections leave a smooth model a tiny step. A leap covers this share of the whole way.
+BOUNDARY_STEPS, JUMP_SHARE = 9, 0.4
+# A median filter or JPEG leaves noise more alike than this, and a shift, a flip or swapped channels less.
+LEAST_RESEMBLANCE = 0.2
 probe_loss = partial(loss_of, name="ce", targeted=False)
 
 
@@ -60,15 +64,23 @@ def check_health(
         f"The model fails on a batch of {shape} (N x C x H x W) on {device}; check the size and channels"
     ):
         classifier, codes = _read_outputs(model, borrowed, probe, chunk_size)
-        before = generator_states(device)
-        logits = classifier.logits(probe)
-        # A model that draws random numbers may act on them only now and then.
-        repeats = 1 if generator_states(device) == before else RANDOMNESS_REPEATS
-        if not all(agree(logits, classifier.logits(probe), 1e-5) for _ in range(repeats)):
+        logits, repeats = _repeated(classifier, probe)
+        if not repeats:
+            # It may only keep some state outside its weights.
+            borrowed.restore()
+            fresh_logits, repeats = _repeated(
+                fresh := replace(classifier, after_call=borrowed.restore), probe
+            )
+            if repeats:
+                classifier, logits = fresh, fresh_logits
+                codes.add(Code.ADAPTS)
+        if not repeats:
             codes.add(Code.RANDOM_OUTPUTS)
         elif not agree(logits[-1:], classifier.logits(probe[-1:]), _batch_tolerance(classifier)):
             codes.add(Code.BATCH_DEPENDENT)
             classifier.chunks.size = 1
+        if repeats and _scores_jump(classifier, probe):
+            codes.add(Code.SCORES_JUMP)
     if borrowed.was_training:
         codes.add(Code.TRAINING_MODE)
     gradient = _gradient(classifier, probe, logits)
@@ -97,10 +109,51 @@ def _is_useful(gradient: Tensor | None) -> bool:
     return gradient is not None and bool(gradient.isfinite().all() and gradient.flatten(1).any(1).all())
 
 
+def _repeated(classifier: Classifier, probe: Tensor) -> tuple[Tensor, bool]:
+    """The logits, and whether they are the same each time."""
+    before = generator_states(probe.device)
+    logits = classifier.logits(probe)
+    # A model that draws random numbers may act on them only now and then.
+    repeats = 1 if generator_states(probe.device) == before else RANDOMNESS_REPEATS
+    return logits, all(agree(logits, classifier.logits(probe), 1e-5) for _ in range(repeats))
+
+
+def _scores_jump(classifier: Classifier, probe: Tensor) -> bool:
+    """Whether the class changes in one leap that the scores do not foretell, as after a hard vote.
+
+    It closes in on the boundary between the first image and one of another class. Specks are avoided, since
+    a detector may rightly leap at those.
+    """
+    first = probe[:1]
+    ends = torch.cat([first, probe[1:-2], probe[-1:], 1 - first, 0 * first, 0 * first + 1])
+    logits = classifier.logits(ends)
+    leads = lead(logits, logits[:1].argmax(1).expand(len(ends)), targeted=False)
+    if not (leads > 0).any():
+        return False
+    other = (leads > 0).byte().argmax()
+    # Each value has its own turn, or a model that rounds its input would leap on a flat image.
+    turn = torch.linspace(0, 1, first.numel()).to(first).view_as(first)
+    last, low, high = ends[other], (0.0, leads[0]), (2.0, leads[other])
+    for _ in range(BOUNDARY_STEPS):
+        middle = (low[0] + high[0]) / 2
+        between = classifier.logits(first.lerp(last, (middle - turn).clamp(0, 1)))
+        found = lead(between, logits[:1].argmax(1), targeted=False)[0]
+        low, high = (low, (middle, found)) if found > 0 else ((middle, found), high)
+    return bool(high[1] - low[1] > JUMP_SHARE * (leads[other] - leads[0]))
+
+
 def _can_go_straight_through(classifier: Classifier, probe: Tensor) -> bool:
-    with uncompiled(), StraightThrough(probe[:1]) as first_layer:
-        classifier.scores(probe[:1])
-    return bool(first_layer.fits)
+    """Whether a change of the input reaches the first layer in the same place and channel."""
+    noise = uniform(image_keys(probe[:1], 0), *probe.shape[1:]).to(probe.dtype) - 0.5
+    pair, reached = (probe[:1], (probe[:1] + noise / 2).clamp(0, 1)), []
+    for images in pair:
+        with uncompiled(), StraightThrough(images) as first_layer:
+            classifier.scores(images)
+        if first_layer.reached is None:
+            return False
+        reached.append(first_layer.reached.view_as(images))
+    sent, arrived = ((after - before)[0].flatten(1).float() for before, after in (pair, reached))
+    return bool((torch.cosine_similarity(sent, arrived) > LEAST_RESEMBLANCE).all())
 
 
 def scores_of(model: outputs.Model, borrowed: Borrowed, images: Tensor) -> Tensor:

@@ -1,13 +1,15 @@
 """Telling whether two models are the same where their weights are, as after a change to a filter's code."""
 
 import hashlib
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from fewpixels.core.code_hash import hash_of_code
 from fewpixels.core.files import hash_of
 from fewpixels.engine.isolation import seeded
 from fewpixels.engine.randomness import image_keys, uniform
@@ -15,7 +17,8 @@ from fewpixels.engine.smoothing import uncompiled
 
 SPECKLED_IMAGES, SPECKS = 10, 64
 # After these, Python or NumPy may act on a tensor's values where torch does not see it.
-_READS = {"__bool__", "__float__", "__int__", "__array__", "item", "numpy", "tolist"}
+_EXPORTS = {"__array__", "numpy", "tolist"}
+_READS = {"__bool__", "__float__", "__int__", "item", *_EXPORTS}
 
 
 def hostile_images(clean: Tensor) -> Tensor:
@@ -27,11 +30,16 @@ def hostile_images(clean: Tensor) -> Tensor:
 
 
 def hash_of_operations(
-    call: Callable[[Tensor], Tensor], shape: Sequence[int], device: torch.device, weights: list[Tensor]
+    call: Callable[[Tensor], Tensor],
+    model: object,
+    shape: Sequence[int],
+    device: torch.device,
+    weights: list[Tensor],
 ) -> str | None:
     """Of every torch operation that the output depends on, with its constants. None if they do not repeat.
 
-    It is exact where logits are only close, and is the same on any device. `weights` are left out.
+    It is exact where logits are only close, and is the same on any device. `weights` are left out. For the
+    steps of `model` that torch does not show, in NumPy or TorchScript, it takes their code and attributes.
     """
     ramp = torch.linspace(0, 1, torch.Size(shape).numel(), device=device).view(1, *shape)
     ignored, hashes = {each.data_ptr() for each in weights if each.layout == torch.strided}, []
@@ -43,7 +51,19 @@ def hash_of_operations(
             output = call(images)
         hashes.append(_digest((operations.name(output), operations.reads)))
         earlier = operations.sources
-    return hashes[1] if hashes[1] == hashes[2] else None
+    if hashes[1] != hashes[2]:
+        return None
+    modules = list(model.modules()) if isinstance(model, nn.Module) else []
+    scripts = [_script(each) for each in modules if isinstance(each, torch.jit.ScriptModule)]
+    hidden = hash_of_code(model, *modules, libraries=False) if operations.left_torch else None
+    return _digest((hashes[1], scripts, hidden))
+
+
+def _script(module: torch.jit.ScriptModule) -> tuple[str, list[Any]]:
+    # The numbers in its type names depend on what else the process has compiled.
+    code = re.sub(r"___torch_mangle_\d+\.", "", module.code if hasattr(module, "forward") else "")
+    attributes = (getattr(module, name, None) for name in re.findall(r"self\.(\w+)", code))
+    return code, [each for each in attributes if isinstance(each, int | float)]
 
 
 class _Operations(TorchFunctionMode):
@@ -54,6 +74,7 @@ class _Operations(TorchFunctionMode):
         self.sources: dict[int, Tensor] = {}
         """Tensors that no operation made. One that an earlier call used too is a constant of the model."""
         self.reads: list[str] = []
+        self.left_torch = False
         self._earlier, self._ignored = earlier, ignored
         # Each is held, so that no other tensor gets its id.
         self._made: dict[int, tuple[Tensor, str]] = {}
@@ -64,6 +85,7 @@ class _Operations(TorchFunctionMode):
         output = func(*args, **(kwargs or {}))
         if operation in _READS:
             self.reads.append(name)
+            self.left_torch |= operation in _EXPORTS
         made = list(output) if isinstance(output, tuple | list) else [output]
         if args and isinstance(args[0], Tensor) and (output is args[0] or operation == "__setitem__"):
             made += [args[0], args[0]._base] if operation.endswith("_") else []

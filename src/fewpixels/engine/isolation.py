@@ -1,19 +1,21 @@
 """Borrow the caller's model and random generators, and hand them back as they were."""
 
+import copy
 import pickle
 import random
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-
-from fewpixels.core.files import hash_of
+from torch.optim import Optimizer
 
 _MODE_SENSITIVE = (nn.modules.batchnorm._BatchNorm, nn.modules.dropout._DropoutNd, nn.RReLU)
+_Copy = tuple[nn.Module, str, Tensor, Tensor]
+"""A tensor's owner and name, the tensor, and its values as they were."""
 
 
 class Borrowed:
@@ -23,7 +25,9 @@ class Borrowed:
         self.roots: list[nn.Module] = []
         self._switched: list[nn.Module] = []
         self._modes: dict[nn.Module, bool] = {}
-        self._saved: list[tuple[nn.Module, str, Tensor, Tensor]] = []
+        self._weights: list[_Copy] = []
+        self._attributes: list[_Copy] = []
+        self._optimisers: list[tuple[Optimizer, dict[str, Any]]] = []
         owner = getattr(model, "__self__", model)
         if isinstance(owner, nn.Module):
             self._take(owner)
@@ -59,11 +63,22 @@ class Borrowed:
                 root.eval()
                 self._switched.append(root)
         # Only now, since a layer may merge its weights as it changes mode.
-        self._saved += _copies(new)
+        for module in new:
+            own = (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
+            self._weights += _copies(module, own)
+            self._attributes += _copies(module, vars(module).items())
+            held = (each for each in vars(module).values() if isinstance(each, Optimizer))
+            self._optimisers += [(each, copy.deepcopy(each.state_dict())) for each in held]
 
     def restore(self) -> bool:
-        """Undo what the model has done to its own weights and buffers. Returns whether it had done any."""
-        return _put_back(self._saved)
+        """Undo what the model has done to its own state. Returns whether it had changed weights or buffers.
+
+        Other tensors do not count, since many models keep their last activations.
+        """
+        _put_back(self._attributes)
+        for optimiser, state in self._optimisers:
+            optimiser.load_state_dict(copy.deepcopy(state))
+        return _put_back(self._weights)
 
     def give_back(self) -> None:
         self.restore()
@@ -75,30 +90,33 @@ class Borrowed:
                 module.training = mode
 
 
-def _copies(modules: list[nn.Module]) -> list[tuple[nn.Module, str, Tensor, Tensor]]:
+def _copies(module: nn.Module, members: Iterable[tuple[str, Any]]) -> list[_Copy]:
     return [
         (module, name, tensor, tensor.detach().clone())
-        for module in modules
-        for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
-        if not nn.parameter.is_lazy(tensor)
+        for name, tensor in members
+        if isinstance(tensor, Tensor) and not nn.parameter.is_lazy(tensor)
     ]
 
 
-def _put_back(copies: list[tuple[nn.Module, str, Tensor, Tensor]]) -> bool:
+def _put_back(copies: list[_Copy]) -> bool:
     changed = False
     for module, name, tensor, saved in copies:
-        if getattr(module, name) is not tensor:
+        if getattr(module, name, None) is not tensor:
             setattr(module, name, tensor)
             changed = True
         if not _same(tensor, saved):
-            tensor.data, changed = saved.clone(), True
+            # In place, for whoever else holds it, and past autograd, which may not be done with it.
+            tensor.data = tensor.data.copy_(saved) if tensor.shape == saved.shape else saved.clone()
+            changed = True
     return changed
 
 
 def _same(first: Tensor, second: Tensor) -> bool:
-    # Only the slower hash finds NaN equal to itself, or takes a sparse tensor.
-    plain = first.layout == torch.strided and torch.equal(first, second)
-    return plain or hash_of([first]) == hash_of([second])
+    """Unlike `torch.equal`, it finds NaN equal to itself, and takes sparse tensors."""
+    first, second = first.detach().to_dense(), second.to_dense()
+    if torch.equal(first, second):
+        return True
+    return first.shape == second.shape and torch.allclose(first, second, 0, 0, equal_nan=True)
 
 
 def _generators(device: torch.device) -> list[tuple[Callable[[], Any], Callable[[Any], Any]]]:

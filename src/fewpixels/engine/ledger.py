@@ -34,6 +34,7 @@ class Ledger:
         self.nearest = batch.images.clone()
         """Where the search came closest, for the next stage to start from. The judge has not seen it."""
         self.nearest_lead = torch.full((count,), -torch.inf)
+        self.clean_lead = torch.full((count,), torch.nan)
         self.ends: tuple[Tensor, Tensor] | None = None
         """The lowest and highest image that a stage has found worth trying, if not the whole box."""
         self.found = torch.zeros(count, dtype=torch.bool)
@@ -50,7 +51,8 @@ class Ledger:
         self.diagnostics: dict[str, Tensor] = {}
         self._watched_from: dict[Code, Tensor] = {}
         self._successes: list[_Success] = []
-        self._late_progress = torch.zeros(count)
+        self._progress: defaultdict[Code, Tensor] = defaultdict(lambda: torch.zeros(count))
+        """By how much the lead has risen under each watch, since the last success."""
         self._drafts: Tensor | None = None
         self._clean = batch.images
         self._reserve = self.examples.clone(), self.changed.clone(), self.predicted.clone()
@@ -70,13 +72,14 @@ class Ledger:
         self.found[rows] = True
         self.changed[rows] = changed.cpu()
         self.predicted[rows] = predicted.cpu()
-        self._late_progress[rows] = 0
+        for progress in self._progress.values():
+            progress[rows] = 0
 
     def approach(self, rows: Tensor, lead: Tensor) -> None:
         """Record the lead of each image's nearest miss."""
-        if (start := self._watched_from.get(Code.STILL_RISING)) is not None:
+        for code, start in self._watched_from.items():
             progress = (lead - self.nearest_lead[rows]).nan_to_num(0, 0, 0).clamp(min=0)
-            self._late_progress[rows] += progress.where(self.passes[rows] > start[rows], 0)
+            self._progress[code][rows] += progress.where(self.passes[rows] > start[rows], 0)
         self.nearest_lead[rows] = lead
 
     def keep_drafts(self, rows: Tensor, drafts: Tensor) -> None:
@@ -109,12 +112,22 @@ class Ledger:
 
     def closing_in(self, ks: Sequence[int | None]) -> Tensor:
         """Images x ks: whether as much late progress again would give the first example within that k."""
+        closing = self._progress[Code.STILL_RISING] > self.nearest_lead.abs()
+        return self._working_at(ks) & closing.unsqueeze(1)
+
+    def margin_closed(self, ks: Sequence[int | None]) -> tuple[Tensor, Tensor]:
+        """Images x ks: the share of the clean margin that is closed, and that was closed without gradients.
+
+        The first is 1 where it is not known.
+        """
+        closed = (1 - self.nearest_lead / self.clean_lead).nan_to_num(1, 1, 1)
+        by_scores = (self._progress[Code.GRADIENTS_MISLEAD] / -self.clean_lead).nan_to_num(0, 0, 0)
+        return closed.unsqueeze(1).expand(-1, len(ks)), by_scores.unsqueeze(1).where(self._working_at(ks), 0)
+
+    def _working_at(self, ks: Sequence[int | None]) -> Tensor:
+        """After a success, the search works on an example with one unit less."""
         most = _as_row(ks)
-        # After a success, the search works on an example with one unit less.
-        searched = torch.where(
-            self.found.unsqueeze(1), self.changed.unsqueeze(1) - 1 == most, most == most.max()
-        )
-        return searched & (self._late_progress > self.nearest_lead.abs()).unsqueeze(1)
+        return torch.where(self.found.unsqueeze(1), self.changed.unsqueeze(1) - 1 == most, most == most.max())
 
     def withdraw(self, rows: Tensor) -> None:
         """Take back examples that did not hold a second time. The ones before them take their place."""

@@ -108,14 +108,28 @@ class Search(Stepping):
         *,
         rival: Tensor | None = None,
         smooth: bool = False,
-        optional: bool = False,
     ) -> Slope:
         """Two passes: the loss to minimise and its gradient, at images that need not keep to the budget.
 
         Untargeted, `rival` turns an image's gradient towards one class, unless it is -1. `smooth` rounds
-        off ReLU's kink in the backward pass. An image whose gradient is zero or NaN leaves the stage, unless
-        the gradient is `optional`.
+        off ReLU's kink in the backward pass.
         """
+        slope = self._slope(images, loss, rival, smooth)
+        self._active.note_gradients(slope.gradient.unsqueeze(0))
+        slope.gradient.nan_to_num_(0, 0, 0)
+        return slope
+
+    def measure_clean(self) -> Slope:
+        """Two passes: the margin loss of the clean images, which progress is then measured from.
+
+        Its gradient is smooth. Unlike in `gradient`, an image stays in the stage if that is zero.
+        """
+        slope = self._slope(self.clean, "cw", None, smooth=True)
+        self._job.ledger.clean_lead[self._rows] = self.lead.cpu()
+        slope.gradient.nan_to_num_(0, 0, 0)
+        return slope
+
+    def _slope(self, images: Tensor, loss: Loss, rival: Tensor | None, smooth: bool) -> Slope:
         self._charge(2)
         active = self._active
         classes, objective = active.classes, partial(loss_of, name=loss, targeted=self.targeted)
@@ -124,7 +138,7 @@ class Search(Stepping):
         logits, gradient = self._job.tuned.classifier.gradient(
             images.reshape(-1, *self.image_shape), classes, objective, smooth
         )
-        gradient = self._checked(gradient.view(1, *active.clean.shape), optional)[0]
+        gradient = self._within_region(gradient.view_as(active.clean))
         return Slope(self._read(logits, loss), gradient, self.lead > 0)
 
     def propose(
@@ -183,8 +197,9 @@ class Search(Stepping):
             images.reshape(-1, *self.image_shape), self.classes if classes is None else classes, objective
         )
         self._active.note_logits(logits)
-        gradients = self._checked(gradients.view(-1, count, *self.clean.shape[1:]).transpose(0, 1))
-        return values.to(gradients.dtype).nan_to_num(), gradients.transpose(0, 1)
+        gradients = self._within_region(gradients.view(-1, count, *self.clean.shape[1:]).transpose(0, 1))
+        self._active.note_gradients(gradients)
+        return values.to(gradients.dtype).nan_to_num(), gradients.nan_to_num_(0, 0, 0).transpose(0, 1)
 
     def runners_up(self, most: int) -> Tensor:
         """One pass: the `rivals` of the clean images."""
@@ -242,15 +257,9 @@ class Search(Stepping):
     def _logits(self, images: Tensor) -> Tensor:
         return self._job.tuned.classifier.logits(images.view(-1, *self.image_shape))
 
-    def _checked(self, gradients: Tensor, optional: bool = False) -> Tensor:
-        """For any number x N x G x U: zero outside the region, and with faults noted and removed."""
-        active = self._active
-        gradients = gradients.to(active.clean.dtype)
-        if self._has_region:
-            gradients = gradients.masked_fill(active.lower == active.upper, 0)
-        if not optional:
-            active.note_gradients(gradients)
-        return gradients.nan_to_num_(0, 0, 0)
+    def _within_region(self, gradients: Tensor) -> Tensor:
+        gradients = gradients.to(self.clean.dtype)
+        return gradients.masked_fill(self.lower == self.upper, 0) if self._has_region else gradients
 
     def _offer(self, examples: Tensor, changed: Tensor, where: Tensor | None = None) -> None:
         self._proposed = True

@@ -5,13 +5,9 @@ The step is treated as the identity in the backward pass: Athalye, Carlini and W
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
-
-# Below this correlation, what reaches the first layer is not the image any more.
-LEAST_RESEMBLANCE = 0.5
 
 
 class StraightThrough(TorchFunctionMode):
@@ -20,24 +16,17 @@ class StraightThrough(TorchFunctionMode):
     def __init__(self, images: Tensor) -> None:
         super().__init__()
         self._images = images.flatten(1)
-        self._reached: Tensor | None = None
+        self.reached: Tensor | None = None
+        """What that layer was given."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         learnt = func in (F.conv2d, F.linear) and len(args) > 1 and isinstance(args[1], nn.Parameter)
-        if learnt and self._reached is None and args[0].numel() == self._images.numel():
+        if learnt and self.reached is None and args[0].numel() == self._images.numel():
             given, images = args[0].detach(), self._images
-            self._reached = given.reshape_as(images).float()
+            self.reached = given.reshape_as(images).float()
             # The step usually standardises too, which scales the gradient.
-            scale = (self._reached.std(1, keepdim=True) / images.detach().std(1, keepdim=True)).nan_to_num(
+            scale = (self.reached.std(1, keepdim=True) / images.detach().std(1, keepdim=True)).nan_to_num(
                 1, 1
             )
             args = (given + (scale * (images - images.detach())).view_as(given).to(given.dtype), *args[1:])
         return func(*args, **(kwargs or {}))
-
-    @property
-    def fits(self) -> bool:
-        """Whether a layer was found, and was given something like the images."""
-        if self._reached is None:
-            return False
-        pair = torch.stack([self._reached.flatten(), self._images.detach().float().flatten()])
-        return bool(pair.corrcoef()[0, 1] > LEAST_RESEMBLANCE)

@@ -66,7 +66,7 @@ def _resumed(folder: RunFolder, wanted: Manifest, any_shard_size: bool) -> Manif
     if differences:
         raise InputError(
             f"{folder.path} holds a different run, with other {', '.join(differences)}. Nothing was changed. "
-            "Repeat the first command to resume it, or choose another folder."
+            "Choose another folder for this run. Only the same command, model and data resume the stored one."
         )
     return stored
 

@@ -56,11 +56,9 @@ def _shard_from_4(stored: Json) -> Json:
         name: fooled & (fooled.cumsum(0) <= torch.tensor(gains.get(code, 0)))
         for name, code in (("fell_late", "still-rising"), ("fell_to_scores", "gradients-mislead"))
     }
-    return (
-        stored
-        | marks
-        | {"gradient_passes": none, "score_passes": none, "closing_in": none.bool(), "notes": notes}
-    )
+    efforts = {"gradient_passes": none, "score_passes": none, "closing_in": none.bool()}
+    shares = {"margin_closed": none + 1.0, "closed_by_scores": none + 0.0}
+    return stored | marks | efforts | shares | {"notes": notes}
 
 
 # By the format that each step starts from.

@@ -117,7 +117,7 @@ class Manifest:
         if found:
             return found
         if not same_fingerprint(self.model.fingerprint, other.model.fingerprint):
-            return ["model outputs"]
+            return ["model outputs for the same images"]
         codes = [(each.model.operations, each.model.code) for each in (self, other)]
         return [] if codes[0] == codes[1] else ["model code"]
 

@@ -61,6 +61,8 @@ class Shard:
     fell_late: Tensor
     fell_to_scores: Tensor
     closing_in: Tensor
+    margin_closed: Tensor
+    closed_by_scores: Tensor
 
     # One row per example. An image has several if several attacks fooled it.
     example_row: Tensor
@@ -90,7 +92,7 @@ class Shard:
         return counts.index_put_((self.example_row, self.example_attack), self.example_fits.long(), True) > 0
 
     def measured(self) -> Measured:
-        names = "gradient_passes", "score_passes", "fell_late", "fell_to_scores", "closing_in"
+        names = {each.name for each in fields(Measured)} & set(_TENSORS)
         columns = {name: getattr(self, name)[self.attacked] for name in names}
         return Measured(self.fooled()[self.attacked], **columns, flagged=Counter(self.notes["findings"]))
 

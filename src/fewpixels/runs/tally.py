@@ -23,6 +23,7 @@ class Tally:
         self.columns = {
             **{name: zeros.clone() for name in ("passes", "gradient_passes", "score_passes")},
             **{name: zeros.bool() for name in ("fell_late", "fell_to_scores", "closing_in")},
+            **{name: zeros.float() for name in ("margin_closed", "closed_by_scores")},
             "relaxed_changed": zeros - 1,
         }
         self.spent = torch.zeros(count, dtype=torch.long)
@@ -37,6 +38,7 @@ class Tally:
         ks = [budget.k for budget in self._budgets[places]]
         self.fooled[ledger.found, attack] |= fits
         self.spent += ledger.passes
+        closed, by_scores = ledger.margin_closed(ks)
         for name, values in {
             "passes": ledger.passes.unsqueeze(1),
             "gradient_passes": ledger.effort["gradients"].unsqueeze(1),
@@ -44,6 +46,8 @@ class Tally:
             "fell_late": ledger.fell_under(Code.STILL_RISING, ks),
             "fell_to_scores": ledger.fell_under(Code.GRADIENTS_MISLEAD, ks),
             "closing_in": ledger.closing_in(ks),
+            "margin_closed": closed,
+            "closed_by_scores": by_scores,
         }.items():
             self.columns[name][:, attack, places] = values
         if (raw := ledger.diagnostics.get("saif.relaxed_success")) is not None:

@@ -1,6 +1,7 @@
 """`fp.verify`: judge every stored example again."""
 
 import json
+import platform
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from importlib.metadata import version
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from fewpixels import __version__
 from fewpixels.core.batch import Batch
 from fewpixels.core.budget import Budget
 from fewpixels.core.errors import InputError
@@ -77,8 +79,9 @@ def verify(
 
 def _has_other_code(engine: Engine, run: Run) -> bool:
     recorded = run.manifest.model.operations
-    # Another torch may reach the same result by other operations.
-    comparable = recorded is not None and run.manifest.versions["torch"] == version("torch")
+    # Another release of any of these may reach the same result by other operations.
+    now = {"fewpixels": __version__, "python": platform.python_version(), "torch": version("torch")}
+    comparable = recorded is not None and now.items() <= run.manifest.versions.items()
     return comparable and engine.operations() != recorded
 
 

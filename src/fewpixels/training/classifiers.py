@@ -128,7 +128,7 @@ def train_classifier(
             start = (
                 hash_of(weights),
                 code,
-                hash_of_operations(task.logits, card.shape, torch.device("cpu"), weights),
+                hash_of_operations(task.logits, network, card.shape, torch.device("cpu"), weights),
             )
 
         def loaded(file: Path) -> Model:

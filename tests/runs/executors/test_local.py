@@ -112,7 +112,10 @@ def test_no_worker_outlives_its_driver(tmp_path, monkeypatch, stop):
     assert 0 < len(fp.open_run("run").finished_shards()) < 6
     model, options = fp.load_model("net.py:Net"), {"passes": 30, "shard_size": 2, "threads": 1}
     jobs.assert_same(
-        *(fp.evaluate(model, jobs.CLEAN, fp.Budget(2), out, **options) for out in ("run", "whole"))
+        *(
+            fp.evaluate(model, fp.load_data("data.npz", model), fp.Budget(2), out, **options)
+            for out in ("run", "whole")
+        )
     )
 
 
