@@ -87,7 +87,7 @@ JOBS = {
 
 
 def fooled(
-    job: Job, entry: Entry, model, data, ks: tuple[int, ...], device: str
+    job: Job, entry: Entry, model, data, ks: tuple[int, ...], device: str, seed: int
 ) -> tuple[dict[int, str], set]:
     """The success rate at each k, and the codes of the findings."""
     budgets = [fp.Budget(k, job.eps, job.unit) for k in ks]
@@ -95,7 +95,8 @@ def fooled(
     with tempfile.TemporaryDirectory() as folder, ablated:
         run = fp.evaluate(
             model, data, budgets, folder,
-            method=entry.method, passes=entry.passes, targets=job.targets, device=device, progress=False,
+            method=entry.method, passes=entry.passes, targets=job.targets, device=device, seed=seed,
+            progress=False,
         )  # fmt: skip
         counts = []
         for example in run.examples():
@@ -117,6 +118,7 @@ def main() -> None:
     parser.add_argument("jobs", nargs="*", default=list(JOBS), help=", ".join(JOBS))
     parser.add_argument("--out", type=Path, default=Path("runs/hardening"), help="For hardened models.")
     parser.add_argument("--methods", help="Only these, such as auto,local-search.")
+    parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     print(common.machine(arguments.device))
     for name in arguments.jobs:
@@ -134,7 +136,9 @@ def main() -> None:
                 continue
             ks, rates, codes = entry.ks or job.ks, {}, set()
             for group in [ks] if minimises(fp.attacks.resolve(entry.method)) else [(k,) for k in ks]:
-                more_rates, more_codes = fooled(job, entry, model, data, group, arguments.device)
+                more_rates, more_codes = fooled(
+                    job, entry, model, data, group, arguments.device, arguments.seed
+                )
                 rates, codes = rates | more_rates, codes | more_codes
             cells = (rates.get(k, "") for k in job.ks)
             common.print_row(

@@ -386,3 +386,13 @@ def test_the_report_of_the_hardened_model_names_its_mean_and_std(tmp_path):
     model = fp.load_model(f"{__file__}:brittle", mean=0.01, std=0.97)
     done = fp.harden(model, TRAIN, BUDGET, tmp_path / "a", epochs=1, test=TEST, passes=3, **QUICK)
     assert "mean 0.01 and std 0.97" in fp.write_report(done.after).read_text()
+
+
+def test_a_model_that_counts_its_calls_in_a_buffer_is_still_trained(tmp_path):
+    def count(module, _):
+        module.calls += 1
+
+    (model := brittle()).register_buffer("calls", torch.zeros(()))
+    model.register_forward_pre_hook(count)
+    done = fp.harden(model, TRAIN, BUDGET, tmp_path / "a", epochs=4, test=TEST, passes=20, **QUICK)
+    assert done.after.figures.weakest.robust.value > 0.9 and not done.warnings

@@ -110,7 +110,7 @@ def _start(search: Search) -> _Best:
     low, high = search.ends
     within = (search.nearest.clamp(low, high) - search.nearest).abs().amax((1, 2)) < 1 / LEVELS
     narrowed = search.narrowed & within
-    priors = torch.where(search.narrowed.unsqueeze(1), *map(size.new_tensor, (PRIORS_IF_FILTERED, PRIORS)))
+    priors = size.new_tensor([PRIORS, PRIORS_IF_FILTERED])[search.narrowed.long()]
     return _Best(
         units=units,
         values=search.at(search.nearest, units),
@@ -221,30 +221,26 @@ def _values(
 def _as_block(search: Search, best: _Best, count: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Like `_changed`, with the weakest moves gathered into a block at a corner of the whole box."""
     height, width = search.image_shape[1:]
-    random = search.random(6 + best.values.shape[1]).unsqueeze(1)
-    (turned, near, other, anywhere, row, column), colour = random[:, :, :6].unbind(2), random[:, 0, 6:, None]
-    cell = torch.arange(best.units.shape[1], device=count.device) - (count - BLOCK_SIZE).unsqueeze(1)
-    down, across = (
-        torch.where(turned < 0.5, cell // 3, cell % 3),
-        torch.where(turned < 0.5, cell % 3, cell // 3),
+    turned, near, other, anywhere, row, column, *colour = (
+        each.unsqueeze(1) for each in search.random(6 + best.values.shape[1]).unbind(1)
     )
     parent, near = (other * count.unsqueeze(1)).long(), near < 0.5
-    start = torch.where(
-        near, best.units.gather(1, parent), best.pool.gather(1, (anywhere * best.movable).long())
+    start = best.units.gather(1, parent).where(near, best.pool.gather(1, (anywhere * best.movable).long()))
+    cell = torch.arange(best.units.shape[1], device=count.device) - (count - BLOCK_SIZE).unsqueeze(1)
+    down, across = torch.where(
+        turned < 0.5, torch.stack([cell // 3, cell % 3]), torch.stack([cell % 3, cell // 3])
     )
-    row = start // width % height + ((2 * BLOCK_REACH) * row).long() - BLOCK_REACH + down
-    column = start % width + ((2 * BLOCK_REACH) * column).long() - BLOCK_REACH + across
-    units = (start // (height * width) * height + row.clamp(0, height - 1)) * width + column.clamp(
-        0, width - 1
-    )
+    row = start // width % height + (2 * BLOCK_REACH * row).long() - BLOCK_REACH + down
+    column = start % width + (2 * BLOCK_REACH * column).long() - BLOCK_REACH + across
+    channel = start // (height * width)
+    units = (channel * height + row.clamp(0, height - 1)) * width + column.clamp(0, width - 1)
 
     chosen = best.held & (cell >= 0)
     units = units.where(chosen, best.units)
     # The step is spent in vain if the block meets another move, or the border.
     chosen &= (without_repeats(search, units, best.held) == best.held).all(1, keepdim=True)
     units = units.where(chosen, best.units)
-    up = torch.where(
-        near.unsqueeze(1), search.at(best.values > search.at(search.clean, best.units), parent), colour < 0.5
-    )
+    parents_way = search.at(best.values > search.at(search.clean, best.units), parent)
+    up = torch.where(near.unsqueeze(1), parents_way, torch.stack(colour, 1) < 0.5)
     corner = torch.where(up, search.at(search.upper, units), search.at(search.lower, units))
     return units, corner.where(chosen.unsqueeze(1), best.values), chosen

@@ -54,11 +54,12 @@ class _Probes:
     high: Tensor
     """Sizes on either side of the edge."""
     effect: Tensor
-    """At `low`."""
+    """The greatest on the ladder."""
     clean_logits: Tensor
     clean_loss: Tensor
     full_logits: Tensor
     full_rise: Tensor
+    """With the change made in full: the logits, and the rise of the loss."""
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ _SHARING = ("--workers", "--threads", "--shard-size")
 def how_to_settle(command: Sequence[str] | None, passes: int, untuned: bool) -> str:
     """`command` holds the words after `fewpixels evaluate` that repeat the run."""
     if command is None:
-        tuning = ", tuning='off'" if untuned else ""
-        return f"To settle them, repeat the call with method='auto', passes={passes}{tuning}."
+        tuning = " and tuning='off'" if untuned else ""
+        return f"To settle them, run the attack 'auto' with passes={passes}{tuning}."
     options = {"--passes": str(passes), **({"--tuning": "off"} if untuned else {})}
     replaced = {*options, *_SHARING}
     words = [word for before, word in pairwise(["", *command]) if not replaced & {before, word}]

@@ -87,7 +87,9 @@ def fine_tune(
         card, start = card_for(own, engine, examples), hash_of(engine.weights)
         code = [] if card.architecture else [engine.operations(), getattr(model, "code", None)]
         accuracy = float(rightly_classified(engine, examples.batches(checked, engine.device)).float().mean())
-    settings = regimen.record()
+    # Training changes the weights on purpose, so they are not put back even if the model adapts by itself.
+    classifier = replace(engine.health.classifier, after_call=lambda: None)
+    engine, settings = replace(engine, health=replace(engine.health, classifier=classifier)), regimen.record()
     with claimed(
         path,
         card,
@@ -112,10 +114,7 @@ def fine_tune(
                 "kept_epoch": record.kept_epoch,
                 "held_out": record.history,
             }
-            images, classifier = (
-                next(iter(examples.batches(checked, engine.device))).images,
-                engine.health.classifier,
-            )
+            images = next(iter(examples.batches(checked, engine.device))).images
             output.finish(
                 replace(card, training=training),
                 bare(task.network),
