@@ -50,6 +50,8 @@ class _Probes:
     """Whether all changes past the edge look alike to the model, as they do behind most filters."""
     fired: Tensor
     """Whether a change past the edge makes the loss leap, as a detector does."""
+    rejected: Tensor
+    """Whether it does so through a class of its own. That is plain enough to need no other probe's word."""
     low: Tensor
     high: Tensor
     """Sizes on either side of the edge."""
@@ -79,7 +81,8 @@ class SizeSearch:
                 _try_fewer(search, gradient)
                 _choose(search, it, gradient)
                 _climb(search, it)
-                search.finish((it.has_edge.view(-1, 2, len(ROOMS)).sum(2) < AGREEING).all(1))
+                agreed = (it.has_edge.view(-1, 2, len(ROOMS)).sum(2) >= AGREEING).any(1)
+                search.finish(~agreed & ~it.rejected.any(1))
             else:
                 _bisect(search, it)
                 search.narrow(_end(search, it, up=False), _end(search, it, up=True))
@@ -134,6 +137,11 @@ def _like_full(it: _Probes, trial: _Outcome) -> Tensor:
     return (trial.logits - it.full_logits).abs().sum(2) <= SAME * trial.effect
 
 
+def _taken_over(it: _Probes, trial: _Outcome) -> Tensor:
+    """Whether an unwanted class has come out on top, as a detector's own does."""
+    return (trial.logits.argmax(2) != it.clean_logits.argmax(2)) & (trial.rise > 0)
+
+
 def _climb(search: Search, it: _Probes) -> None:
     """Find the step of the ladder that crosses the edge."""
     sizes = it.room.new_tensor([0, *LADDER, 1])
@@ -141,7 +149,9 @@ def _climb(search: Search, it: _Probes) -> None:
     it.full_logits = trials[-1].logits
     effects, rises = (torch.stack(each, 2) for each in list(zip(*trials, strict=True))[1:])
     expected = (effects / sizes[1:-1]).cummax(2).values[:, :, :-1] * sizes[2:-1]
-    fired = pad(rises[:, :, 1:] > ALARM * expected, (1, 0)).cumsum(2) > 0
+    taken_over = torch.stack([_taken_over(it, each) for each in trials], 2)
+    fired = (taken_over | pad(rises[:, :, 1:] > ALARM * expected, (1, 0))).cumsum(2) > 0
+    it.rejected = taken_over[:, :, -1]
     like_full = torch.stack([_like_full(it, each) for each in trials], 2)
     effects = effects.masked_fill(fired, 0)
 
@@ -192,6 +202,10 @@ def _end(search: Search, it: _Probes, up: bool) -> Tensor:
     reach = sign * (search.upper if up else search.lower).flatten(1)
     for spread, limit in fits:
         reach = reach.minimum(limit).where(spread < AS_GOOD * least + AS_GOOD_LEVELS / LEVELS, reach)
+    # Under a high threshold few values have room to reach it. Then the first anchor is taken on trust.
+    anchor = sign * next(_anchors(search, up)).flatten(1)
+    distance = (sign * edges - anchor.gather(1, places)).where(it.rejected[:, side], torch.inf)
+    reach = reach.minimum(anchor + distance.amin(1, keepdim=True)).where(least.isinf(), reach)
     return (sign * reach).view_as(search.clean)
 
 
