@@ -5,7 +5,7 @@ A minimising method gets one search for its whole row, and any other a search of
 
 import tempfile
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from unittest import mock
 
@@ -118,11 +118,16 @@ def main() -> None:
     parser.add_argument("jobs", nargs="*", default=list(JOBS), help=", ".join(JOBS))
     parser.add_argument("--out", type=Path, default=Path("runs/hardening"), help="For hardened models.")
     parser.add_argument("--methods", help="Only these, such as auto,local-search.")
+    parser.add_argument("--images", type=int, help="In place of each job's own number.")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     print(common.machine(arguments.device))
     for name in arguments.jobs:
         job = JOBS[name]
+        if arguments.images:
+            job = replace(
+                job, images=arguments.images, stride=max(1, job.stride * job.images // arguments.images)
+            )
         model, data = common.load(job.network, arguments.root)
         if job.hardened_for:
             file = arguments.out / f"{job.network}-default.safetensors"

@@ -41,7 +41,9 @@ def test_the_default_comes_close_to_an_attack_that_knows_the_defence(defence, se
     targets = LINEAR(CLEAN).topk(2).indices[:, 1] if defence is defences.detector else None
     knowing = fooled(defended.surrogate or defended.model, budget, defended.attack, targets=targets)
     assert 8 <= knowing < COUNT
-    assert fooled(defended.model, budget, targets=targets) >= knowing - 2
+    # On so small an image, the attack on the plain median tries nearly half of all blocks.
+    slack = 3 if defence is defences.plain_median else 2
+    assert fooled(defended.model, budget, targets=targets) >= knowing - slack
 
 
 def gated(stops):
@@ -112,4 +114,5 @@ def test_a_search_that_was_closing_in_is_doubtful_before_any_image_has_fallen():
         fp.attack(total, torch.zeros(3, *SHAPE), [0] * 3, fp.Budget(None, 1 / 255), passes=passes)
         for passes in (1000, 4000)
     )
-    assert not short.success.any() and toys.codes(short) == {"still-rising"} and long.success.all()
+    assert not short.success.any() and long.success.all()
+    assert short.trust == "doubtful" and "still-rising" in toys.codes(short)

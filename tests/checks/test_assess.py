@@ -125,10 +125,11 @@ def test_a_partial_run_is_void_even_if_all_its_images_fell():
 
 
 @pytest.mark.parametrize("kind", ["late", "closing"])
-@pytest.mark.parametrize(("images", "quiet"), [(10, 1), (100, 6), (2000, 100)])
+@pytest.mark.parametrize(("images", "quiet"), [(3, 1), (10, 2), (100, 12), (2000, 162)])
 def test_a_search_that_was_still_gaining_is_doubtful(kind, images, quiet):
-    assert outcome(part(images, images // 2, **{kind: quiet})) == ("sound", {})
-    assert outcome(part(images, images // 2, **{kind: quiet + 1})) == (
+    fooled = quiet + 1 if kind == "late" else 0
+    assert outcome(part(images, fooled, **{kind: quiet})) == ("sound", {})
+    assert outcome(part(images, fooled, **{kind: quiet + 1})) == (
         "doubtful",
         {"still-rising": quiet + 1},
     )
@@ -140,14 +141,15 @@ def test_late_examples_do_not_count_if_another_attack_had_them_early_or_no_image
 
 
 def test_gradients_mislead_only_after_a_long_search_with_them():
-    assert outcome(part(by_scores=11)) == ("sound", {"gradients-mislead": 11})
-    assert outcome(part(by_scores=10)) == outcome(part(10, 5, by_scores=2), part(5, 2)) == ("sound", {})
+    assert outcome(part(by_scores=14)) == ("sound", {"gradients-mislead": 14})
+    assert outcome(part(by_scores=13)) == outcome(part(10, 5, by_scores=2), part(5, 2)) == ("sound", {})
     assert outcome(part(by_scores=40, effort=(75, 75))) == ("doubtful", {"short-search": 50})
 
 
 def test_doubt_about_a_few_images_is_left_to_the_gate_but_a_failed_attack_is_not():
     few = assessed(part(198, 99, closing=3), part(2, 0, effort=(6, 1994)))
     assert (few.trust, few.unsettled) == ("sound", [5]) and len(few.warnings) == 1
+    assert assessed(part(late=7, closing=3)).unsettled == [7]
     assert outcome(part(197, 99), part(3, 0, effort=(6, 1994)))[0] == "doubtful"
     assert outcome(part(2000, flagged={Code.UNSTABLE: 1}))[0] == "void"
 

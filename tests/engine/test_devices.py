@@ -89,6 +89,6 @@ def test_hardening_runs_on_an_accelerator(device, tmp_path):
     model = fp.train_classifier("chip", data, tmp_path / "net", epochs=4, batch_size=8, device=device).to(
         device
     )
-    done = fp.harden(model, data, fp.Budget(1), tmp_path / "hard", epochs=4, passes=20)
+    done = fp.harden(model, data, fp.Budget(1), tmp_path / "hard", epochs=4, batch_size=8, passes=20)
     assert torch.equal(toys.predictions(done.model, images.to(device)).cpu(), labels)
     assert fp.verify(done.after, fp.load_model(tmp_path / "hard")).ok

@@ -49,7 +49,8 @@ def ready():
 
 def unsaved():
     net = Net()
-    net.gain = torch.from_numpy(np.random.default_rng().normal(size=16)).float()
+    del net.gain
+    net.register_buffer("gain", torch.tensor(np.random.default_rng().normal(size=16)).float(), persistent=False)
     return net
 """
 

@@ -76,7 +76,7 @@ class Method:
 
 
 METHODS = {
-    "auto": Method(Auto, "Vertex, then a local search on the survivors (the default)", "first stage"),
+    "auto": Method(Auto, "Vertex, a search for sizes, then a local search (the default)", "first stage"),
     "vertex": Method(Vertex, "Keeps the best moves, and measures many new ones in one gradient", "yes"),
     "saif": Method(SAIF, "Frank-Wolfe on a mask and a perturbation, rounded to k", "yes"),
     "fsaa": Method(FSAA, "One step of a trained generator; untargeted", "in training", needs_generator=True),

@@ -6,7 +6,7 @@ they stop doing so there is an edge, and later stages keep their moves inside it
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -31,15 +31,17 @@ DETECTOR_MARGIN = 0.01
 # It has fired if the loss rises by this many times the effect that the smaller changes point to.
 ALARM = 2.0
 # The windows of the filters that the edges are compared with.
-MEDIAN_SIDES, MEAN_SIDES = (3, 5), (3, 5, 7)
+MEDIAN_SIDES, MEAN_SIDES = (3, 5), (3, 5, 7, 11)
 # An anchor fits if its spread is under this many times the least, plus so many grey levels.
 AS_GOOD, AS_GOOD_LEVELS = 2, 0.5
 PROBES = 2 * len(ROOMS)
+# If none of the first probes has an edge, too few are left to agree. That halves the cost on most models.
+FIRST_PROBES = 2 * (len(ROOMS) - AGREEING + 1)
 
 
 @dataclass
 class _Probes:
-    """Each is N x PROBES: first the values that are lowered, then those that are raised."""
+    """Each is N x PROBES: a value that is lowered, one that is raised, and so on."""
 
     places: Tensor
     """In the flat image."""
@@ -66,7 +68,7 @@ class _Probes:
 
 @dataclass(frozen=True)
 class SizeSearch:
-    """It narrows `search.ends`, in about 60 passes for an image with no edge and 110 for one with."""
+    """It narrows `search.ends`, in about 35 passes for an image with no edge and 110 for one with."""
 
     minimises: ClassVar[bool] = True
 
@@ -74,14 +76,17 @@ class SizeSearch:
         needed = 2 + search.k.bit_length() + PROBES * (len(LADDER) + BISECTIONS)
         search.spend_at_most(torch.where(search.left >= needed, needed, 0))
         it = _Probes(*[torch.zeros_like(search.goal)] * len(fields(_Probes)))
-        for step in search.steps(it, most=2):
+        for step in search.steps(it, most=3):
             if step == 0:
                 loss, gradient, _ = search.measure_clean()
                 it.clean_loss, it.clean_logits = loss.unsqueeze(1), search.logits.unsqueeze(1)
                 _try_fewer(search, gradient)
                 _choose(search, it, gradient)
-                _climb(search, it)
-                agreed = (it.has_edge.view(-1, 2, len(ROOMS)).sum(2) >= AGREEING).any(1)
+                _climb(search, it, slice(FIRST_PROBES))
+                search.finish(~(it.has_edge | it.rejected).any(1))
+            elif step == 1:
+                _climb(search, it, slice(FIRST_PROBES, None))
+                agreed = (it.has_edge.view(-1, len(ROOMS), 2).sum(1) >= AGREEING).any(1)
                 search.finish(~agreed & ~it.rejected.any(1))
             else:
                 _bisect(search, it)
@@ -108,7 +113,9 @@ def _choose(search: Search, it: _Probes, gradient: Tensor) -> None:
             score = helpful - ((share - wanted) / ROOM_SPREAD).square() + 2 * search.random(room.shape[1])
             places.append(score.argmax(1, keepdim=True))
             rooms.append(room.gather(1, places[-1]))
-    it.places, it.room = torch.cat(places, 1), torch.cat(rooms, 1)
+    it.places, it.room = (
+        torch.cat(each, 1).view(-1, 2, len(ROOMS)).mT.flatten(1) for each in (places, rooms)
+    )
 
 
 class _Outcome(NamedTuple):
@@ -142,7 +149,26 @@ def _taken_over(it: _Probes, trial: _Outcome) -> Tensor:
     return (trial.logits.argmax(2) != it.clean_logits.argmax(2)) & (trial.rise > 0)
 
 
-def _climb(search: Search, it: _Probes) -> None:
+def _climb(search: Search, it: _Probes, probes: slice) -> None:
+    """Take some probes up the ladder, and add what they show to that of the earlier ones."""
+    part = replace(it, places=it.places[:, probes], room=it.room[:, probes])
+    _bracket(search, part)
+    for name in (
+        "has_edge",
+        "level",
+        "fired",
+        "rejected",
+        "low",
+        "high",
+        "effect",
+        "full_logits",
+        "full_rise",
+    ):
+        earlier = [getattr(it, name)] if probes.start else []
+        setattr(it, name, torch.cat([*earlier, getattr(part, name)], 1))
+
+
+def _bracket(search: Search, it: _Probes) -> None:
     """Find the step of the ladder that crosses the edge."""
     sizes = it.room.new_tensor([0, *LADDER, 1])
     trials = [_measure(search, it, size) for size in sizes[1:-1]]
@@ -188,7 +214,7 @@ def _end(search: Search, it: _Probes, up: bool) -> Tensor:
     the right anchor, the edges are equally far. Where several fit, the shortest reach is taken, since a move
     that stops short loses a little, and one that crosses the edge loses all.
     """
-    sign, side = (1, slice(len(ROOMS), None)) if up else (-1, slice(len(ROOMS)))
+    sign, side = (1, slice(1, None, 2)) if up else (-1, slice(0, None, 2))
     clean, places, has_edge = search.clean.flatten(1), it.places[:, side], it.has_edge[:, side]
     edges = clean.gather(1, places) + (it.low * (1 - DETECTOR_MARGIN * it.fired) * it.room)[:, side]
     fits = []

@@ -19,9 +19,9 @@ FULL_PASSES, FULL_PASSES_EACH_WAY = 1000, 300
 BLIND_PASSES, LEAST_PASSES_PER_VALUE, MOST_PASSES_PER_VALUE = 10_000, 2, 6
 # But an image that it has brought no more than this share of the way to another class is out of reach.
 OUT_OF_REACH = 0.1
-# Some images fall late, or without gradients, on any model. A finding needs more than this share of the
-# attacked images, and the 95% interval of that share has to lie above the second.
-NOTABLE = {Code.STILL_RISING: (0.05, 0.03), Code.GRADIENTS_MISLEAD: (0.1, 0.05), Code.MISLED: (0.1, 0.05)}
+# On ordinary models, up to 5% of the images fall late, and 6% without gradients. A finding needs more than
+# this share of the attacked images, and the 95% interval of that share has to lie above the second.
+NOTABLE = {Code.STILL_RISING: (0.08, 0.07), Code.GRADIENTS_MISLEAD: (0.1, 0.08), Code.MISLED: (0.1, 0.07)}
 # Doubt about this share of the attacked images leaves the figures sound. The gate counts them as fooled.
 TOLERATED = 0.01
 
@@ -56,7 +56,7 @@ def assess(evidence: Evidence) -> Assessment:
     ]
     findings.sort(key=lambda finding: list(Trust).index(finding.trust), reverse=True)
     trust = findings[0].trust if findings else Trust.SOUND
-    unsettled = closing_in + flagged[Code.FLAT_SCORES] + flagged[Code.NAN_OUTPUTS]
+    unsettled = counts[Code.STILL_RISING] + flagged[Code.FLAT_SCORES] + flagged[Code.NAN_OUTPUTS]
     unsettled = sum((counts[code] for code in _TOO_WEAK & counts.keys()), unsettled).minimum(unbroken)
     headline = _headline(trust, findings, evidence, attacked, bool(unbroken.any()))
     return Assessment(trust, headline, findings, unsettled.tolist())

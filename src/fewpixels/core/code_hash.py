@@ -2,17 +2,17 @@
 
 import hashlib
 import sys
-import sysconfig
 from argparse import Namespace
 from collections.abc import Iterator
 from enum import Enum
 from functools import partial
+from pathlib import Path
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 
 
 def hash_of_code(*roots: Any, libraries: bool = True) -> str:
@@ -26,7 +26,7 @@ def hash_of_code(*roots: Any, libraries: bool = True) -> str:
 
     def followed(module: str) -> bool:
         top, file = module.partition(".")[0], getattr(sys.modules.get(module), "__file__", None)
-        installed = top in sys.stdlib_module_names or str(file).startswith(_LIBRARIES)
+        installed = top in sys.stdlib_module_names or _LIBRARY_FOLDERS & set(Path(file or "").parts)
         return top in packages or (top != "fewpixels" and not installed)
 
     def words(value: Any, names: tuple[str, ...] = ()) -> Iterator[str]:

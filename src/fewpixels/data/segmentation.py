@@ -53,7 +53,8 @@ def _otsu(grey: Tensor) -> Tensor:
 def _gabor(grey: Tensor) -> Tensor:
     """The brighter of two clusters of texture."""
     features = _textures(grey).flatten(2)
-    features = (features - features.mean(2, keepdim=True)) / features.std(2, keepdim=True).clamp(min=1e-12)
+    spread, mean = torch.std_mean(features, 2, correction=0, keepdim=True)
+    features = (features - mean) / spread.clamp(min=1e-12)
     inside = above_otsu(features.mean(1).view_as(grey)).flatten(1)
     for _ in range(CLUSTERING_ROUNDS):
         near, far = (_mean_over(features, side) for side in (inside, ~inside))

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from fewpixels.attacks import Trained, check_supported
 from fewpixels.core.errors import InputError, blamed_on
 from fewpixels.core.files import hash_of
+from fewpixels.core.judge import Judge
 from fewpixels.core.progress import Bars
 from fewpixels.data.label_check import check_labels
 from fewpixels.engine.engine import Engine, prepared
@@ -89,7 +90,11 @@ def fine_tune(
         accuracy = float(rightly_classified(engine, examples.batches(checked, engine.device)).float().mean())
     # Training changes the weights on purpose, so they are not put back even if the model adapts by itself.
     classifier = replace(engine.health.classifier, after_call=lambda: None)
-    engine, settings = replace(engine, health=replace(engine.health, classifier=classifier)), regimen.record()
+    health, judge = (
+        replace(engine.health, classifier=classifier),
+        Judge(classifier.scores, engine.judge.random),
+    )
+    engine, settings = replace(engine, health=health, judge=judge), regimen.record()
     with claimed(
         path,
         card,
