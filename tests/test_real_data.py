@@ -41,4 +41,4 @@ def test_one_short_search_gives_a_strong_curve_on_cifar():
     result = fp.attack(model, images, labels, fp.Budget(20, unit="value"), "vertex", passes=90, minimize=True)
     assert result.success.all() and (result.changed <= 5).float().mean() >= 0.6
     # More passes would lower the counts further, and it says so.
-    assert toys.faults(result) == {"still-rising"}
+    assert result.trust == "doubtful"

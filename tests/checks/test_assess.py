@@ -125,7 +125,7 @@ def test_a_partial_run_is_void_even_if_all_its_images_fell():
 
 
 @pytest.mark.parametrize("kind", ["late", "closing"])
-@pytest.mark.parametrize(("images", "quiet"), [(3, 1), (10, 2), (100, 12), (2000, 162)])
+@pytest.mark.parametrize(("images", "quiet"), [(4, 1), (10, 2), (100, 12), (2000, 162)])
 def test_a_search_that_was_still_gaining_is_doubtful(kind, images, quiet):
     fooled = quiet + 1 if kind == "late" else 0
     assert outcome(part(images, fooled, **{kind: quiet})) == ("sound", {})

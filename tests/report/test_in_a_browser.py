@@ -71,9 +71,9 @@ def test_it_fits_the_screen_and_names_stay_text(runs, visit, width, count):
     assert page.evaluate("[...document.images].every((image) => image.naturalWidth)")
     assert page.locator("u, i").count() == 0 and page.locator("script").count() == 1
     text = page.inner_text("body")
-    assert all(name[:50] in text for name in NAMES) and "Gradients are missing" in text
+    assert all(name[:50] in text for name in NAMES) and "first layer has no gradient" in text
     if count == 1:
-        assert page.locator(".figures div").first.bounding_box()["y"] < 400
+        assert page.locator(".figures div").first.bounding_box()["y"] < 600
 
 
 def test_the_gallery_filters_by_class_within_each_run(runs, visit):

@@ -270,7 +270,6 @@ def test_format_3_still_opens():
     assert [row["fooled"] for row in run.summary["results"]] == [row["fooled"] for row in stored]
     assert [(each.code, each.images) for each in run.figures.findings] == [
         ("earlier-search", 1),
-        ("still-rising", 1),
         ("gradients-mislead", 4),
     ]
     assert fp.verify(run, two_switches).ok
