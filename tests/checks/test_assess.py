@@ -17,7 +17,7 @@ MENDED = {"training-mode", "probabilities", "batch-dependent", "adapts", "quanti
 EXPLAINING = {
     *("missing-gradients", "not-converted", "script-as-it-is", "zero-gradients", "nan-gradients"),
     *("dense-method-cut", "generator-mismatch", "generator-only", "one-unit-only", "not-exhausted"),
-    *("several-outputs", "near-chance", "labels-displaced", "unlabelled"),
+    *("several-outputs", "near-chance", "labels-displaced", "unlabelled", "takes-bgr"),
 }
 # These follow from what the search spent and found, and have tests of their own.
 DERIVED = {

@@ -75,7 +75,7 @@ def test_names_follow_the_given_classes(load):
 @pytest.mark.parametrize(
     ("text", "hint"),
     [
-        ("in/a.png,2", "needs a header"),
+        ("in/gone.png,2", "line 1.*names no file"),
         ("file,label", "no images"),
         ("file,truth\nin/a.png,2", "no 'label' column"),
         ("file,label,label\nin/a.png,2,1", "more than one"),

@@ -1,10 +1,14 @@
 """The tests on accelerators run only where the hardware is."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
+from torch import nn
 
 import fewpixels as fp
-from fewpixels.engine.isolation import true_float32
 from tests import radar, toys
 
 on_accelerators = pytest.mark.parametrize(
@@ -31,28 +35,12 @@ def test_an_accelerator_finds_the_closed_form_optimum(device):
 
 @on_accelerators
 @pytest.mark.parametrize("tuning", ["auto", "bfloat16"])
-def test_a_run_on_an_accelerator_repeats_and_verifies(device, tuning, tmp_path):
+def test_a_run_on_an_accelerator_verifies_on_the_cpu(device, tuning, tmp_path):
     model, clean = toys.convnet().to(device), toys.images(40)
-    runs = [
-        fp.evaluate(
-            model,
-            clean,
-            [fp.Budget(1), fp.Budget(3)],
-            tmp_path / name,
-            method=toys.SEARCHES,
-            passes=60,
-            tuning=tuning,
-        )
-        for name in "ab"
-    ]
-    assert runs[0].summary == runs[1].summary and runs[0].summary["results"][-1]["fooled"] > 0
-    assert fp.verify(runs[0], model).ok
-
-
-def test_the_judge_switches_off_cudas_short_mantissas_and_back():
-    with true_float32(torch.device("cuda")):
-        assert torch.backends.cudnn.conv.fp32_precision == "ieee"
-    assert torch.backends.cudnn.allow_tf32
+    budgets = [fp.Budget(1), fp.Budget(3)]
+    run = fp.evaluate(model, clean, budgets, tmp_path, method=toys.SEARCHES, passes=60, tuning=tuning)
+    assert run.summary["results"][-1]["fooled"] > 0
+    assert fp.verify(run, model).ok and fp.verify(run, model, device="cpu").ok
 
 
 def test_a_missing_device_is_named():
@@ -92,3 +80,66 @@ def test_hardening_runs_on_an_accelerator(device, tmp_path):
     done = fp.harden(model, data, fp.Budget(1), tmp_path / "hard", epochs=4, batch_size=8, passes=20)
     assert torch.equal(toys.predictions(done.model, images.to(device)).cpu(), labels)
     assert fp.verify(done.after, fp.load_model(tmp_path / "hard")).ok
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rows, self.head = nn.LSTM(24, 16, batch_first=True), nn.Linear(16, 3)
+        self.eval()
+
+    def forward(self, images):
+        return self.head(self.rows(images.transpose(1, 2).flatten(2) - 0.5)[0].sum(1))
+
+
+@on_accelerators
+def test_a_recurrent_layer_has_gradients_in_evaluation_mode(device):
+    model, clean = Recurrent(), toys.images(32)
+    there, here = (
+        fp.attack(model, clean, None, fp.Budget(2), passes=60, device=each) for each in (device, "cpu")
+    )
+    assert "missing-gradients" not in toys.codes(there) and there.success.sum() >= here.success.sum() - 2 > 0
+
+
+@on_accelerators
+def test_auto_takes_the_cpu_for_a_numpy_model_and_workers_take_the_accelerator(device, tmp_path):
+    model, clean = toys.linear(), toys.images(8)
+    in_numpy = fp.evaluate(
+        lambda x: model(torch.tensor(x.numpy())), clean, fp.Budget(1), tmp_path / "a", passes=9, device="auto"
+    )
+    chosen = None if device == "cuda" else device
+    spread = fp.evaluate(
+        model, clean, fp.Budget(1), tmp_path / "b", passes=9, workers=2, shard_size=4, device=chosen
+    )
+    assert in_numpy.manifest.device == "cpu" and {each.notes["device"] for each in spread.shards()} == {
+        device
+    }
+
+
+class Naming(nn.Module):
+    """A saved graph holds the device of the tensors that it makes."""
+
+    def __init__(self):
+        super().__init__()
+        self.model = toys.convnet()
+        self.eval()
+
+    def forward(self, images):
+        return self.model(images + torch.zeros(8, device=images.device))
+
+
+@on_accelerators
+def test_files_saved_on_an_accelerator_load_where_there_is_none(device, tmp_path):
+    model, clean = Naming().to(device), toys.images(2)
+    torch.jit.trace(model, clean.to(device)).save(tmp_path / "traced.pt")
+    torch.export.save(torch.export.export(model, (clean.to(device),)), tmp_path / "exported.pt2")
+    torch.save((clean, model.cpu()(clean).detach()), tmp_path / "wanted")
+    code = """
+import torch, fewpixels as fp
+clean, scores = torch.load("wanted")
+for file in "traced.pt", "exported.pt2":
+    model = fp.load_model(file, trust=True)
+    assert model.preprocessing.size == (8, 8) and torch.allclose(model(clean), scores, atol=1e-4), file
+"""
+    hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=hidden, check=True)

@@ -112,7 +112,7 @@ def test_a_file_may_import_its_neighbours_and_standardisation_goes_inside(tmp_pa
         ("no_such_module:net", {}, "cannot be imported"),
         ("sys:exit", {}, "SystemExit"),
         ("tests.toys:net", {}, "no function"),
-        ("tests.toys:predictions", {}, "no arguments"),
+        ("tests.toys:predictions", {}, "needs the arguments model, images.*def build"),
         ("tests.toys:images", {}, "must return a model"),
         (SPEC, {"weights": "nowhere.pt"}, "does not exist"),
         (SPEC, {"std": 0}, "above 0"),

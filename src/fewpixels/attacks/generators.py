@@ -24,6 +24,7 @@ from fewpixels.engine.isolation import seeded
 from fewpixels.engine.search import Search
 from fewpixels.engine.selection import top
 from fewpixels.engine.sizes import chunk_size
+from fewpixels.models.checkpoints import Checkpoint
 from fewpixels.models.generators import Generator, Maps, build_generator
 from fewpixels.models.model_file import Card, read_model_file
 from fewpixels.models.weights import load_weights
@@ -111,7 +112,7 @@ class Trained:
         with blamed_on(f"{path} is damaged"), seeded(0, torch.device("cpu")):
             rule = self.rule_kind(Budget(**card.settings["budget"]), card.settings["threshold"])
             network = build_generator(card.architecture, card.shape, card.outputs, rule.budget)
-        load_weights(network, state, path)
+        load_weights(network, state, Checkpoint(path))
         sha256 = hash_of(network.state_dict().values())
         network.eval().requires_grad_(False)
         # The fields say which generator this is, wherever its file lies. Runs record those alone.

@@ -178,6 +178,10 @@ TABLE: dict[Code, Row] = {
         "Nearly all clean images of some class are taken for one other class, so its label may be wrong.",
         "See the report's table of classes. If the order is wrong, list the model's with --classes.",
     ),
+    Code.TAKES_BGR: Row(
+        "The model takes BGR, and tensors and arrays are given to it as they are.",
+        "Put blue first, or read the images with fp.load_data.",
+    ),
     Code.UNLABELLED: Row(
         "The images are unlabelled, so they were judged against the model's own predictions. The figures "
         "say how stable those are, and nothing about accuracy.",

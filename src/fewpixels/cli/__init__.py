@@ -1,12 +1,15 @@
 """The command line. Verbs import torch only once they run, so that `--help` is quick."""
 
+import io
 import logging
+import sys
 from typing import Annotated
 
 import typer
 
 from fewpixels import __version__
 from fewpixels.cli import attacks, demo, evaluate, export, harden, localise, report, reproduce, train, verify
+from fewpixels.cli.output import Saying
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for verb in (
@@ -42,5 +45,9 @@ def _before_any_verb(
 def main() -> None:
     # The verbs print findings themselves, beside the figures. Training has only the log.
     logging.getLogger("fewpixels").addHandler(logging.NullHandler())
-    logging.getLogger("fewpixels.training").addHandler(logging.StreamHandler())
+    for name in ("fewpixels.training", "fewpixels.notes"):
+        logging.getLogger(name).addHandler(Saying())
+    # A class name must not end a finished run on a terminal that lacks its letters.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     app()

@@ -3,7 +3,7 @@
 import math
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from fewpixels.data.dataset import ImageData
     from fewpixels.models.model import Model as LoadedModel
 
-MODEL_HELP = "timm:NAME, torchvision:NAME, file.py:function, or a file: ONNX, .pt2, TorchScript."
+MODEL_HELP = "timm:NAME, torchvision:NAME, hf:NAME, file.py:function, or a file: ONNX, .pt2, TorchScript."
 
 
 def option(panel: str, text: str, *names: str) -> Any:
@@ -23,7 +23,10 @@ def option(panel: str, text: str, *names: str) -> Any:
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
 Data = Annotated[
-    Path, typer.Argument(metavar="DATA", help="Class folders, a CSV, an .npz, CIFAR-10 or raw radar chips.")
+    Path,
+    typer.Argument(
+        metavar="DATA", help="Class folders, a CSV, NumPy arrays, CIFAR, MNIST, SVHN or radar chips."
+    ),
 ]
 Region = Annotated[
     str | None,
@@ -33,7 +36,7 @@ Size = Annotated[str | None, option("Data", "The model's input: 224, or HEIGHTxW
 Fit = Annotated[
     str | None, option("Data", "resize; crop (unscaled); resize-crop; or, for ImageNet, resize-crop:0.875.")
 ]
-Channels = Annotated[int | None, option("Data", "Convert images to grey (1) or RGB (3).")]
+Channels = Annotated[str | None, option("Data", "Convert images to grey (1), RGB (3) or bgr.")]
 Classes = Annotated[
     str | None, option("Data", "Names in the model's order: a,b,c, a file of lines, or JSON.")
 ]
@@ -42,7 +45,7 @@ Scale = Annotated[
     option("Data", "For radar data: peak (the default), gain:FACTOR, quarter-power, decibel or none."),
 ]
 Split = Annotated[
-    str | None, option("Data", "train or test: MSTAR at 17 or 15 degrees, or CIFAR-10's batches.")
+    str | None, option("Data", "train, val or test, if DATA has several; MSTAR at 17 or 15 degrees.")
 ]
 Depression = Annotated[str | None, option("Data", "Keep the raw chips at these angles, such as 15,17.")]
 AllowLowAccuracy = Annotated[
@@ -51,7 +54,10 @@ AllowLowAccuracy = Annotated[
 RunPath = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
 Device = Annotated[str, typer.Option(help="cpu, cuda, cuda:N or mps; auto takes a GPU if there is one.")]
 Weights = Annotated[
-    Path | None, typer.Option(help="A safetensors or torch.save checkpoint.", rich_help_panel="Model")
+    Path | None,
+    typer.Option(
+        help="A safetensors or torch.save checkpoint; FILE#ENTRY for a part of one.", rich_help_panel="Model"
+    ),
 ]
 Mean = Annotated[
     str | None, typer.Option(help="Standardisation: one number, or one per channel.", rich_help_panel="Model")
@@ -82,7 +88,7 @@ def load_model_if_named(
 
 
 def load_data(
-    path: Path, model: object, size: str | None, fit: str | None, channels: int | None, classes: str | None,
+    path: Path, model: object, size: str | None, fit: str | None, channels: str | None, classes: str | None,
     scale: str | None, split: str | None, depression: str | None,
 ) -> "ImageData":  # fmt: skip
     if depression is not None and not re.fullmatch(r"[0-9]{1,2}(\s*,\s*[0-9]{1,2})*", depression.strip()):
@@ -92,12 +98,18 @@ def load_data(
         model,
         size=None if size is None else parse_size(size),
         fit=fit,
-        channels=channels,
+        channels=int(channels) if channels and channels.strip().isdecimal() else channels,
         classes=classes,
         scale=scale,
         split=split,
         depression=None if depression is None else [int(angle) for angle in depression.split(",")],
     )
+
+
+def load_training_data(*arguments: Any) -> "ImageData":
+    from fewpixels.data.dataset import for_training
+
+    return cast("ImageData", for_training(load_data(*arguments)))
 
 
 def parse_numbers(text: str, option: str) -> list[float]:

@@ -1,5 +1,6 @@
 """Results go to standard output, and everything else to standard error."""
 
+import logging
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from fewpixels.core.errors import RAISED_BY_MODEL, InputError, WorkerDiedError, one_line
+from fewpixels.core.errors import RAISED_BY_MODEL, InputError, WorkerDiedError, one_line, printable
 
 if TYPE_CHECKING:
     from fewpixels.report.tables import Table
@@ -20,7 +21,12 @@ INTERRUPTED = 130
 
 
 def say(message: str) -> None:
-    print(message, file=sys.stderr)
+    print(printable(message), file=sys.stderr)
+
+
+class Saying(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(record.getMessage())
 
 
 @contextmanager
@@ -48,11 +54,11 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     from rich.console import Console
     from rich.table import Table
 
-    table = Table(*header, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    table = Table(*map(printable, header), box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for column in table.columns:
         column.overflow = "fold"
     for row in rows:
-        table.add_row(*row)
+        table.add_row(*map(printable, row))
     Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 200).print(
         table
     )
@@ -81,6 +87,6 @@ def print_confusion(title: str, pairs: list[list[int]], classes: list[str] | Non
 
 
 def print_titled(table: "Table") -> None:
-    print(table.title)
+    print(printable(table.title))
     print_table(table.header, table.rows)
-    print(table.note, flush=True)
+    print(printable(table.note), flush=True)

@@ -75,8 +75,8 @@ def classifier(
         from fewpixels.training import team
         from fewpixels.training.confusion import confusion_on, unseen_images
 
-        images = options.load_data(
-            data, None, None, None, channels, classes, scale, training_split(data, split), depression
+        images = options.load_training_data(
+            data, None, None, None, channels, classes, scale, split, depression
         )
         unseen = None if test is None else unseen_images(test, images)
         model = fp.train_classifier(
@@ -159,8 +159,8 @@ def generator(
             raise InputError("--paper and --fixed are two different generators. Choose one.")
         budget = fp.Budget(ks[0], reaches[0], cast(Any, unit))
         target = options.load_model(model, weights, mean, std, trust)
-        images = options.load_data(
-            data, target, size, fit, channels, classes, scale, training_split(data, split), depression
+        images = options.load_training_data(
+            data, target, size, fit, channels, classes, scale, split, depression
         )
         trained = fp.train_generator(
             target, images, budget, out=out, method=method, region=region,
@@ -176,11 +176,3 @@ def generator(
     figures = describe(record["held_out"][record["kept_epoch"] - 1], budget.unit)
     print(json.dumps(record, indent=1) if as_json else f"Trained for {budget}: {figures}.")
     say(f"Saved in {out}. Measure it on test images with `fewpixels evaluate MODEL DATA --generator {out}`.")
-
-
-def training_split(data: Path, split: str | None) -> str | None:
-    """A CIFAR-10 folder means its test batch elsewhere, but its training batches here."""
-    from fewpixels.data.cifar import batches_in
-
-    is_cifar = any(batches_in(data.expanduser(), part) for part in ("train", "test"))
-    return split or ("train" if is_cifar else None)

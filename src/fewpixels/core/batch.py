@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fewpixels.core.errors import InputError
@@ -40,9 +42,18 @@ class Batch:
         return predicted == self.targets
 
 
+def from_one_hot(labels: NDArray[Any]) -> NDArray[Any]:
+    """Class numbers, if each row has a single 1 among 0s. Any other array stays as it is."""
+    rows = labels.ndim == 2 and labels.shape[1] > 1 and labels.dtype.kind in "biuf"
+    one_hot = rows and ((labels == 0) | (labels == 1)).all() and (labels.sum(1) == 1).all()
+    return np.asarray(labels.argmax(1)) if one_hot else labels
+
+
 def as_classes(values: Any, name: str, count: int, classes: int) -> Tensor:
     """Check one class number per image."""
     numbers = as_tensor(values, name).cpu()
+    if numbers.ndim == 2:
+        numbers = torch.from_numpy(from_one_hot(numbers.double().numpy()))
     if numbers.shape not in ((count,), (count, 1)):
         raise InputError(
             f"{name} must hold one class number for each of {count} images, "

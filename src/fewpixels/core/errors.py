@@ -1,12 +1,17 @@
 """The errors that fewpixels raises on purpose."""
 
+import logging
 import math
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from numbers import Integral, Real
 
 RAISED_BY_MODEL = "It was raised while the model ran."
 """A note on an exception that keeps its own type."""
+
+notes = logging.getLogger("fewpixels.notes")
+"""For choices made on the user's behalf. The command line prints them."""
 
 
 class InputError(ValueError):
@@ -36,6 +41,11 @@ def one_line(error: BaseException) -> str:
     lines = str(error).strip().splitlines() or [""]
     # TorchScript gives the cause last, under a traceback of its own.
     return f"{type(error).__name__}: {lines[-1 if 'TorchScript interpreter' in lines[0] else 0]}"
+
+
+def printable(text: str) -> str:
+    """With control characters spelt out, since a name from a file could otherwise steer the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: f"\\x{ord(found[0]):02x}", text)
 
 
 def whole_number(name: str, value: object, least: int = 1) -> int:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import torch
+from safetensors import safe_open
 from safetensors.torch import save
 from torch import Tensor
 
@@ -47,6 +48,13 @@ def write_tensors(path: Path, tensors: dict[str, Tensor], key: str, text: str) -
     """As safetensors, with `text` under `key` and a checksum of both under "sha256"."""
     plain = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
     write_atomically(path, save(plain, {key: text, "sha256": checksum(text, plain)}))
+
+
+def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """A safetensors file's tensors and metadata: copies, since Windows cannot replace a mapped file."""
+    with safe_open(path, "pt") as file:
+        tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118, it is no dict
+        return tensors, dict(file.metadata() or {})
 
 
 def as_cell(cell: str) -> str:

@@ -37,6 +37,7 @@ class Code(StrEnum):
     SEVERAL_OUTPUTS = "several-outputs"
     NEAR_CHANCE = "near-chance"
     LABELS_DISPLACED = "labels-displaced"
+    TAKES_BGR = "takes-bgr"
     UNLABELLED = "unlabelled"
     TRAINING_MODE = "training-mode"
     PROBABILITIES = "probabilities"

@@ -1,5 +1,6 @@
 """What counts as an image: float N x C x H x W in [0, 1], perhaps on the 8-bit grid."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -39,12 +40,23 @@ def as_images(values: Any) -> Tensor:
     if images.dtype in (torch.uint8, torch.uint16):
         levels = images.float().contiguous()
         return levels / levels.new_full((), torch.iinfo(images.dtype).max)
-    if images.dtype not in (torch.float32, torch.float64):
-        raise InputError(
-            f"Images must be uint8, uint16, or float32 or float64 in [0, 1], not {images.dtype}."
-        )
+    if not images.is_floating_point():
+        raise InputError(f"Images must be uint8, uint16, or floats in [0, 1], not {images.dtype}.")
     _check_range(float(images.min()), float(images.max()))
+    if images.element_size() < 4:
+        # 8-bit images go back on their grid, which half precision misses.
+        levels = from_levels(to_levels(images.float()))
+        were_levels = (levels.to(images.dtype) == images).flatten(1).all(1)
+        images = torch.where(were_levels.view(-1, 1, 1, 1), levels, images.float())
     return images.clone(memory_format=torch.contiguous_format)
+
+
+def is_channels_last(shape: Sequence[int]) -> bool:
+    """Whether a batch is plainly N x H x W x C."""
+    if len(shape) != 4:
+        return False
+    _, height, width, last = shape
+    return (last in (1, 3) and min(height, width) >= 8) or last <= 4 < height == width
 
 
 def check_size(values: int) -> None:

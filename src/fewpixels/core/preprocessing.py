@@ -2,10 +2,11 @@
 
 import math
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, get_args
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from PIL import Image
 
@@ -13,7 +14,7 @@ from fewpixels.core.errors import InputError, whole_number
 from fewpixels.core.images import check_size
 from fewpixels.core.scaling import canonical_scale, scaled
 
-Fit = Literal["resize", "crop", "resize-crop"]
+Fit = Literal["resize", "crop", "resize-crop", "squash", "border"]
 Size = int | tuple[int, int]
 # The weights of red, green and blue, as in Pillow's 8-bit conversion.
 _LUMA = (0.299, 0.587, 0.114)
@@ -25,6 +26,7 @@ class Preprocessing:
 
     `resize` stretches to `size`. `crop` cuts out the centre and does not resample. `resize-crop` scales
     the shorter side to `size / crop_fraction` and then cuts out the centre, as ImageNet models expect.
+    `squash` does so with both sides, and `border` with the longer one; what is then too short is padded.
     With no `size` or `channels`, images stay as stored. `scale` comes first, and maps magnitudes to [0, 1].
     """
 
@@ -34,6 +36,15 @@ class Preprocessing:
     crop_fraction: float = 1.0
     interpolation: str = "bilinear"
     scale: str | None = None
+    # The repr is part of a finished training's identity, which a new field must not change.
+    bgr: bool = field(default=False, repr=False)
+    """Whether the model takes blue first."""
+    fill: tuple[float, ...] = field(default=(0.0,), repr=False)
+    """The colour of any padding, in [0, 1]."""
+    floor_offset: bool = field(default=False, repr=False)
+    """Whether an odd margin after resizing is rounded down, as transformers does, and not to even."""
+    by_torchvision: bool = field(default=False, repr=False)
+    """Whether 8-bit images are resized by torchvision, which rounds a little otherwise than Pillow."""
 
     def __post_init__(self) -> None:
         if self.size is not None:
@@ -44,8 +55,8 @@ class Preprocessing:
             raise InputError(f"fit must be one of {', '.join(get_args(Fit))}, not {self.fit!r}.")
         if self.channels is not None:
             whole_number("channels", self.channels)
-        if not 0 < self.crop_fraction <= 1:
-            raise InputError(f"crop_fraction must be above 0 and at most 1, not {self.crop_fraction!r}.")
+        if not 0 < self.crop_fraction <= 2:
+            raise InputError(f"crop_fraction must be above 0 and at most 2, not {self.crop_fraction!r}.")
         if self.interpolation.upper() not in Image.Resampling.__members__:
             raise InputError(f"Pillow has no interpolation named {self.interpolation!r}.")
 
@@ -54,11 +65,17 @@ class Preprocessing:
         if self.scale is None and pixels.dtype.kind == "c":
             raise InputError("Complex values need a scale, such as 'peak'.")
         pixels = self._convert(pixels if self.scale is None else scaled(pixels, self.scale))
-        if self.size is None:
-            return pixels
-        height, width = self.size
+        pixels = pixels if self.size is None else self._fitted(pixels, *self.size)
+        return pixels[self.order(len(pixels))] if self.bgr else pixels
+
+    def order(self, channels: int) -> list[int]:
+        """From the stored order of the channels to the model's, and back."""
+        return [2, 1, 0, *range(3, channels)] if self.bgr and channels >= 3 else list(range(channels))
+
+    def _fitted(self, pixels: NDArray[Any], height: int, width: int) -> NDArray[Any]:
         if self.fit != "crop":
-            pixels = self._resize(pixels, self._scaled_size(self.size, *pixels.shape[1:]))
+            pixels = self._resize(pixels, self._scaled_size((height, width), *pixels.shape[1:]))
+            pixels = self._padded(pixels, height, width)
         spare = pixels.shape[1] - height, pixels.shape[2] - width
         if min(spare) < 0:
             raise InputError(
@@ -66,26 +83,47 @@ class Preprocessing:
                 f"{height} x {width}. Choose a smaller size, or the fit 'resize'."
             )
         # ImageNet pipelines round the offset to the nearest even half; a plain crop rounds it down.
-        top, left = (gap // 2 if self.fit == "crop" else round(gap / 2) for gap in spare)
+        top, left = (gap // 2 if self.fit == "crop" or self.floor_offset else round(gap / 2) for gap in spare)
         return pixels[:, top : top + height, left : left + width]
 
     def carry(self, mask: NDArray[Any]) -> NDArray[Any]:
         """Take a bool H x W mask through the same resize and crop. A pixel is in if its centre is."""
-        geometry = replace(self, channels=None, scale=None, interpolation="nearest")
+        geometry = replace(self, channels=None, scale=None, interpolation="nearest", fill=(0.0,))
         return np.asarray(geometry.apply(mask.astype(np.uint8)[None])[0] > 0)
 
     def _scaled_size(self, size: tuple[int, int], height: int, width: int) -> tuple[int, int]:
         tall, wide = (math.floor(side / self.crop_fraction + 1e-9) for side in size)
         if self.fit == "resize":
             return size
+        if self.fit == "squash":
+            return tall, wide
+        if self.fit == "border":
+            ratio = max(height / tall, width / wide)
+            return max(1, round(height / ratio)), max(1, round(width / ratio))
         if height * wide <= width * tall:
             return tall, int(tall * width / height)
         return int(wide * height / width), wide
+
+    def _padded(self, pixels: NDArray[Any], height: int, width: int) -> NDArray[Any]:
+        rows, columns = max(0, height - pixels.shape[1]), max(0, width - pixels.shape[2])
+        if not (rows or columns):
+            return pixels
+        fill = np.resize(self.fill, len(pixels))
+        fill = (fill * np.iinfo(pixels.dtype).max).round() if pixels.dtype.kind == "u" else fill
+        sides = [(gap // 2, gap - gap // 2) for gap in (rows, columns)]
+        return np.stack(
+            [np.pad(plane, sides, constant_values=value) for plane, value in zip(pixels, fill, strict=True)]
+        )
 
     def _resize(self, pixels: NDArray[Any], size: tuple[int, int]) -> NDArray[Any]:
         if pixels.shape[1:] == size:
             return pixels
         check_size(len(pixels) * size[0] * size[1])
+        if self.by_torchvision and pixels.dtype == np.uint8 and self.interpolation in ("bilinear", "bicubic"):
+            from torchvision.transforms import InterpolationMode, v2
+
+            mode = InterpolationMode(self.interpolation)
+            return np.asarray(v2.functional.resize(torch.from_numpy(pixels.copy()), list(size), mode))
         method = Image.Resampling[self.interpolation.upper()]
         planes = pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32)
         resized = np.stack(
@@ -119,8 +157,10 @@ def fit_fields(fit: str | None) -> dict[str, Any]:
     name, colon, fraction = str(fit).partition(":")
     if not colon:
         return {} if fit is None else {"fit": fit}
-    if name != "resize-crop" or not re.fullmatch(r"[01]?\.[0-9]+|1", fraction):
-        raise InputError(f"Only resize-crop takes a fraction, as in resize-crop:0.875; not {fit!r}.")
+    if name in ("resize", "crop") or not re.fullmatch(r"[01]?\.[0-9]+|1", fraction):
+        raise InputError(
+            f"Only resize-crop, squash and border take a fraction, as in resize-crop:0.875; not {fit!r}."
+        )
     return {"fit": name, "crop_fraction": float(fraction)}
 
 

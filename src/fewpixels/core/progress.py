@@ -8,6 +8,8 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
+from fewpixels.core.errors import printable
+
 SECONDS_BETWEEN_LINES = 30
 
 
@@ -32,7 +34,7 @@ class Bars:
             self._bars.stop()
 
     def say(self, message: str) -> None:
-        self._console.print(message, highlight=False, markup=False, soft_wrap=True)
+        self._console.print(printable(message), highlight=False, markup=False, soft_wrap=True)
 
     def add(self, description: str, total: int, already: int = 0) -> Callable[[float], None]:
         """A new bar, and the function that moves it."""

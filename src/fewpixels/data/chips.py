@@ -56,9 +56,7 @@ def chosen(stored: Stored, split: str | None, depression: Collection[int] | None
     if split not in (None, *phoenix.STANDARD_DEPRESSIONS):
         raise InputError(f"split must be 'train' (17 degrees) or 'test' (15 degrees), not {split!r}.")
     if stored.headers is None:
-        raise InputError(
-            f"{path} has no raw chips or CIFAR-10 batches to choose from by split or depression."
-        )
+        raise InputError(f"{path} has no splits, and no raw chips to choose from by split or depression.")
     rows = [
         row
         for row, header in enumerate(stored.headers)

@@ -1,37 +1,62 @@
 """The user's list of the model's classes, as people keep one."""
 
+import ast
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
+from itertools import dropwhile
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 from fewpixels.core.errors import InputError, blamed_on
 from fewpixels.data.labels import is_number
 
+Classes = Sequence[str] | Mapping[int, str] | Mapping[str, int] | str | Path
+
 MAX_BYTES = 2**26
+MAX_LITERAL_BYTES = 2**23
 _NUMBERED = re.compile(r"([0-9]{1,9})(?:\s*[:,;\t]\s*|\s+)(\S.*)")
+_NUMBER_LAST = re.compile(r"(.*\S)\s*[:,;\t]\s*([0-9]{1,9})")
 _SYNSET = re.compile(r"(n[0-9]{8})\s+(\S.*)")
+_LITERAL = re.compile(r"(?:\s*#.*\n)*\s*(?:\w+\s*=\s*)?([\[{(]\s*[\"'0-9\[][\s\S]*[\]})])\s*")
+_HEADER_WORD = r"(?:class(?:es)?|labels?|categor(?:y|ies)|names?|id|idx|index|display|number)"
+_HEADER = re.compile(rf"[\W_]*(?:{_HEADER_WORD}[\W_]*)+|#\s.*|.*\w:", re.IGNORECASE)
 
 
-def read_classes(classes: Sequence[str] | str | Path) -> list[str]:
-    """Names in the model's order: a list, a comma-separated string, a file of lines, or a JSON file."""
+def read_classes(classes: Classes, labels: Collection[str] = ()) -> list[str]:
+    """Names in the model's order: a list, a dict, a comma-separated string, or a file.
+
+    A file's first line is no header if it is among the data's `labels`.
+    """
     if isinstance(classes, Path) or (isinstance(classes, str) and "," not in classes):
-        classes = _from_file(Path(classes).expanduser())
-    names = [str(name).strip() for name in (classes.split(",") if isinstance(classes, str) else classes)]
+        names = _from_file(Path(classes).expanduser(), labels)
+    else:
+        names = classes.split(",") if isinstance(classes, str) else _in_order("The classes", classes)
+    names = [name.strip() for name in names]
     if len(names) < 2 or not all(names):
         raise InputError("The classes must be two or more names, none of them empty.")
     return names
 
 
-def _from_file(path: Path) -> list[str]:
+def _from_file(path: Path, labels: Collection[str]) -> list[str]:
     with blamed_on(f"{path} cannot be read as a list of classes"):
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"{path} is over the limit of {MAX_BYTES // 2**20} MiB for a list of classes.")
         text = path.read_text(encoding="utf-8-sig")
         if path.suffix.lower() == ".json":
-            return _from_json(path, json.loads(text))
-    lines = [line.strip() for line in text.splitlines() if line.strip()]
+            with suppress(json.JSONDecodeError):
+                return _in_order(path, json.loads(text))
+        if literal := len(text) <= MAX_LITERAL_BYTES and _LITERAL.fullmatch(text):
+            return _in_order(path, ast.literal_eval(literal[1]))
+        if path.suffix.lower() == ".json":
+            raise InputError(f"{path} cannot be read as a list of classes: it is not JSON.")
+    lines = [line.strip() for line in text.splitlines() if line.strip(" \t,;")]
+    lines = list(dropwhile(lambda line: _HEADER.fullmatch(line) and line not in labels, lines))
+    last = [_NUMBER_LAST.fullmatch(line.replace('"', "")) for line in lines]
+    if len(lines) > 1 and all(last) and not any(map(_NUMBERED.fullmatch, lines)):
+        return _in_order(path, {match[1]: int(match[2]) for match in last if match})
     numbered = [match for line in lines if (match := _NUMBERED.fullmatch(line.replace('"', "")))]
     # Only 0, 1, 2, ... is a numbering, and then any other line is a title or a header.
     if len(numbered) > max(1, len(lines) / 2) and [int(match[1]) for match in numbered] == list(
@@ -45,18 +70,23 @@ def _from_file(path: Path) -> list[str]:
     return [f"{match[2]}, {match[1]}" if (match := _SYNSET.fullmatch(line)) else line for line in lines]
 
 
-def _from_json(path: Path, stored: Any) -> list[str]:
-    """A list, a map from number to name, or a map from name to number."""
-    told = isinstance(stored, dict) and "id2label" in stored
+def _in_order(source: object, stored: Any) -> list[str]:
+    """From a list, a map from number to name, or a map from name to number."""
+    told = isinstance(stored, Mapping) and "id2label" in stored
     stored = stored["id2label"] if told else stored
-    if isinstance(stored, dict):
+    if isinstance(stored, Mapping):
         # Names are strings, so whole numbers are the class numbers, as in torchvision's class_to_idx.
-        by_name = not told and all(isinstance(number, int) for number in stored.values())
-        pairs = [(value, key) if by_name else (int(key), value) for key, value in stored.items()]
+        by_name = not told and all(isinstance(number, Integral) for number in stored.values())
+        with blamed_on(f"{source} must map between names and numbers"):
+            pairs = [(int(value), key) if by_name else (int(key), value) for key, value in stored.items()]
         if sorted(number for number, _ in pairs) != list(range(len(pairs))):
-            raise InputError(f"{path} must number its classes from 0, with none left out or repeated.")
+            raise InputError(f"{source} must number the classes from 0, with none left out or repeated.")
         stored = [name for _, name in sorted(pairs)]
-    if not isinstance(stored, list):
-        raise InputError(f"{path} must hold a list of names, or a map between names and numbers.")
+    if isinstance(stored, str | set) or not isinstance(stored, Iterable):
+        raise InputError(f"{source} must be a list of names, or a map between names and numbers.")
+    names = list(stored)
+    for number, name in enumerate(names):
+        if name is None or isinstance(name, Mapping) or name != name:
+            raise InputError(f"{source}: class {number} has no name, but {name!r}.")
     # Keras pairs each WordNet id with a name.
-    return [", ".join(reversed(name)) if isinstance(name, list) else str(name) for name in stored]
+    return [", ".join(reversed(name)) if isinstance(name, list | tuple) else str(name) for name in names]

@@ -69,6 +69,10 @@ class Stored:
         )
 
 
+Splits = dict[str | None, Callable[[], Stored]]
+"""How to read each split of a data set."""
+
+
 @dataclass(frozen=True)
 class DataSource:
     """Enough to load the same data again."""
@@ -91,6 +95,11 @@ class Arguments:
     options: dict[str, Any]
 
 
+def for_training(data: Any) -> Any:
+    """Of a data set with splits, the training images, unless the user has chosen a split."""
+    return data.training_split() if isinstance(data, ImageData) and data.training_split else data
+
+
 class ImageData(Dataset[tuple[Tensor, int]]):
     """Items are (float C x H x W image in [0, 1], class number). The label is -1 if there is none."""
 
@@ -107,6 +116,8 @@ class ImageData(Dataset[tuple[Tensor, int]]):
         self.numbering = numbering
         self.arguments: Arguments | None = None
         """None unless it comes straight from `load_data`."""
+        self.training_split: Callable[[], ImageData] | None = None
+        """Loads that, if these are test images only because no split was chosen."""
 
     def __len__(self) -> int:
         return self._stored.count
@@ -140,7 +151,10 @@ class ImageData(Dataset[tuple[Tensor, int]]):
 
     def with_preprocessing(self, steps: Preprocessing) -> Self:
         origin = replace(self.origin, preprocessing=steps)
-        return type(self)(self._stored, self.labels, origin, self.numbering)
+        changed = type(self)(self._stored, self.labels, origin, self.numbering)
+        if load := self.training_split:
+            changed.training_split = lambda: load().with_preprocessing(steps)
+        return changed
 
     def select(self, rows: Sequence[int]) -> Self:
         labels = None if self.labels is None else self.labels[list(rows)]

@@ -1,6 +1,7 @@
 """A folder of class folders, a plain folder of unlabelled images, or any tree of raw radar chips."""
 
 import os
+import re
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -8,9 +9,18 @@ from pathlib import Path
 from fewpixels.core.errors import InputError
 from fewpixels.data.chips import chips_among, named_like_a_chip
 from fewpixels.data.dataset import Stored
-from fewpixels.data.image_files import SUFFIXES, is_picture, is_unread_picture, read_image, stored_files
+from fewpixels.data.image_files import (
+    SUFFIXES,
+    is_array,
+    is_picture,
+    is_unread_picture,
+    read_image,
+    stored_files,
+)
+from fewpixels.data.table import lists_images, read_table
 
 _SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation"}
+_NO_CLASS = re.compile(r"(?:jpeg|(?:train|test|val)[-_]?)?(?:images?|imgs?)", re.IGNORECASE)
 _LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
 
 
@@ -19,16 +29,19 @@ def read_folder(root: Path, channels: int | None, raw: bool | None = None) -> St
     entries = [
         entry for entry in sorted(root.iterdir(), key=lambda path: path.name) if not _is_litter(entry.name)
     ]
-    loose = [entry for entry in entries if is_picture(entry) and not entry.is_dir()]
     under = {entry.name: files_under(entry) if entry.is_dir() else [entry] for entry in entries}
     if chips := _chips_in(root, [*chain(*under.values())], raw):
         return stored_files(chips, None, channels)
     _refuse_unread([*chain(*under.values())])
-    by_class = {
-        entry.name: [file for file in under[entry.name] if is_picture(file)]
-        for entry in entries
-        if entry.is_dir()
-    }
+    # Beside pictures, arrays are more likely their masks or features.
+    is_image = is_picture if any(map(is_picture, chain(*under.values()))) else is_array
+    loose = [entry for entry in entries if is_image(entry) and not entry.is_dir()]
+    by_class = {entry.name: list(filter(is_image, under[entry.name])) for entry in entries if entry.is_dir()}
+    for name, files in by_class.items():
+        if not files and (array := next(filter(is_array, under[name]), None)):
+            raise InputError(
+                f"{root} holds both pictures and a folder of arrays, such as {array}. Keep one kind."
+            )
     # A run folder that was put beside the classes is not one of them.
     by_class = {
         name: files
@@ -41,7 +54,7 @@ def read_folder(root: Path, channels: int | None, raw: bool | None = None) -> St
             # Where every chip is damaged, none was recognised.
             for file in filter(named_like_a_chip, chain(*under.values())):
                 read_image(file)
-            raise InputError(f"{root} holds no images ({', '.join(sorted(SUFFIXES))}) or radar chips.")
+            raise InputError(f"{root} holds no images ({', '.join(sorted(SUFFIXES))}, .npy) or radar chips.")
         return stored_files(loose, None, channels)
     if loose:
         raise InputError(
@@ -52,6 +65,13 @@ def read_folder(root: Path, channels: int | None, raw: bool | None = None) -> St
         raise InputError(f"{root} holds the splits {', '.join(filled)}, not classes. Name one of them.")
     if len(filled) == 1 and _only_wraps(root / filled[0], by_class[filled[0]]):
         raise InputError(f"{root} holds only the split {filled[0]}, not classes. Name {root / filled[0]}.")
+    if len(filled) == 1 or any(map(_NO_CLASS.fullmatch, filled)):
+        if tables := [entry for entry in entries if lists_images(entry)]:
+            if len(tables) > 1:
+                raise InputError(f"{root} has the lists {', '.join(each.name for each in tables)}. Name one.")
+            return read_table(tables[0], channels)
+        if len(filled) == 1 and _NO_CLASS.fullmatch(filled[0]):
+            return read_folder(root / filled[0], channels, raw)
     files = [file for name in filled for file in by_class[name]]
     labels = [name for name in filled for _ in by_class[name]]
     stored = stored_files(files, labels, channels)

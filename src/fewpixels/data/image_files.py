@@ -1,5 +1,6 @@
 """Reading and writing single image files."""
 
+import math
 import re
 import warnings
 from collections.abc import Sequence
@@ -13,9 +14,11 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from fewpixels.core.errors import InputError, blamed_on
+from fewpixels.core.images import MAX_VALUES
 from fewpixels.data import phoenix, sample
 from fewpixels.data.chips import head_of, header_of, is_chip
 from fewpixels.data.dataset import Kind, Stored
+from fewpixels.data.rows import channels_first, kind_of, npy_header
 from fewpixels.data.wide_images import read_wide_png, read_wide_ppm, read_wide_tiff
 
 SUFFIXES = frozenset(
@@ -33,6 +36,7 @@ MAX_PIXELS = 89_478_485
 # Left to itself Pillow also opens EPS, by running Ghostscript on the file.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
 _TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_NPY_MAGIC = b"\x93NUMPY"
 _GREY_MODES = ("1", "L", "LA")
 # Marks an exported example, which must not be scaled a second time.
 _SOFTWARE = "fewpixels"
@@ -43,6 +47,10 @@ def is_picture(path: Path) -> bool:
     if path.suffix or not path.is_file():
         return path.suffix.lower() in SUFFIXES
     return bool(_PICTURE_HEAD.match(head_of(path)))
+
+
+def is_array(path: Path) -> bool:
+    return path.suffix.lower() == ".npy"
 
 
 def is_unread_picture(path: Path) -> bool:
@@ -74,6 +82,9 @@ def _kind_of(path: Path) -> Kind:
     # An unreadable file is named when it is read.
     with suppress(Exception):
         head = head_of(path)
+        if head.startswith(_NPY_MAGIC):
+            with path.open("rb") as file:
+                return kind_of(npy_header(file, path)[1])
         if head[:4] not in _TIFF_MAGIC:
             return "wide" if head.startswith(b"\x89PNG") and head[24] == 16 else "rendered"
         with tifffile.TiffFile(path) as tiff:
@@ -95,6 +106,8 @@ def read_image(path: Path, channels: int | None = None) -> NDArray[Any]:
             raise InputError(f"{path} is an empty file.")
         if phoenix.is_phoenix(head) or sample.is_matlab(head):
             return sample.read_chip(path) if sample.is_matlab(head) else phoenix.read_chip(path)
+        if head.startswith(_NPY_MAGIC):
+            return _read_npy(file, path, channels)
         pixels = read_wide_tiff(path, channels) if head[:4] in _TIFF_MAGIC else None
         if pixels is not None:
             return pixels
@@ -103,14 +116,31 @@ def read_image(path: Path, channels: int | None = None) -> NDArray[Any]:
             return read_wide_png(path, image, channels)
         if image.format == "PPM" and (pixels := read_wide_ppm(file, path, image)) is not None:
             return pixels
-        image = ImageOps.exif_transpose(image)
-        if image.mode == "F":
-            return np.asarray(image)[None]
-        if image.mode.startswith("I"):
-            return np.asarray(image).astype(np.uint16, casting="unsafe")[None]
-        if (image.mode, channels) not in (("LA", 2), ("RGBA", 4)):
-            image = image.convert("L" if image.mode in _GREY_MODES else "RGB")
-        return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+        return pixels_of(ImageOps.exif_transpose(image), channels)
+
+
+def pixels_of(image: Image.Image, channels: int | None) -> NDArray[Any]:
+    if image.mode == "F":
+        return np.asarray(image)[None]
+    if image.mode.startswith("I"):
+        levels = np.asarray(image)
+        if not 0 <= levels.min() <= levels.max() <= 65535:
+            raise InputError(f"An image spans {levels.min()} to {levels.max()}, which is not 16-bit.")
+        return levels.astype(np.uint16)[None]
+    if (image.mode, channels) not in (("LA", 2), ("RGBA", 4)):
+        image = image.convert("L" if image.mode in _GREY_MODES else "RGB")
+    return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+
+
+def _read_npy(file: BinaryIO, path: Path, channels: int | None) -> NDArray[Any]:
+    file.seek(0)
+    shape, dtype, fortran = npy_header(file, path)
+    if len(shape) not in (2, 3) or not 0 < math.prod(shape) <= MAX_VALUES:
+        raise InputError(
+            f"{path} has the shape {shape}, but one image has 2 or 3 axes and at most {MAX_VALUES:,} values."
+        )
+    values = np.fromfile(file, dtype, math.prod(shape)).reshape(shape, order="F" if fortran else "C")
+    return channels_first(values.astype(dtype.newbyteorder("=")), channels)
 
 
 def _opened(file: BinaryIO, path: Path) -> Image.Image:

@@ -22,6 +22,7 @@ def number_labels(
     The user's own list comes first, so that folders named 1 to 10 can be put in order. Then plain numbers,
     then the model's class names, and last the sorted order of the names that are `present`.
     """
+    labels, present = _in_one_form(labels, present)
     used = sorted(set(labels))
     numeric = all(is_number(name) for name in used)
     order = None
@@ -41,6 +42,16 @@ def number_labels(
         _refuse_mixed(order)
         numbers = {name: number for number, name in enumerate(order)}
     return [numbers[label] for label in labels], order
+
+
+def _in_one_form(labels: Sequence[str], present: Sequence[str]) -> tuple[list[str], list[str]]:
+    """macOS stores accents apart from their letters, so one name may come in two Unicode forms."""
+    forms: dict[str, str] = {}
+    one = {
+        name: forms.setdefault(unicodedata.normalize("NFC", name), name)
+        for name in sorted({*labels, *present}, reverse=True)
+    }
+    return [one[name] for name in labels], [one[name] for name in present]
 
 
 def imagenet_names() -> list[str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -12,15 +13,11 @@ from torch import Tensor
 from fewpixels.core.errors import InputError, whole_number
 from fewpixels.core.preprocessing import Fit, Preprocessing, Size, fit_fields, height_and_width
 from fewpixels.core.scaling import DEFAULT_SCALE
-from fewpixels.data import chips, cifar
-from fewpixels.data.class_lists import read_classes
+from fewpixels.data import chips, readers
+from fewpixels.data.class_lists import Classes, read_classes
 from fewpixels.data.dataset import Arguments, DataSource, ImageData, Numbering, Stored
-from fewpixels.data.folders import read_folder
-from fewpixels.data.image_files import is_picture, read_image, stored_files
 from fewpixels.data.labels import IMAGENET_CLASSES, check_count, imagenet_names, is_number, number_labels
 from fewpixels.data.model_fit import tried_on
-from fewpixels.data.npz import read_npz
-from fewpixels.data.table import read_table
 from fewpixels.engine.outputs import Model
 
 
@@ -30,14 +27,14 @@ def load_data(
     *,
     size: Size | None = None,
     fit: str | None = None,
-    channels: int | None = None,
-    classes: Sequence[str] | str | Path | None = None,
+    channels: int | str | None = None,
+    classes: Classes | None = None,
     scale: str | None = None,
     split: str | None = None,
     depression: int | Sequence[int] | None = None,
     preprocessing: Preprocessing | None = None,
 ) -> ImageData:
-    """Open class folders, a CSV, an .npz, a CIFAR-10 batch or raw radar chips, to be read lazily.
+    """Open class folders, a list of files, NumPy arrays, CIFAR, MNIST, SVHN or raw radar chips, lazily.
 
     A model from `fp.load_model` brings its preprocessing and class names; the other arguments override
     them. With neither, images stay as stored. Any other model is called on blank images, to learn whether it
@@ -45,9 +42,11 @@ def load_data(
 
     Args:
         fit: resize, crop, resize-crop, or resize-crop:FRACTION to keep so much of the shorter side.
+        channels: 1 or 3 converts to grey or colour; "bgr" gives the model blue first.
         scale: For magnitudes: peak (the default for raw chips), gain:FACTOR, quarter-power, decibel:RANGE,
             or none.
-        split: "train" or "test": MSTAR's standard vehicles at 17 or 15 degrees, or CIFAR-10's batches.
+        split: "train", "val" or "test". By default the test images, but a training takes the training images.
+            Of raw chips, it chooses MSTAR's standard vehicles at 17 or 15 degrees.
         depression: For raw chips: keep only these angles, in whole degrees.
     """
     path = Path(path).expanduser().absolute()
@@ -59,23 +58,22 @@ def load_data(
         scale=None if unscaled else scale or brought.scale,
         size=brought.size if size is None else height_and_width(size),
         **fit_fields(fit),
-        channels=brought.channels if channels is None else channels,
+        **_channel_fields(channels),
     )
     if fit is not None and steps.size is None:
-        raise InputError(f"The fit {fit!r} needs a size.")
+        raise InputError(f"The fit {fit!r} needs a size: add --size, such as --size 224.")
 
     angles = (
         None if depression is None else [whole_number("depression", each, 0) for each in np.ravel(depression)]
     )
     choosing = split is not None or angles is not None
-    if angles is None and (batches := cifar.batches_in(path, split or "test")):
-        stored = cifar.read_batches(batches)
-    elif split == "train" and cifar.batches_in(path, "test"):
-        raise InputError(f"{path} has CIFAR-10's test batch, but no training batches.")
+    if splits := {} if angles else readers.splits_in(path, steps.channels):
+        stored = readers.read_split(path, splits, split)
     else:
         # Preprocessing that was recorded with no scale was recorded for pictures.
         pictures = unscaled or preprocessing is not None
-        stored = _read(path, steps.channels, True if choosing or steps.scale else False if pictures else None)
+        raw = True if choosing or steps.scale else False if pictures else None
+        stored = readers.read(path, steps.channels, raw)
         stored = chips.chosen(stored, split, angles, path) if choosing else stored
     if stored.kind == "raw":
         if unscaled:
@@ -96,7 +94,7 @@ def load_data(
             f"The model scales magnitudes by {steps.scale}, but the values in {path} already lie in [0, 1]. "
             f"Pass --scale none if they are scaled, or --scale {steps.scale} if they are magnitudes."
         )
-    given = None if classes is None else read_classes(classes)
+    given = None if classes is None else read_classes(classes, {*stored.classes, *(stored.labels or ())})
     of_model = getattr(model, "classes", None)
     unknown = callable(model) and not (steps.channels and of_model)
     needed, outputs = tried_on(cast(Model, model), stored, steps) if unknown else (None, None)
@@ -112,6 +110,11 @@ def load_data(
         }
         options |= {"classes": classes, "split": split, "depression": angles}
         data.arguments = Arguments((brought, of_model), options)
+    if split is None and None not in splits and (len(splits) > 1 or (splits and path.is_dir())):
+        data.training_split = partial(
+            load_data, path, model, size=size, fit=fit, channels=channels, classes=classes, scale=scale,
+            split="train", preprocessing=preprocessing,
+        )  # fmt: skip
     return data
 
 
@@ -149,22 +152,10 @@ def _may_be_scaled(stored: Stored, scale: str | None) -> bool:
     return bool(first.dtype.kind == "f" and first.max() <= 1)
 
 
-def _read(path: Path, channels: int | None, raw: bool | None) -> Stored:
-    suffix = path.suffix.lower()
-    if not path.exists():
-        raise InputError(f"{path} does not exist.")
-    if path.is_dir():
-        return read_folder(path, channels, raw)
-    if chips.is_chip(path):
-        return stored_files([path], None, channels)
-    if suffix in (".csv", ".tsv", ".txt"):
-        return read_table(path, channels)
-    if suffix == ".npz":
-        return read_npz(path, channels)
-    if is_picture(path):
-        return stored_files([path], None, channels)
-    if cifar.is_batch(path):
-        return cifar.read_batch(path)
-    if chips.named_like_a_chip(path):
-        read_image(path)
-    raise InputError(f"{path} is not a folder, an image, a radar chip, a CSV, an .npz or a CIFAR-10 batch.")
+def _channel_fields(channels: int | str | None) -> dict[str, Any]:
+    """What `channels` sets in a `Preprocessing`."""
+    if not isinstance(channels, str):
+        return {} if channels is None else {"channels": channels}
+    if (name := channels.strip().lower()) not in ("rgb", "bgr"):
+        raise InputError(f"channels must be a number, rgb or bgr, not {channels!r}.")
+    return {"channels": 3, "bgr": name == "bgr"}

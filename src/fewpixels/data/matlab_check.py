@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fewpixels.core.images import MAX_VALUES
 
-_HEADER_BYTES, _COMPRESSED, _COMPLEX = 128, 15, 0x800
+HEADER_BYTES, COMPRESSED, _COMPLEX = 128, 15, 0x800
 _VALUE_TYPES = {1, 2, 3, 4, 5, 6, 7, 9, 12, 13, 16, 17, 18}
 _NAME_WITHIN_BYTES, _MOST_BYTES = 1024, 16 * MAX_VALUES + 1024
 
@@ -16,19 +16,20 @@ _NAME_WITHIN_BYTES, _MOST_BYTES = 1024, 16 * MAX_VALUES + 1024
 def check_arrays(path: Path, names: Collection[str]) -> None:
     """Raises unless each of these arrays has the parts that its flags promise, of known types."""
     with path.open("rb") as file:
-        order = "<" if file.read(_HEADER_BYTES)[-2:] == b"IM" else ">"
+        order = "<" if file.read(HEADER_BYTES)[-2:] == b"IM" else ">"
         while tag := file.read(8):
             kind, size = struct.unpack(f"{order}II", tag)
             stored = file.read(min(size, path.stat().st_size))
             head = (
                 zlib.decompressobj().decompress(stored, _NAME_WITHIN_BYTES)[8:]
-                if kind == _COMPRESSED
+                if kind == COMPRESSED
                 else stored
             )
             if not any(name.encode() in head[:_NAME_WITHIN_BYTES] for name in names):
                 continue
-            body = zlib.decompressobj().decompress(stored, _MOST_BYTES)[8:] if kind == _COMPRESSED else stored
-            (_, flags), _, (_, name), *parts = islice(_elements(memoryview(body), order), 5)
+            body = zlib.decompressobj().decompress(stored, _MOST_BYTES)[8:] if kind == COMPRESSED else stored
+            (_, first), _, (_, third), *parts = islice(elements(memoryview(body), order), 5)
+            flags, name = body[first], body[third]
             promised = 2 if struct.unpack_from(f"{order}I", flags)[0] & _COMPLEX else 1
             whole = (
                 len(flags) == 8 and len(parts) == promised and all(each in _VALUE_TYPES for each, _ in parts)
@@ -37,11 +38,12 @@ def check_arrays(path: Path, names: Collection[str]) -> None:
                 raise ValueError("an array is damaged")
 
 
-def _elements(body: memoryview, order: str) -> Iterator[tuple[int, memoryview]]:
+def elements(body: memoryview, order: str) -> Iterator[tuple[int, slice]]:
+    """The type and the place of each part of an array."""
     place = 0
     while place < len(body):
         kind, size = struct.unpack_from(f"{order}II", body, place)
         # Up to four bytes are packed into the tag itself.
         start, size = (place + 4, kind >> 16) if kind >> 16 else (place + 8, size)
-        yield kind & 0xFFFF, body[start : start + size]
+        yield kind & 0xFFFF, slice(start, start + size)
         place = -(-(start + size) // 8) * 8

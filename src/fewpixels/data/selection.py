@@ -4,13 +4,14 @@ import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from fewpixels.core.errors import InputError, blamed_on, whole_number
-from fewpixels.core.images import MAX_IMAGES, as_images, as_tensor
+from fewpixels.core.errors import InputError, whole_number
+from fewpixels.core.images import MAX_IMAGES, as_images
+from fewpixels.core.preprocessing import Preprocessing
 from fewpixels.data.dataset import NO_LABEL, ImageData
+from fewpixels.data.held import as_image, as_label, held
 from fewpixels.engine import randomness
 
 MOST_NAMED = 10
@@ -19,20 +20,12 @@ MOST_NAMED = 10
 class Selection:
     """A data set of (image, label), a pair (images, labels), or images alone; perhaps a sample of it."""
 
-    def __init__(self, data: Any, limit: int | None, seed: int) -> None:
-        if isinstance(data, str) or not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
-            raise InputError(
-                "data must be a Dataset of (image, label), a pair (images, labels), or a tensor of images, "
-                f"not {type(data).__name__}. fp.load_data opens a path; of a DataLoader, pass its .dataset."
-            )
-        self._labels: Any = None
-        if isinstance(data, tuple | list) and len(data) == 2 and getattr(data[0], "ndim", 0) == 4:
-            data, self._labels = data
-            if self._labels is not None and len(self._labels) != len(data):
-                raise InputError(f"There are {len(data)} images, but {len(self._labels)} labels.")
-        self._data = data
+    def __init__(self, data: Any, limit: int | None, seed: int, model: object = None) -> None:
+        """A loaded `model` brings the preprocessing for PIL images."""
+        steps = getattr(model, "preprocessing", None)
+        self._held, self._steps = held(data), steps if isinstance(steps, Preprocessing) else Preprocessing()
         self.files = data if isinstance(data, ImageData) else None
-        self.available = len(data)
+        self.available = self._held.count
         if not 0 < self.available <= MAX_IMAGES:
             raise InputError(f"There are {self.available:,} images; a run takes 1 to {MAX_IMAGES:,}.")
         self.indices = torch.arange(self.available)
@@ -88,16 +81,10 @@ class Selection:
             )
 
     def _item(self, index: int) -> tuple[Tensor, int]:
-        item = self._data[index]
-        image, label = (*item, None)[:2] if isinstance(item, tuple | list) else (item, None)
-        label = label if self._labels is None else self._labels[index]
-        if not isinstance(image, Tensor | np.ndarray):
-            raise InputError(f"An image must be a C x H x W tensor, not {type(image).__name__}.")
-        with blamed_on(f"The label of image {index} must be a class number"):
-            number = float(NO_LABEL if label is None else label)
-            if not number.is_integer():
-                raise ValueError(number)
-        return as_images(as_tensor(image, "An image")[None].cpu())[0], int(number)
+        if self.files is not None:
+            return self.files[index]
+        image, label = self._held.item(index)
+        return as_images(as_image(image, self._steps))[0], as_label(label, index)
 
     def _all_labels(self) -> Tensor:
         if self.files is None:

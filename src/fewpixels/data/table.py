@@ -1,4 +1,4 @@
-"""A CSV of files and labels."""
+"""A list of files and labels: a CSV, or lines of text."""
 
 import csv
 import io
@@ -6,7 +6,7 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from itertools import chain, islice
@@ -14,9 +14,10 @@ from pathlib import Path
 
 from fewpixels.core.errors import InputError, blamed_on
 from fewpixels.data.dataset import Box, Stored
-from fewpixels.data.image_files import SUFFIXES, stored_files
+from fewpixels.data.image_files import SUFFIXES, is_array, stored_files
 
 MAX_BYTES = 2**31
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
 FILE_HEADERS = (
     "file",
     "filename",
@@ -35,22 +36,47 @@ _BOX_HEADERS = (("x0", "y0", "x1", "y1"), ("xmin", "ymin", "xmax", "ymax"))
 _COORDINATE = re.compile(r"-?[0-9]{1,9}(\.[0-9]*|,[0-9]{1,2})?([eE][-+]0?[0-9])?")
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN_ROWS = 20
+_IMAGE_SUFFIXES = (*SUFFIXES, ".npy")
+_SUFFIX = rf"(?:{'|'.join(map(re.escape, _IMAGE_SUFFIXES))})"
+_NAMES_AN_IMAGE = re.compile(rf"\w{_SUFFIX}\b", re.IGNORECASE)
+# A file's name and a label may both hold spaces.
+_SPACED = re.compile(rf"(.*?{_SUFFIX})\s+(\D+)|(.*{_SUFFIX})((?:\s+\S+)*)", re.IGNORECASE)
+
+Row = tuple[int, str, str | None, list[str]]
+"""Line number, file, label and box."""
+
+
+def lists_images(path: Path) -> bool:
+    """By its first lines."""
+    if path.suffix.lower() not in TABLE_SUFFIXES or not path.is_file():
+        return False
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        text = file.read(2**14)
+    with suppress(InputError, csv.Error):
+        return bool(
+            _NAMES_AN_IMAGE.search(text) or _below_header(path, text) or _headless(path, text, _Finder(path))
+        )
+    return False
 
 
 def read_table(path: Path, channels: int | None) -> Stored:
-    """Paths are relative to the table. A file that repeats, once for each of its boxes, is one image."""
+    """A file that repeats, once for each of its boxes, is one image."""
+    finder = _Finder(path)
     with blamed_on(f"{path} cannot be read; save it as 'CSV UTF-8'"):
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"{path} is over the limit of {MAX_BYTES // 2**30} GiB for a CSV.")
-        rows = list(_rows(path, path.read_text(encoding="utf-8-sig")))
+        text = path.read_text(encoding="utf-8-sig")
+        rows = _below_header(path, text)
+        rows = _headless(path, text, finder) if rows is None else rows
     labels: dict[Path, str | None] = {}
     corners: defaultdict[Path, dict[int, list[str]]] = defaultdict(dict)
-    entries = cache(_by_plain_name)
+    folder = finder.folder_of(rows[0][1]) if rows else None
     for line, name, label, box in rows:
-        file = _locate(path.parent, name, entries)
+        file = finder.locate(folder or path.parent, name)
         if file is None:
             raise InputError(
-                f"{path}, line {line}: there is no file {name!r}. Paths are relative to the CSV."
+                f"{path}, line {line}: there is no file {name!r} in {folder or path.parent}"
+                + ("." if folder else " or a folder beside it.")
             )
         if label == "":
             raise InputError(f"{path}, line {line}: {name} has no label.")
@@ -82,26 +108,54 @@ def _box(cells: list[str], place: str) -> Box:
     return left, top, right, bottom
 
 
-def _locate(folder: Path, name: str, entries: Callable[[Path], dict[str, list[Path]]]) -> Path | None:
+class _Finder:
     """A table may have backslashes, another letter case, accents stored apart, or no extensions."""
-    found = folder / name.replace("\\", "/")
-    if not os.path.isfile(found):  # noqa: PTH113, since Path raises on a name that is too long
-        found, parts = Path(found.anchor), found.parts[1:]
-        for part in parts:
-            exact = os.path.exists(found / part)  # noqa: PTH110
-            matches = [found / part] if exact else entries(found).get(_caseless(part), [])
-            if len(matches) != 1:
-                return None
-            (found,) = matches
-    # The folder alone is resolved: two links to one file may be two images of the set.
-    return found.parent.resolve() / found.name if found.is_file() else None
+
+    def __init__(self, table: Path) -> None:
+        self._table, self._entries, self._resolved = table, cache(_by_plain_name), cache(Path.resolve)
+
+    def folder_of(self, name: str) -> Path | None:
+        """What the paths start from: the table's own folder, one beside the table, or the one above."""
+        own = self._table.parent
+        if self.locate(own, name):
+            return own
+        beside = [each for each in sorted(own.iterdir()) if each.is_dir() and not each.name.startswith(".")]
+        # An archive often unpacks to train/train.
+        inner = [each / last for each in beside for last in {each.name, "images"}]
+        found = [each for each in (*beside, *inner, own.parent) if self.locate(each, name)]
+        words = set(re.findall(r"[a-z]+", self._table.stem.lower()))
+        named = [
+            each for each in found if words & set(re.findall(r"[a-z]+", os.path.relpath(each, own).lower()))
+        ]
+        if len(found := named or found) > 1:
+            raise InputError(
+                f"{self._table} lists {name}, which is in both {found[0]} and {found[1]}. Move the table "
+                "into the folder that it is for."
+            )
+        return found[0] if found else None
+
+    def locate(self, folder: Path, name: str) -> Path | None:
+        found = folder / name.replace("\\", "/")
+        if not os.path.isfile(found):  # noqa: PTH113, since Path raises on a name that is too long
+            found, parts = Path(found.anchor), found.parts[1:]
+            for part in parts:
+                exact = os.path.exists(found / part)  # noqa: PTH110
+                matches = [found / part] if exact else self._entries(found).get(_caseless(part), [])
+                if len(matches) != 1:
+                    return None
+                (found,) = matches
+        # The folder alone is resolved: two links to one file may be two images of the set.
+        return self._resolved(found.parent) / found.name if found.is_file() else None
 
 
 def _by_plain_name(folder: Path) -> dict[str, list[Path]]:
-    entries = defaultdict(list)
-    for entry in folder.iterdir() if folder.is_dir() else ():
+    entries: defaultdict[str, list[Path]] = defaultdict(list)
+    # Arrays come last, since a picture of the same name goes first.
+    for entry in sorted(folder.iterdir() if folder.is_dir() else (), key=is_array):
         entries[_caseless(entry.name)].append(entry)
-        if entry.suffix.lower() in SUFFIXES:
+        if entry.suffix.lower() in SUFFIXES or (
+            entry.suffix == ".npy" and not entries[_caseless(entry.stem)]
+        ):
             entries[_caseless(entry.stem)].append(entry)
     return entries
 
@@ -110,12 +164,15 @@ def _caseless(name: str) -> str:
     return _composed(name).casefold()
 
 
-def _rows(path: Path, text: str) -> Iterator[tuple[int, str, str | None, list[str]]]:
-    """Line number, file, label and box of each row below the header."""
+def _below_header(path: Path, text: str) -> list[Row] | None:
+    """None if there is no header."""
     for delimiter in _DELIMITERS:
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
         for cells in islice(reader, _HEADER_WITHIN_ROWS):
             header = ["".join(filter(str.isalnum, cell.lower())) for cell in cells]
+            if any(map(_NAMES_AN_IMAGE.search, cells)):
+                # A header comes before the first file, and a label may well be "image".
+                break
             file = _column(path, header, FILE_HEADERS)
             if file is None:
                 continue
@@ -127,13 +184,59 @@ def _rows(path: Path, text: str) -> Iterator[tuple[int, str, str | None, list[st
                     f"{path} has no 'label' column, only {', '.join(unknown)}. Name the column of labels "
                     "'label'; or, for unlabelled images, keep the 'file' column alone."
                 )
+            rows: list[Row] = []
             for row in reader:
                 padded = [cell.strip() for cell in row] + [""] * len(header)
                 if any(padded):
                     box = [padded[header.index(name)] for name in names]
-                    yield reader.line_num, padded[file], None if label is None else padded[label], box
-            return
-    raise InputError(f"{path} needs a header row with the columns 'file' and 'label'.")
+                    rows.append(
+                        (reader.line_num, padded[file], None if label is None else padded[label], box)
+                    )
+            return rows
+    return None
+
+
+def _headless(path: Path, text: str, finder: _Finder) -> list[Row]:
+    """Each line has a file; perhaps a label, before or after it; and then perhaps a box."""
+    lines = [
+        (number, line) for number, line in enumerate(text.splitlines(), 1) if line.strip(f" {_DELIMITERS}")
+    ]
+    for start, (_, first) in enumerate(lines[:_HEADER_WITHIN_ROWS]):
+        for delimiter in [*(each for each in _DELIMITERS if each in first), None]:
+            cells = _cells(first, delimiter)
+            # A number such as 3 may be the name of 3.png too, so a cell with an extension goes first.
+            places = sorted(
+                range(min(2, len(cells))), key=lambda each: not _NAMES_AN_IMAGE.search(cells[each])
+            )
+            if (place := next((each for each in places if finder.folder_of(cells[each])), None)) is not None:
+                return [_row(path, *line, delimiter, place, len(cells)) for line in lines[start:]]
+        if _NAMES_AN_IMAGE.search(first) or re.search(rf"[\s{_DELIMITERS}][0-9]+$", first.strip()):
+            raise InputError(
+                f"{path}, line {lines[start][0]}: {first.strip()!r} names no file that is there."
+            )
+    raise InputError(f"{path} needs a file and its label on each line, or the header 'file,label'.")
+
+
+def _cells(line: str, delimiter: str | None) -> list[str]:
+    if delimiter:
+        cells = next(csv.reader([line.rstrip(f" {delimiter}")], delimiter=delimiter, skipinitialspace=True))
+        return [cell.strip() for cell in cells]
+    label, _, rest = line.strip().partition(" ")
+    if label.isdigit() and re.fullmatch(rf".*{_SUFFIX}", rest, re.IGNORECASE):
+        return [label, rest.strip()]
+    if match := _SPACED.fullmatch(line.strip()):
+        return [match[1], match[2]] if match[1] else [match[3], *match[4].split()]
+    return line.split()
+
+
+def _row(path: Path, number: int, line: str, delimiter: str | None, place: int, width: int) -> Row:
+    cells = _cells(line, delimiter)
+    if len(cells) != width or width not in (1, 2, 6):
+        raise InputError(
+            f"{path}, line {number}: {line.strip()!r} has {len(cells)} columns. With no header, every line "
+            "must be a file, a file and its label, or those and a box. Else add the header 'file,label,...'."
+        )
+    return number, cells[place], None if width == 1 else cells[1 - place], cells[2:]
 
 
 def _column(path: Path, header: list[str], names: tuple[str, ...]) -> int | None:

@@ -1,4 +1,4 @@
-"""The images that Pillow would cut to 8 bits or to four channels."""
+"""The images that Pillow would cut to 8 bits, or read without some of their bands."""
 
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -14,6 +14,7 @@ from fewpixels.core.images import MAX_VALUES
 
 _TYPES = (np.uint8, np.uint16, np.float32, np.float64, np.complex64, np.complex128)
 _ALPHAS = (tifffile.EXTRASAMPLE.ASSOCALPHA, tifffile.EXTRASAMPLE.UNASSALPHA)
+_GREY = (tifffile.PHOTOMETRIC.MINISWHITE, tifffile.PHOTOMETRIC.MINISBLACK, tifffile.PHOTOMETRIC.PALETTE)
 _PLAIN = (tifffile.PHOTOMETRIC.MINISBLACK, tifffile.PHOTOMETRIC.RGB)
 
 
@@ -43,17 +44,21 @@ def read_wide_tiff(path: Path, channels: int | None) -> NDArray[Any] | None:
     """None for a TIFF that Pillow reads whole."""
     with tifffile.TiffFile(path) as tiff:
         page = tiff.pages.first
-        if page.bitspersample <= 8 and page.samplesperpixel <= 4:
+        # tifffile itself writes a C x H x W array of grey bands as C pages.
+        paged = page.samplesperpixel == 1 and (channels or 0) > 1 and len(tiff.pages) == channels
+        paged = paged and all(each.shape == page.shape for each in tiff.pages)
+        if _is_picture(page) and not paged:
             return None
         if page.dtype not in _TYPES:
             raise InputError(
-                f"{path} holds {page.dtype} values. Use 8-bit, unsigned 16-bit, float or complex."
+                f"{path} holds {page.dtype} values. Use unsigned 8-bit or 16-bit, float or complex."
             )
         _check_values(path, max(page.size, int(np.prod(page.chunks, dtype=object))))
         ends = (start + length for start, length in zip(page.dataoffsets, page.databytecounts, strict=True))
         if max(ends) > tiff.filehandle.size:
             raise InputError(f"{path} is cut off.")
-        pixels = page.asarray()
+        _check_values(path, page.size * len(tiff.pages) if paged else 0)
+        pixels = np.stack([each.asarray() for each in tiff.pages]) if paged else page.asarray()
         pixels = pixels.transpose(2, 0, 1) if page.axes == "YXS" else pixels.reshape(-1, *pixels.shape[-2:])
         # A fourth band is often marked as alpha though it is data, so it goes only if fewer are wanted.
         if (
@@ -62,11 +67,23 @@ def read_wide_tiff(path: Path, channels: int | None) -> NDArray[Any] | None:
             and (channels or len(pixels)) != len(pixels)
         ):
             pixels = pixels[:-1]
+        elif page.photometric == tifffile.PHOTOMETRIC.RGB and channels in (1, 3):
+            pixels = pixels[:3]
         if page.dtype == np.uint16 and page.bitspersample < 16:
             pixels = _stretched(pixels, 2**page.bitspersample - 1)
         if page.photometric not in _PLAIN:
             pixels = _as_light(pixels, page.photometric, path)
         return _upright(pixels, int(page.tags.valueof("Orientation", 1)))
+
+
+def _is_picture(page: tifffile.TiffPage) -> bool:
+    """Of up to 8 unsigned bits, with no band beyond its colours but alpha."""
+    colours = (
+        1 if page.photometric in _GREY else 4 if page.photometric == tifffile.PHOTOMETRIC.SEPARATED else 3
+    )
+    alpha = [each in _ALPHAS for each in page.extrasamples] == [True]
+    unsigned = page.bitspersample <= 8 and page.sampleformat == tifffile.SAMPLEFORMAT.UINT
+    return unsigned and page.samplesperpixel <= min(4, colours + alpha)
 
 
 def _as_light(pixels: NDArray[Any], photometric: int, path: Path) -> NDArray[Any]:

@@ -1,7 +1,7 @@
 """Calling a model: in chunks that fit, on copies of the images, at its own precision."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -9,10 +9,11 @@ from torch import Tensor
 
 from fewpixels.core.errors import RAISED_BY_MODEL
 from fewpixels.core.judge import HUGE
-from fewpixels.engine.isolation import true_float32
 from fewpixels.engine.outputs import Model, plain_logits, scores_in, two_sided
+from fewpixels.engine.precision import true_float32
 from fewpixels.engine.smoothing import smooth_slopes, uncompiled
 from fewpixels.engine.straight_through import StraightThrough
+from fewpixels.engine.unblocking import Unblocked
 
 Objective = Callable[[Tensor, Tensor], Tensor]
 """From logits and the classes of each image to one loss per image, or to several."""
@@ -59,6 +60,8 @@ class Classifier:
     layout: torch.memory_format = torch.contiguous_format
     straight_through: bool = False
     """Whether gradients are taken at the first layer, since a step before it has none."""
+    unblocked: bool = False
+    """Whether gradients need `Unblocked`."""
     after_call: Callable[[], object] = lambda: None
     """Puts back the weights of a model that adapts them."""
 
@@ -75,7 +78,7 @@ class Classifier:
             self.after_call()
             return (two_sided(scores, self.boundary).to(chunk.device),)
 
-        with true_float32(images.device):
+        with true_float32():
             return self.chunks.map(run, images)[0]
 
     @torch.no_grad()
@@ -121,7 +124,12 @@ class Classifier:
 
     def _logits(self, images: Tensor) -> Tensor:
         bypass = self.straight_through and images.requires_grad
-        with StraightThrough(images) if bypass else nullcontext():
+        with ExitStack() as modes:
+            if self.unblocked and images.requires_grad:
+                modes.enter_context(uncompiled())
+                modes.enter_context(Unblocked())
+            if bypass:
+                modes.enter_context(StraightThrough(images))
             logits = self.read_logits(self.model, self.feed(images.detach() if bypass else images))
         self.after_call()
         return two_sided(logits).to(images.device).clamp(-HUGE, HUGE)

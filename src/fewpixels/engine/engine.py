@@ -4,7 +4,7 @@ import copy
 import math
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from fewpixels.core.batch import Batch
 from fewpixels.core.budget import Budget
-from fewpixels.core.errors import InputError, blamed_on
+from fewpixels.core.errors import InputError, blamed_on, notes
 from fewpixels.core.findings import Code
 from fewpixels.core.judge import Judge
 from fewpixels.engine import randomness
@@ -24,6 +24,9 @@ from fewpixels.engine.isolation import Borrowed, seeded
 from fewpixels.engine.job import Job
 from fewpixels.engine.ledger import Ledger
 from fewpixels.engine.outputs import Model
+from fewpixels.engine.packaged import Packaged
+from fewpixels.engine.precision import true_float32
+from fewpixels.engine.protocols import FromSequences, follows_maite
 from fewpixels.engine.search import Attack, minimises, run_stage
 from fewpixels.engine.sizes import chunk_size
 from fewpixels.engine.stand_in import with_stand_in
@@ -53,7 +56,7 @@ class Engine:
         images = torch.cat([self.health.probe, hostile_images(self.health.probe[0])])
 
         def take() -> Tensor:
-            with seeded(0, self.device):
+            with seeded(0, self.device), true_float32():
                 return self.health.classifier.logits(images)
 
         logits = take()
@@ -160,13 +163,31 @@ class Engine:
 def prepared(
     model: Model, images: Tensor, seed: int, device: str | torch.device | None = None
 ) -> Iterator[Engine]:
-    """Check the model on the first of `images`. Afterwards it and the generators are as before."""
+    """Check the model on the first of `images`. Afterwards it and the generators are as before.
+
+    The device "auto" is the CPU for a model that does not work on the accelerator.
+    """
     if not callable(model):
         raise InputError(
             f"The model must be callable, not {type(model).__name__}. fp.load_model loads a name."
         )
+    if follows_maite(model) and classes_on(adapted := FromSequences(model), images[:1]):
+        model = adapted
+    where = (_device_of(model) or images.device) if device is None else usable_device(device)
+    with ExitStack() as held:
+        try:
+            engine = held.enter_context(_prepared_on(model, images, seed, where))
+        except InputError as error:
+            if device != "auto" or where.type == "cpu":
+                raise
+            engine = held.enter_context(_prepared_on(model, images, seed, torch.device("cpu")))
+            notes.warning("fewpixels: Working on the CPU. %s", error)
+        yield engine
+
+
+@contextmanager
+def _prepared_on(model: Model, images: Tensor, seed: int, where: torch.device) -> Iterator[Engine]:
     home = _device_of(model)
-    where = (home or images.device) if device is None else usable_device(device)
     if isinstance(model, nn.Module) and home not in (None, where):
         with blamed_on(
             f"The model cannot be copied to {where}; move it yourself, or choose the device {home}"
@@ -177,8 +198,11 @@ def prepared(
     own_precision = torch.autocast(where.type, enabled=False)
     with torch.inference_mode(False), torch.no_grad(), own_precision, seeded(seed, where):
         borrowed = Borrowed(model)
+        # A graph runs on the CPU wherever its images are.
+        pinned = any(isinstance(each, Packaged) for root in borrowed.roots for each in root.modules())
+        size = chunk_size(images[0].numel(), torch.device("cpu") if pinned else where)
         try:
-            health = check_health(model, borrowed, images, where, chunk_size(images[0].numel(), where))
+            health = check_health(model, borrowed, images, where, size)
             health = with_stand_in(health, images)
             judge = Judge(health.classifier.scores, Code.RANDOM_OUTPUTS in health.codes)
             yield Engine(health, judge, borrowed.tensors(), borrowed.restore)
@@ -200,10 +224,12 @@ def classes_on(model: Model, images: Tensor) -> int | None:
             borrowed.give_back()
 
 
+def best_device() -> str:
+    return "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+
+
 def usable_device(name: str | torch.device) -> torch.device:
-    """`auto` is CUDA, else MPS, else the CPU."""
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    name = best_device() if name == "auto" else name
     with blamed_on(f"The device '{name}' cannot be used"):
         trial = torch.zeros(1, device=name)
         trial.item()

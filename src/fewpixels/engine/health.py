@@ -8,13 +8,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from fewpixels.core.errors import blamed_on
+from fewpixels.core.errors import InputError, blamed_on, one_line
 from fewpixels.core.findings import Code
 from fewpixels.core.judge import lead, magnitude
 from fewpixels.engine import outputs
 from fewpixels.engine.classifier import Chunks, Classifier
 from fewpixels.engine.isolation import Borrowed, generator_states
 from fewpixels.engine.losses import loss_of
+from fewpixels.engine.precision import true_float32
 from fewpixels.engine.randomness import image_keys, uniform
 from fewpixels.engine.smoothing import uncompiled
 from fewpixels.engine.straight_through import StraightThrough
@@ -51,6 +52,7 @@ class Health:
         return Code.MISSING_GRADIENTS not in self.codes and bool(self.gradient.nan_to_num(0, 0, 0).any())
 
 
+@true_float32()
 def check_health(
     model: outputs.Model, borrowed: Borrowed, images: Tensor, device: torch.device, chunk_size: int
 ) -> Health:
@@ -83,10 +85,10 @@ def check_health(
             codes.add(Code.SCORES_JUMP)
     if borrowed.was_training:
         codes.add(Code.TRAINING_MODE)
-    gradient = _gradient(classifier, probe, logits)
+    classifier, gradient = _differentiated(classifier, probe, logits)
     if not _is_useful(gradient) and _can_go_straight_through(classifier, probe):
-        other = replace(classifier, straight_through=True)
-        if _is_useful(better := _gradient(other, probe, logits)):
+        other, better = _differentiated(replace(classifier, straight_through=True), probe, logits)
+        if _is_useful(better):
             classifier, gradient = other, better
             codes.add(Code.STRAIGHT_THROUGH)
     if gradient is None:
@@ -95,14 +97,23 @@ def check_health(
     return Health(classifier, codes, probe, logits, gradient)
 
 
-def _gradient(classifier: Classifier, probe: Tensor, logits: Tensor) -> Tensor | None:
-    try:
-        return classifier.gradient(probe, logits.argmax(1), probe_loss)[1]
-    except torch.OutOfMemoryError:
-        raise
-    except (RuntimeError, TypeError):
-        classifier.after_call()
-        return None
+def _differentiated(
+    classifier: Classifier, probe: Tensor, logits: Tensor
+) -> tuple[Classifier, Tensor | None]:
+    """The first way of calling it that gives a gradient, and that gradient."""
+    for way in (classifier, replace(classifier, unblocked=True)):
+        try:
+            return way, way.gradient(probe, logits.argmax(1), probe_loss)[1]
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, TypeError) as error:
+            classifier.after_call()
+            if isinstance(error, NotImplementedError) and probe.device.type not in ("cpu", "cuda"):
+                raise InputError(
+                    f"The model's gradient needs an operator that {probe.device} lacks. Choose the device "
+                    f"cpu ({one_line(error)})"
+                ) from error
+    return classifier, None
 
 
 def _is_useful(gradient: Tensor | None) -> bool:
@@ -162,7 +173,7 @@ def scores_of(model: outputs.Model, borrowed: Borrowed, images: Tensor) -> Tenso
 
 
 def _batch_tolerance(classifier: Classifier) -> float:
-    """Kernels differ with the batch size, and CUDA convolutions keep only 10 bits by default."""
+    """Kernels differ with the batch size."""
     return max(5e-3, 4 * torch.finfo(classifier.dtype).eps)
 
 

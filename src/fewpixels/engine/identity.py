@@ -88,7 +88,7 @@ class _Operations(TorchFunctionMode):
             self.left_torch |= operation in _EXPORTS
         made = list(output) if isinstance(output, tuple | list) else [output]
         if args and isinstance(args[0], Tensor) and (output is args[0] or operation == "__setitem__"):
-            made += [args[0], args[0]._base] if operation.endswith("_") else []
+            made += [args[0], getattr(args[0], "_base", None)] if operation.endswith("_") else []
         for place, tensor in enumerate(made):
             if isinstance(tensor, Tensor):
                 self._made[id(tensor)] = tensor, f"{name}{place}"

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-_MODE_SENSITIVE = (nn.modules.batchnorm._BatchNorm, nn.modules.dropout._DropoutNd, nn.RReLU)
+_DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
 _Copy = tuple[nn.Module, str, Tensor, Tensor]
 """A tensor's owner and name, the tensor, and its values as they were."""
 
@@ -34,7 +34,7 @@ class Borrowed:
 
     @property
     def was_training(self) -> bool:
-        return any(mode and isinstance(module, _MODE_SENSITIVE) for module, mode in self._modes.items())
+        return any(mode and depends_on_mode(module) for module, mode in self._modes.items())
 
     def tensors(self) -> list[Tensor]:
         """Weights and buffers, in a fixed order."""
@@ -90,6 +90,11 @@ class Borrowed:
                 module.training = mode
 
 
+def depends_on_mode(layer: nn.Module) -> bool:
+    """Dropout, and the normalisations that can keep running statistics."""
+    return isinstance(layer, (*_DROPOUTS, nn.RReLU)) or hasattr(layer, "track_running_stats")
+
+
 def _copies(module: nn.Module, members: Iterable[tuple[str, Any]]) -> list[_Copy]:
     return [
         (module, name, tensor, tensor.detach().clone())
@@ -131,20 +136,6 @@ def _generators(device: torch.device) -> list[tuple[Callable[[], Any], Callable[
             (lambda: backend.get_rng_state(device), lambda state: backend.set_rng_state(state, device))
         )
     return pairs
-
-
-@contextmanager
-def true_float32(device: torch.device) -> Iterator[None]:
-    """By default CUDA convolves with 10-bit mantissas, and a verdict reached so may not hold elsewhere."""
-    convolutions: Any = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-    before = convolutions.fp32_precision
-    try:
-        if device.type == "cuda":
-            convolutions.fp32_precision = "ieee"
-        yield
-    finally:
-        if device.type == "cuda":
-            convolutions.fp32_precision = before
 
 
 def generator_states(device: torch.device) -> bytes:

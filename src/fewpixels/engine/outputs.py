@@ -12,13 +12,14 @@ from fewpixels.core.errors import InputError
 
 Model = Callable[[Tensor], Any]
 
-SCORE_KEYS = ("logits", "scores", "out", "output", "probs", "probabilities")
+SCORE_KEYS = ("logits", "logits_per_image", "scores", "out", "output", "probs", "probabilities")
 
 
 def scores_in(output: Any, count: int) -> Tensor:
     """The scores within a tensor, array, tuple, dict or object with `.logits`, as N x outputs."""
-    if hasattr(output, "logits"):
-        return scores_in(output.logits, count)
+    for name in SCORE_KEYS[:2]:
+        if hasattr(output, name):
+            return scores_in(getattr(output, name), count)
     if isinstance(output, Mapping):
         keys = [key for key in SCORE_KEYS if key in output] or list(output)
         if not keys or (len(keys) > 1 and keys[0] not in SCORE_KEYS):
@@ -47,7 +48,7 @@ def scores_in(output: Any, count: int) -> Tensor:
 
 def is_ambiguous(output: Any) -> bool:
     """Whether a tuple holds several tensors that could each be the class scores."""
-    if hasattr(output, "logits") or not isinstance(output, tuple | list):
+    if any(hasattr(output, name) for name in SCORE_KEYS[:2]) or not isinstance(output, tuple | list):
         return False
     return sum(isinstance(item, Tensor) and item.ndim == 2 for item in output) > 1
 

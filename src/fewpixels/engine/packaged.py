@@ -20,12 +20,14 @@ class Signature:
     least: int = 1
     most: int | None = None
     """Images in one call."""
+    axes: tuple[int, ...] = (-1,)
+    """The shape of one flat image, which may have axes of length 1."""
 
     def arrange(self, images: Tensor, differentiable: bool = False) -> Tensor:
         if self.layout == "NHWC":
             images = images.permute(0, 2, 3, 1).contiguous()
         elif self.layout != "NCHW":
-            images = images.squeeze(1) if self.layout == "NHW" else images.flatten(1)
+            images = images.squeeze(1) if self.layout == "NHW" else images.reshape(len(images), *self.axes)
         if self.dtype != torch.uint8:
             return images.to(self.dtype)
         levels = images * LEVELS

@@ -1,8 +1,10 @@
 """Choosing what the search runs on in place of ONNX, TorchScript or an exported graph."""
 
 import copy
+import io
 import logging
 from collections.abc import Iterator
+from contextlib import redirect_stderr
 from dataclasses import replace
 
 import torch
@@ -12,7 +14,7 @@ from fewpixels.core.findings import Code
 from fewpixels.engine.health import Health, check_health
 from fewpixels.engine.isolation import Borrowed
 from fewpixels.engine.packaged import Converted, Packaged
-from fewpixels.engine.retrace import retraced
+from fewpixels.engine.sizes import chunk_size
 
 # The share of the logits' range by which a copy may be off; and, where the model returns probabilities, how
 # far below the top logit those keep enough digits to compare.
@@ -23,17 +25,20 @@ logger = logging.getLogger("fewpixels")
 
 def with_stand_in(health: Health, images: Tensor) -> Health:
     """Add the first differentiable copy whose scores agree with the model's, which stays the judge."""
-    model = health.classifier.model
+    model, device = health.classifier.model, health.probe.device
     graphs = list(_graphs_in(model)) if isinstance(model, nn.Module) else []
     packages = [graph for graph in graphs if isinstance(graph, Packaged)]
     foreign = any(each.convert for each in packages)
     steady = not health.codes & {Code.RANDOM_OUTPUTS, Code.BATCH_DEPENDENT}
     for retrace in [True] * (bool(graphs) and steady) + [False] * foreign:
+        # Only a retraced copy leaves the CPU.
+        size = chunk_size(images[0].numel(), device) if retrace else health.classifier.chunks.size
         try:
-            twins = {id(graph): _twin(graph, health.probe, retrace) for graph in graphs}
-            copied = copy.deepcopy(model, twins).to(health.probe.device)  # type: ignore[attr-defined]
-            chunk_size = health.classifier.chunks.size
-            found = check_health(copied, Borrowed(copied), images, health.probe.device, chunk_size)
+            # A graph from torch.fx prints a traceback of its own when it fails.
+            with redirect_stderr(io.StringIO()):
+                twins = {id(graph): _twin(graph, health.probe, retrace) for graph in graphs}
+                copied = copy.deepcopy(model, twins).to(device)  # type: ignore[attr-defined]
+                found = check_health(copied, Borrowed(copied), images, device, size)
             # Only the copy shows whether a single output is a logit, a probability or its logarithm.
             judged = replace(health.classifier, boundary=found.classifier.boundary)
             found = replace(found, error=_checked_error(health, found, packages))
@@ -57,6 +62,9 @@ def _graphs_in(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def _twin(graph: nn.Module, probe: Tensor, retrace: bool) -> nn.Module:
+    # Here, since it rests on torch's private names, and a failure must only cost the copy.
+    from fewpixels.engine.retrace import retraced
+
     if not isinstance(graph, Packaged):
         return retraced(graph, probe[:2].clone()) if retrace else graph
     twin, signature = Converted(graph), graph.signature
@@ -70,7 +78,7 @@ def _checked_error(original: Health, twin: Health, packages: list[Packaged]) -> 
         raise ValueError("it has no gradients")
     if twin.codes & {Code.BATCH_DEPENDENT} - original.codes:
         raise ValueError("it mixes the images of a batch")
-    coarse = original.probe.is_cuda or any(each.signature.dtype.itemsize == 2 for each in packages)
+    coarse = any(each.signature.dtype.itemsize == 2 for each in packages)
     quantised = any(each.quantised for each in packages)
     tolerance, depth = QUANTISED if quantised else HALF_PRECISION if coarse else EXACT
     floor = -depth if Code.PROBABILITIES in original.codes else -torch.inf

@@ -14,6 +14,7 @@ from fewpixels.core.findings import Code
 from fewpixels.core.judge import magnitude
 from fewpixels.engine.classifier import Classifier
 from fewpixels.engine.health import Health, probe_loss
+from fewpixels.engine.internals import cpu_has_bfloat16, may_have_hooks
 from fewpixels.engine.rewrites import rewritten
 
 Tuning = Literal["auto", "float32", "bfloat16", "compiled", "off"]
@@ -72,7 +73,7 @@ def recipes_for(health: Health, tuning: Tuning) -> list[Recipe]:
     if tuning == "off" or unfit or not isinstance(model, nn.Module):
         return []
     # Hooks belong to the original: a copy would call them with the wrong module, and folding skips them.
-    if any(module._forward_hooks or module._forward_pre_hooks for module in model.modules()):
+    if may_have_hooks(model):
         return []
     if health.classifier.dtype != torch.float32 or not any(p.ndim > 1 for p in model.parameters()):
         return []
@@ -96,7 +97,7 @@ def has_bfloat16(device: torch.device) -> bool:
     """In hardware; torch also emulates it, slowly."""
     if device.type == "cuda":
         return torch.version.hip is None and torch.cuda.get_device_capability(device)[0] >= 8
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return device.type == "cpu" and cpu_has_bfloat16()
 
 
 def has_depthwise(model: nn.Module) -> bool:
@@ -143,7 +144,7 @@ def _checked_error(tuned: Classifier, health: Health, recipe: Recipe) -> float:
     spread = float(
         torch.minimum(health.logits.amax(1) - health.logits.amin(1), 2 * magnitude(health.logits)).max()
     )
-    # CUDA's float32 convolutions keep 10 bits by default, so the original is no more exact than that.
+    # CUDA's float32 convolutions keep 10 bits by default, and the search may use them.
     exact = (1e-2, 0.98) if health.probe.is_cuda else (1e-3, 0.99)
     largest_error, least_cosine = (0.05, 0.8) if recipe.bfloat16 else exact
     if not error <= largest_error * spread:

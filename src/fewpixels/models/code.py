@@ -3,7 +3,9 @@
 import hashlib
 import importlib
 import importlib.util
+import inspect
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
@@ -13,8 +15,8 @@ from torch import nn
 
 from fewpixels.core.code_hash import hash_of_code
 from fewpixels.core.errors import InputError, blamed_on
+from fewpixels.models.checkpoints import search_too
 from fewpixels.models.model import Network
-from fewpixels.models.weights import load_weights, read_weights, search_too
 
 MODULE_PREFIX = "fewpixels_model_"
 
@@ -24,7 +26,7 @@ def absolute_spec(spec: str) -> str:
     return f"{Path(place).expanduser().resolve()}:{function}" if place.lower().endswith(".py") else spec
 
 
-def from_function(spec: str, weights: Path | None, trust: bool = False) -> Network:
+def from_function(spec: str) -> Network:
     """`spec` is file.py:function or module:function. A class serves as well as a function."""
     place, _, name = spec.rpartition(":")
     with blamed_on(f"{place} cannot be imported"):
@@ -32,19 +34,30 @@ def from_function(spec: str, weights: Path | None, trust: bool = False) -> Netwo
     if not callable(build := getattr(module, name, None)):
         raise InputError(f"{place} has no function named {name!r}.")
     code = hash_of_code(build)
+    if not isinstance(build, nn.Module) and (needed := _required_arguments(build)):
+        raise InputError(
+            f"{spec} needs the arguments {', '.join(needed)}, and is called with none. Name a function that "
+            f"gives them, such as: def build(): return {name}({', '.join(f'{each}=...' for each in needed)})"
+        )
     with blamed_on(f"{spec} failed when called with no arguments"):
         network = build if isinstance(build, nn.Module) else build()
     if not callable(network):
         raise InputError(f"{spec} must return a model, but it returns {type(network).__name__}.")
-    if weights is not None:
-        if not isinstance(network, nn.Module):
-            raise InputError(f"{spec} must return a torch.nn.Module to take weights.")
-        load_weights(network, read_weights(weights, trust), weights)
     # Without a writable home, `verify` only has to be told the model again.
     with suppress(OSError):
         (mark := _mark_of(spec)).parent.mkdir(parents=True, exist_ok=True)
         mark.touch()
     return Network(network, code=code)
+
+
+def _required_arguments(function: Callable[..., object]) -> list[str]:
+    with suppress(TypeError, ValueError):
+        return [
+            name
+            for name, each in inspect.signature(function, follow_wrapped=False).parameters.items()
+            if each.default is each.empty and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+        ]
+    return []
 
 
 def named_before(spec: str) -> bool:

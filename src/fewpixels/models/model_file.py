@@ -11,11 +11,10 @@ from typing import Any, Literal
 
 import msgspec
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file
 from torch import Tensor
 
 from fewpixels.core.errors import InputError, blamed_on, whole_number
-from fewpixels.core.files import checksum, write_tensors
+from fewpixels.core.files import checksum, read_tensors, write_tensors
 from fewpixels.core.images import check_size
 from fewpixels.core.preprocessing import Preprocessing
 from fewpixels.core.stored import Json, Steps, migrated
@@ -78,7 +77,7 @@ def read_card(path: Path) -> Card:
 
 def read_model_file(path: Path, kind: str) -> tuple[Card, dict[str, Tensor]]:
     with blamed_on(f"{path} is damaged, or is not a file from `fewpixels train {kind}`"):
-        metadata, state = _metadata(path), load_file(path)
+        state, metadata = read_tensors(path)
         intact = checksum(metadata[_CARD], state) == metadata["sha256"]
         card = read_card(path)
         if not intact:

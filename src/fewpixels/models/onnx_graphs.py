@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,12 @@ _DTYPES = {
     "tensor(float16)": torch.float16,
     "tensor(uint8)": torch.uint8,
 }
+# The mean and deviation that bring [0, 1] to each range of ONNX's image metadata.
+_RANGES = {
+    "nominalrange_0_255": ((0.0,), (1 / 255,)),
+    "nominalrange_16_235": ((-16 / 219,), (1 / 219,)),
+    "normalized_1_1": ((0.5,), (0.5,)),
+}
 
 
 def from_onnx(path: Path) -> Network:
@@ -34,6 +41,7 @@ def from_onnx(path: Path) -> Network:
         raise InputError(
             f"{path} is ONNX, which needs the extra 'onnx': pip install onnxruntime onnx2fx ({error})."
         ) from error
+    from fewpixels.models.onnx_rewrites import class_names, for_converting, without_zip_map
     from fewpixels.models.unquantised import is_quantised, unquantised
 
     onnxruntime.disable_telemetry_events()
@@ -45,13 +53,14 @@ def from_onnx(path: Path) -> Network:
     with blamed_on(f"{path} cannot be loaded as ONNX"):
         # This also refuses weights that are said to lie outside the file's folder.
         stored = onnx.load(path, format="protobuf")
-        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        classes = class_names(stored)
+        content = stored.SerializeToString() if without_zip_map(stored) else path
+        session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
     if len(inputs := session.get_inputs()) != 1:
         names = ", ".join(each.name for each in inputs)
         raise InputError(f"{path} takes {len(inputs)} inputs ({names}). A classifier takes one, the images.")
     shape = [side if isinstance(side, int) and side > 0 else None for side in inputs[0].shape or [None] * 4]
     signatures, steps = read_input(path, shape, _DTYPES.get(inputs[0].type, inputs[0].type))
-    every = [output.name for output in session.get_outputs()]
     wanted = _scores_among(path, session.get_outputs())
 
     def run(images: Tensor) -> tuple[Tensor, ...]:
@@ -59,14 +68,17 @@ def from_onnx(path: Path) -> Network:
 
     @cache
     def convert() -> Model:
-        twin = onnx2fx.convert(unquantised(stored) if is_quantised(stored) else stored)
-        if len(every) == 1:
-            return lambda images: twin.forward(images)
-        return lambda images: twin.forward(images)[every.index(wanted[0])]
+        plain = for_converting(unquantised(stored) if is_quantised(stored) else stored, wanted[0])
+        twin = onnx2fx.convert(plain)
+        return lambda images: twin.forward(images)
 
     runtime, digest = {"onnxruntime": onnxruntime.__version__}, _digest(path, stored)
     graph = Packaged(run, signatures, digest, convert, runtime=runtime, quantised=is_quantised(stored))
-    return Network(graph, steps, declared=True)
+    said = {each.key.lower(): each.value.lower() for each in stored.metadata_props}
+    steps = replace(steps, bgr=said.get("image.bitmappixelformat", "").startswith("bgr"))
+    floats = signatures[0].dtype.is_floating_point
+    mean, std = _RANGES.get(said.get("image.nominalpixelrange", "") if floats else "", (None, None))
+    return Network(graph, steps, classes, mean, std, declared=True)
 
 
 def _scores_among(path: Path, outputs: list[Any]) -> list[str]:

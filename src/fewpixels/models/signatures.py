@@ -36,13 +36,16 @@ def read_input(
         "flat": [None] * 3,
     }
     channels, height, width = by_layout[layouts[0]]
-    signatures = [Signature(layout, dtype, batch or 1, batch) for layout in layouts]
+    axes = tuple(1 if side == 1 else -1 for side in sides) if layouts == ["flat"] else (-1,)
+    signatures = [Signature(layout, dtype, batch or 1, batch, axes) for layout in layouts]
     return signatures, Preprocessing((height, width) if height and width else None, channels=channels)
 
 
 def _layouts(sides: Sequence[int | None]) -> list[Layout]:
-    if len(sides) < 3:
-        return ["NHW" if len(sides) == 2 else "flat"]
+    if len(sides) == 1 or sum(side != 1 for side in sides) == 1:
+        return ["flat"]
+    if len(sides) == 2:
+        return ["NHW"]
     first, middle, last = sides
     if not any(sides):
         return ["NCHW", "NHWC"]

@@ -1,8 +1,8 @@
 """TorchScript and torch.export files. Loading either can run code."""
 
 import hashlib
+import inspect
 import warnings
-import zipfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +15,7 @@ from fewpixels.core.errors import InputError, blamed_on
 from fewpixels.core.preprocessing import Preprocessing
 from fewpixels.engine.packaged import Packaged, Signature
 from fewpixels.models.model import Network
+from fewpixels.models.relocating import for_the_cpu
 from fewpixels.models.signatures import read_input
 
 # A scripted model does not declare its input, so these are tried.
@@ -26,9 +27,13 @@ _TRAINING_STEPS = {"aten::batch_norm": (5, 3), "aten::dropout": (2, 1), "aten::f
 def from_torchscript(path: Path) -> Network:
     with blamed_on(f"{path} cannot be loaded as TorchScript"), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "`torch.jit.load` is deprecated")
-        with zipfile.ZipFile(path) as archive:
-            has_example = any("/traced_inputs/" in name for name in archive.namelist())
-        module = torch.jit.load(path, map_location="cpu", _restore_shapes=has_example).eval()
+        content, names = for_the_cpu(path)
+        # Without the traced input's shape, the usual ones are tried.
+        shaped = "_restore_shapes" in inspect.signature(torch.jit.load).parameters
+        more = (
+            {"_restore_shapes": True} if shaped and any("/traced_inputs/" in name for name in names) else {}
+        )
+        module = torch.jit.load(content, map_location="cpu", **more).eval()
         inputs = [each for each in module.forward.schema.arguments[1:] if not each.has_default_value()]
         _check_count(path, len(inputs))
         traced = list(module.graph.inputs())[1].type()
@@ -63,15 +68,12 @@ def from_torchscript(path: Path) -> Network:
 
 
 def from_exported(path: Path) -> Network:
-    from torch.export.passes import move_to_device_pass
-
-    with blamed_on(f"{path} cannot be loaded by torch {torch.__version__}"), path.open("rb") as file:
-        program = move_to_device_pass(torch.export.load(file), "cpu")
+    with blamed_on(f"{path} cannot be loaded by torch {torch.__version__}"):
+        program = torch.export.load(for_the_cpu(path)[0])
         module = program.module()
     for node in program.graph.nodes:
-        if (
-            step := getattr(getattr(node.target, "_schema", None), "name", "").rstrip("_")
-        ) in _TRAINING_STEPS:
+        # Such as aten.dropout_.default.
+        if (step := "::".join(str(node.target).split(".")[:2]).rstrip("_")) in _TRAINING_STEPS:
             _check_mode(path, step, node.args)
     names = program.graph_signature.user_inputs
     _check_count(path, len(names))

@@ -1,110 +1,46 @@
-"""Reading a checkpoint without running its code unasked, and fitting it to a network."""
+"""Fitting a checkpoint's tensors to a network. A layer left at its random start would give a wrong figure."""
 
-import argparse
-import pickle
 import re
-import sys
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from fewpixels.core.errors import InputError, blamed_on
-from fewpixels.models.formats import Format, format_of, require_trust
+from fewpixels.core.errors import InputError
+from fewpixels.core.files import hash_of
+from fewpixels.core.images import LEVELS
+from fewpixels.models.checkpoints import Checkpoint, is_averaged
 from fewpixels.models.model_file import has_card, read_card
 
-_USUAL_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "net", "network", "weights")
+State = Mapping[str, Tensor]
+
 # Added by DataParallel, torch.compile and Lightning.
 _WRAPPERS = re.compile(r"^(?:(?:module|model|_orig_mod)\.)+|(?<=\.)_orig_mod\.")
-_NUMPY_SCALAR = np.float64(0).__reduce__()[0]
-# Training scripts often save their options and a best score beside the weights.
-_HARMLESS: list[Any] = [
-    argparse.Namespace,
-    np.dtype,
-    _NUMPY_SCALAR,
-    (_NUMPY_SCALAR, "numpy.core.multiarray.scalar"),
-    *(type(np.dtype(kind)) for kind in (np.float32, np.float64, np.int32, np.int64)),
-]
+# What profilers and weight averaging count, in any layer.
+_COUNTERS = {"total_ops", "total_params", "n_averaged", "num_updates", "initted", "step", "decay"}
+_LOSS = re.compile(r"(?:^|[._])(?:criterion|loss|losses|lossfn|class_weights?|pos_weight)(?:[._]|$)")
+_NORMALISER = re.compile(r"((?:.*\.)?(?:\w+_)?)(mean|mu)")
+_DEVIATIONS = {"mean": "std", "mu": "sigma"}
 
 
-def read_weights(path: Path, trust: bool = False) -> dict[str, Tensor]:
-    """The tensors of a safetensors or torch.save file, however they are nested."""
-    kind = format_of(path)
-    if kind not in (Format.SAFETENSORS, Format.PICKLE):
-        raise InputError(f"{path} is a whole {kind} model, not weights. It is a MODEL by itself.")
-    with blamed_on(f"{path} cannot be read as weights; it may be cut off"):
-        return load_file(path) if kind is Format.SAFETENSORS else _unnest(unpickled(path, trust), path)
+@dataclass(frozen=True)
+class Matched:
+    state: State
+    """Under the network's own keys; and any stray ones."""
+    standardisation: dict[str, tuple[float, ...]] = field(default_factory=dict)
+    """The `mean` and `std` that were stored beside the network."""
 
 
-def unpickled(path: Path, trust: bool) -> Any:
-    """What torch.save wrote. Anything beyond tensors and plain values needs `trust`."""
-    with blamed_on(f"{path} cannot be loaded; it may be cut off"):
-        try:
-            with torch.serialization.safe_globals(_HARMLESS), path.open("rb") as file:
-                return torch.load(file, map_location="cpu", weights_only=True)
-        except pickle.UnpicklingError as error:
-            if "GLOBAL" not in str(error):
-                raise InputError(f"{path} is damaged, or is not from torch.save.") from error
-    require_trust(path, "holds pickled Python objects", trust, "torch.save(model.state_dict(), FILE)")
-    with blamed_on(f"{path} cannot be unpickled; the code that it names must be importable"):
-        # For the modules that it names.
-        search_too(Path.cwd(), path.parent)
-        with path.open("rb") as file:
-            return torch.load(file, map_location="cpu", weights_only=False)
-
-
-def search_too(*folders: Path) -> None:
-    sys.path += [str(folder) for folder in dict.fromkeys(folders) if str(folder) not in sys.path]
-
-
-def _tensors_under(value: Any) -> int:
-    value = value.state_dict() if isinstance(value, nn.Module) else value
-    return (
-        sum(map(_tensors_under, value.values())) if isinstance(value, Mapping) else isinstance(value, Tensor)
-    )
-
-
-def _unnest(checkpoint: Any, path: Path) -> dict[str, Tensor]:
-    checkpoint = checkpoint.state_dict() if isinstance(checkpoint, nn.Module) else checkpoint
-    entries = (
-        {str(key): value for key, value in checkpoint.items()} if isinstance(checkpoint, Mapping) else {}
-    )
-    state = {
-        key: value
-        for key, value in entries.items()
-        if isinstance(value, Tensor) or key.endswith("_extra_state")
-    }
-    nested = [
-        key for key in entries if key not in state and "optim" not in key and _tensors_under(entries[key])
-    ]
-    usual = [key for key in nested if key in _USUAL_KEYS]
-    chosen = usual or [key for key in nested if _tensors_under(entries[key]) > len(state)]
-    if state and not chosen:
-        return state
-    if len(chosen) != 1:
-        found = f"several sets of weights ({', '.join(chosen)})" if chosen else "no weights"
-        raise InputError(f"{path} holds {found}. Save the one to use: torch.save(model.state_dict(), FILE).")
-    return _unnest(entries[chosen[0]], path)
-
-
-def bare(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {_WRAPPERS.sub("", key): tensor for key, tensor in state.items()}
-
-
-def load_weights(network: nn.Module, state: Mapping[str, Tensor], path: Path) -> None:
-    """Every key must match: a layer left at its random start would give a wrong figure, not an error."""
-    if has_card(path):
-        network.train(read_card(path).mode == "train")
+def load_weights(network: nn.Module, state: State, source: Checkpoint) -> dict[str, tuple[float, ...]]:
+    """Every key must match. Returns the standardisation that was stored beside them, if any."""
+    if has_card(source.path):
+        network.train(read_card(source.path).mode == "train")
     own = network.state_dict()
-    if not state.keys() <= own.keys():
-        names = {_WRAPPERS.sub("", key): key for key in own}
-        state = {names.get(key, key): tensor for key, tensor in bare(state).items()}
+    found = matched(own, state, source)
     # Old checkpoints lack this counter, which evaluation never reads.
-    state = {key: value for key, value in own.items() if key.endswith("num_batches_tracked")} | dict(state)
+    state = {key: value for key, value in own.items() if _is_optional(key)} | dict(found.state)
     problems = {
         "lacks": [key for key in own if key not in state],
         "has the extra": [key for key in state if key not in own],
@@ -118,5 +54,101 @@ def load_weights(network: nn.Module, state: Mapping[str, Tensor], path: Path) ->
         if keys
     ]
     if listed:
-        raise InputError(f"{path} does not fit the model: it {'; it '.join(listed)}.")
+        raise InputError(f"{source} does not fit the model: it {'; it '.join(listed)}.")
     network.load_state_dict(state)
+    return found.standardisation
+
+
+def matched(own: State, state: State, source: Checkpoint) -> Matched:
+    """By their names alone, without the keys that are known to be no part of a network."""
+    if list(state) == [str(place) for place in range(len(own))]:
+        # A plain list, in the network's order.
+        return Matched(dict(zip(own, state.values(), strict=True)))
+    state = _unpruned({key.replace("_orig_mod.", ""): value for key, value in state.items()}, own)
+    for depth, names in enumerate(_spellings(own)):
+        needed = [name for name in names if not _is_optional(name)]
+        starts = (key.removesuffix(needed[0]) for key in state if needed and key.endswith(needed[0]))
+        prefixes = [
+            each for each in starts if each[-1:] in ("", ".") and all(each + name in state for name in needed)
+        ]
+        # With a wrapper's name left out on both sides, a layer would load into one of another name.
+        prefixes = [each for each in prefixes if not (depth and _WRAPPERS.sub("", each))]
+        if prefixes:
+            return _under(prefixes, names, state, source)
+    # For the error, which should not list every key merely because of a wrapper.
+    names = {_WRAPPERS.sub("", key): key for key in own}
+    bare = ((_WRAPPERS.sub("", key), tensor) for key, tensor in state.items())
+    return Matched({names.get(key, key): tensor for key, tensor in bare})
+
+
+def _spellings(own: State) -> Iterator[dict[str, str]]:
+    """The network's keys by their names in a checkpoint, which may be of the network inside a wrapper."""
+    names = {key.replace("_orig_mod.", ""): key for key in own}
+    yield names
+    # The last two parts name a layer and its tensor.
+    while len({name.partition(".")[0] for name in names}) == 1 and any(name.count(".") > 1 for name in names):
+        yield (names := {name.partition(".")[2]: key for name, key in names.items()})
+
+
+def _under(prefixes: list[str], names: dict[str, str], state: State, source: Checkpoint) -> Matched:
+    """Each of the prefixes holds a whole copy of the network."""
+    copies = {
+        prefix: {name: state[prefix + name] for name in names if prefix + name in state}
+        for prefix in prefixes
+    }
+    first = copies[prefixes[0]]
+    if (
+        len(copies) == 1
+        or len({hash_of(filter(torch.is_tensor, each.values())) for each in copies.values()}) == 1
+    ):
+        chosen = first
+    elif "" in copies and not any(map(is_averaged, prefixes)):
+        # The others are more likely layers that the network lacks.
+        chosen, copies = copies[""], {"": copies[""]}
+    else:
+        by_name = {prefix.rstrip("."): copy for prefix, copy in copies.items()}
+        chosen = by_name[source.choose(by_name)]
+    used = {prefix + name for prefix, copy in copies.items() for name in copy}
+    rest = {key: value for key, value in state.items() if key not in used and not _is_bookkeeping(key, value)}
+    standardisation, taken = _normaliser(rest)
+    stray = {key: value for key, value in rest.items() if key not in taken}
+    return Matched(stray | {names[name]: tensor for name, tensor in chosen.items()}, standardisation)
+
+
+def _is_optional(key: str) -> bool:
+    return key.endswith("num_batches_tracked")
+
+
+def _is_bookkeeping(key: str, value: Tensor) -> bool:
+    """A loss with a matrix of weights, such as ArcFace, is the classifier's last layer."""
+    if key.rpartition(".")[2] in _COUNTERS:
+        return bool(np.prod(np.shape(value)) == 1)
+    return bool(_LOSS.search(key.lower())) and len(np.shape(value)) <= 1
+
+
+def _unpruned(state: State, own: State) -> State:
+    """torch.nn.utils.prune stores a weight as X_orig and X_mask."""
+    if any(key.endswith("_mask") and f"{key.removesuffix('_mask')}_orig" in own for key in own):
+        return state
+    state = dict(state)
+    for name in [key.removesuffix("_orig") for key in state if key.endswith("_orig")]:
+        if f"{name}_mask" in state:
+            state[name] = state.pop(f"{name}_orig") * state.pop(f"{name}_mask")
+    return state
+
+
+def _normaliser(rest: State) -> tuple[dict[str, tuple[float, ...]], set[str]]:
+    """The one mean and deviation for each channel among these tensors, and their keys."""
+    pairs = set()
+    keys: set[str] = set()
+    for key in rest:
+        if (match := _NORMALISER.fullmatch(key)) and "running" not in key:
+            both = key, match[1] + _DEVIATIONS[match[2]]
+            if all(each in rest and rest[each].numel() <= 4 for each in both):
+                pairs.add(tuple(tuple(rest[each].flatten().tolist()) for each in both))
+                keys.update(both)
+    if len(pairs) != 1:
+        return {}, set()
+    ((mean, std),) = pairs
+    top = LEVELS if max(mean) > 1 else 1
+    return {"mean": tuple(each / top for each in mean), "std": tuple(each / top for each in std)}, keys

@@ -1,7 +1,7 @@
 """Examples made ready to show: enlarged, ringed, and few enough for the page."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PureWindowsPath
 
 import torch
@@ -82,7 +82,11 @@ def _close_ups(example: Example, sizes: Tensor) -> tuple[str, ...]:
 def cards_of(run: Run, examples: Tensor, most: int, most_bytes: int) -> list[Card]:
     """`examples` is the breakdown's. Classes take turns: each one's sparsest, and then a random sample."""
     chosen = _in_turns(examples)[:most]
-    made = {each.index: card(each, run.unit, run.manifest.data.class_names) for each in run.examples(chosen)}
+    shown = (
+        replace(each, clean=run.as_stored(each.clean), adversarial=run.as_stored(each.adversarial))
+        for each in run.examples(chosen)
+    )
+    made = {each.index: card(each, run.unit, run.manifest.data.class_names) for each in shown}
     return _within((made[index] for index in chosen), most_bytes)
 
 

@@ -31,8 +31,8 @@ def write_report(run: Run | str | Path, *others: Run | str | Path, out: str | Pa
     """Write report.html in the first run's folder, or the file `out`. Several runs are compared."""
     runs = [each if isinstance(each, Run) else Run(each) for each in (run, *others)]
     path = runs[0].path / "report.html" if out is None else Path(out).expanduser()
-    if out is not None and path.exists() and not (path.is_file() and _TITLE in path.read_bytes()[:1000]):
-        raise InputError(f"{path} exists and is not a report. Nothing is overwritten.")
+    if path.exists() and not (path.is_file() and _TITLE in path.read_bytes()[:1000]):
+        raise InputError(f"{path} exists and is not a report. Nothing is overwritten; choose another --out.")
     return write_page(runs, path)
 
 

@@ -63,7 +63,7 @@ def verdict_of(run: Run) -> Verdict:
         f"{run.manifest.settings.passes:,} passes for each image and search",
     }
     if (source := run.manifest.model.source) and source.weights:
-        conditions["Model"] += f" and the weights {PureWindowsPath(source.weights).name}"
+        conditions["Model"] += f" and the weights {PureWindowsPath(source.weights).name.removesuffix('#raw')}"
     if steps := run.manifest.model.standardisation:
         conditions["Model"] += "; " + " and ".join(f"{name} {_numbers(each)}" for name, each in steps.items())
     elif steps is not None:
@@ -120,7 +120,7 @@ def _data(run: Run) -> str:
     parts = [f"{count} {colours} image{'s' * (data.images != 1)} of {height} x {width}"]
     if source:
         steps = source.preprocessing
-        kept = f":{steps.crop_fraction:.3g}" if steps.fit == "resize-crop" else ""
+        kept = f":{steps.crop_fraction:.3g}" if steps.fit not in ("resize", "crop") else ""
         chosen = {"fit": steps.size and steps.fit + kept, "scale": steps.scale, "split": source.split}
         chosen["depression"] = ", ".join(map(str, source.depression or ()))
         parts += [f"{option} {value}" for option, value in chosen.items() if value]

@@ -3,7 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
+from PIL.Image import Image
 from torch import Tensor
 
 from fewpixels.attacks import Attack, check_supported, resolve
@@ -11,11 +13,12 @@ from fewpixels.checks.assess import DEFAULT_PASSES, assess
 from fewpixels.checks.evidence import Evidence
 from fewpixels.core.batch import as_classes
 from fewpixels.core.budget import Budget, check_budget
-from fewpixels.core.errors import whole_number
+from fewpixels.core.errors import InputError, whole_number
 from fewpixels.core.findings import Code
 from fewpixels.core.images import as_images, as_tensor, to_uint8
 from fewpixels.core.result import Result
 from fewpixels.data.dataset import NO_LABEL
+from fewpixels.data.held import as_batch
 from fewpixels.data.regions import as_regions
 from fewpixels.data.selection import Selection
 from fewpixels.engine.engine import prepared
@@ -50,8 +53,9 @@ def attack(
 
     Args:
         model: Any callable from float N x C x H x W images in [0, 1] to class scores.
-        images: uint8, uint16, or floats in [0, 1].
-        labels: A class number per image. None takes the model's own predictions.
+        images: uint8, uint16, or floats in [0, 1], with the channels first, last or absent; or PIL images.
+            The result has the channels first.
+        labels: A class number per image, or one-hot. None takes the model's own predictions.
         method: A name from `fp.attacks.names()`, or a settings object.
         passes: The most forward plus backward passes that a search may spend on one image.
         targets: The class to reach: one for all, one per image, or "random".
@@ -63,7 +67,7 @@ def attack(
     """
     check_budget(budget)
     chosen, passes, seed = resolve(method), whole_number("passes", passes), whole_number("seed", seed, 0)
-    given = as_tensor(images, "images")
+    given = _as_given(images, labels, model)
     clean = as_images(given).cpu()
     count = len(clean)
     check_supported(chosen, clean.shape[1:], targets is not None)
@@ -109,6 +113,20 @@ def attack(
         diagnostics=diagnostics,
         **columns,
     )
+
+
+def _as_given(images: Any, labels: Any, model: Model) -> Tensor:
+    """N x C x H x W, in their own type and on their own device."""
+    if isinstance(images, list | tuple) and images and isinstance(images[0], Image):
+        selection = Selection([(each,) for each in images], None, 0, model)
+        return selection.read(range(len(images)))[0]
+    given = as_tensor(images, "images")
+    if given.ndim == 3 and 3 in (len(given), given.shape[2]) and np.shape(labels)[:1] != (len(given),):
+        raise InputError(
+            f"Images of shape {tuple(given.shape)} could be one colour image or several grey ones. Give "
+            "images[None] for the first, or images[:, None] for the second."
+        )
+    return as_batch(given)
 
 
 def _ladder(budget: Budget, images: Tensor) -> list[Budget]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from fewpixels.attacks import METHODS, Attack, Trained
 from fewpixels.core.images import LEVELS
+from fewpixels.data.class_lists import read_classes
 from fewpixels.data.dataset import ImageData
 from fewpixels.data.segmentation import SEGMENTERS
 from fewpixels.models.model import Model
@@ -72,9 +73,10 @@ def _classes(classes: Any) -> Any:
         return _file(classes)
     if classes is None or isinstance(classes, str):
         return classes
-    if any("," in str(name) for name in classes):
+    classes = read_classes(classes)
+    if any("," in name for name in classes):
         raise _OnlyInPythonError
-    return list(classes)
+    return classes
 
 
 def _region(region: Any) -> str | None:

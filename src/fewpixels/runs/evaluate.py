@@ -70,7 +70,7 @@ def evaluate(
     """Attack `data` under each budget, and store the results in the folder `out`. Repeat the call to resume.
 
     Arguments are as for `fp.attack`, and:
-        data: A Dataset of (image, label), a pair (images, labels), or unlabelled images.
+        data: A Dataset or a DataLoader of (image, label), a pair (images, labels), or unlabelled images.
         method: One attack or several. The worst case over them is always reported too.
         passes: The most per image and attack; and per budget, unless one search serves every k.
         region: Also "box", for the boxes of a CSV, or a folder with a mask for each image.
@@ -87,7 +87,7 @@ def evaluate(
     check_tuning(tuning)
     folder = RunFolder(Path(out).expanduser())
     folder.check_usable()
-    images = Selection(data, limit, seed)
+    images = Selection(data, limit, seed, model)
     for attack in attacks.values():
         check_supported(attack, images.shape, targets is not None)
     regions = as_regions(region, images, model)

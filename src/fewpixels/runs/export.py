@@ -30,17 +30,20 @@ COLUMNS = (
 def export(run: Run | str | Path, out: str | Path) -> int:
     """Write each fooled image's sparsest example without loss, and index.csv. Returns how many."""
     run, out = run if isinstance(run, Run) else Run(run), Path(out).expanduser()
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+    # It lets an export that was stopped go on, and only overwrite its own files.
+    mark = out / f".unfinished-{run.manifest.identity[:16]}"
+    if out.exists() and not mark.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} is not an empty folder, and nothing is overwritten. Choose another.")
     # This reads every shard, so a damaged one stops the export before it has written anything.
     _ = run.figures
     out.mkdir(parents=True, exist_ok=True)
+    mark.touch()
     text = io.StringIO()
     table = csv.writer(text)
     table.writerow(COLUMNS)
     count = 0
     for example in run.examples():
-        image = example.adversarial
+        image = run.as_stored(example.adversarial)
         pixels = to_uint8(image) if on_grid(example.clean[None]) else image
         stem = re.sub(r"[^A-Za-z0-9_-]+", "_", PureWindowsPath(example.source).stem)[:60]
         path = write_image(pixels.numpy(), out / f"{example.index:06d}_{stem}".rstrip("_"))
@@ -54,4 +57,5 @@ def export(run: Run | str | Path, out: str | Path) -> int:
         table.writerow([path.name, as_cell(example.source), *numbers, *map(as_cell, texts)])
         count += 1
     write_atomically(out / "index.csv", text.getvalue().encode(errors="backslashreplace"))
+    mark.unlink()
     return count

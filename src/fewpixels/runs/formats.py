@@ -29,7 +29,9 @@ def _manifest_from_4(stored: Json) -> Json:
     source = stored["model"]["source"] or {}
     # A standardisation that the model brought with it was not recorded.
     given = {name: source[name] for name in ("mean", "std") if source.get(name)}
-    model = stored["model"] | {"operations": None, "code": None, "standardisation": given or None}
+    # Averaged weights were passed over.
+    raw = {"source": source | {"weights": source["weights"] + "#raw"}} if source.get("weights") else {}
+    model = stored["model"] | raw | {"operations": None, "code": None, "standardisation": given or None}
     return stored | {"model": model, "attack_code": None}
 
 

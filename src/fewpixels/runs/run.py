@@ -89,6 +89,11 @@ class Run:
     def class_name(self, number: int) -> str:
         return class_name(number, self.manifest.data.class_names)
 
+    def as_stored(self, image: Tensor) -> Tensor:
+        """With red first, as files and screens have it."""
+        source = self.manifest.data.source
+        return image if source is None else image[source.preprocessing.order(len(image))]
+
     def load_data(self, path: str | Path | None = None) -> ImageData | None:
         """As the run read it, from there or from `path`. None if it is not at hand."""
         source = self.manifest.data.source

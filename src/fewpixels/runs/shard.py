@@ -8,13 +8,12 @@ from typing import TypedDict
 
 import msgspec
 import torch
-from safetensors import safe_open
 from safetensors.torch import save
 from torch import Tensor
 
 from fewpixels.checks.evidence import Measured
 from fewpixels.core.errors import InputError, blamed_on
-from fewpixels.core.files import checksum
+from fewpixels.core.files import checksum, read_tensors
 from fewpixels.core.findings import Code
 from fewpixels.core.images import unpacked
 from fewpixels.core.stored import migrated
@@ -142,9 +141,9 @@ class Shard:
     @staticmethod
     def read(path: Path, identity: str, stored_format: int) -> "Shard":
         try:
-            with blamed_on(f"{path} is damaged or cut off"), safe_open(path, "pt") as file:
-                tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118, it is no dict
-                notes, stated = file.metadata()["notes"], file.metadata()["sha256"]
+            with blamed_on(f"{path} is damaged or cut off"):
+                tensors, metadata = read_tensors(path)
+                notes, stated = metadata["notes"], metadata["sha256"]
         except InputError as error:
             raise DamagedShardError(f"{error}.") from error
         if stated != checksum(identity + notes, tensors):

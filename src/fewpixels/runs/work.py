@@ -38,6 +38,10 @@ def health_of(
     generators = [each for each in attacks if isinstance(each, Trained)]
     if not all(each.suits(hash_of(engine.weights), steps, region) for each in generators):
         codes.add(Code.GENERATOR_MISMATCH)
+    if steps is None and getattr(
+        getattr(engine.health.classifier.model, "preprocessing", None), "bgr", False
+    ):
+        codes.add(Code.TAKES_BGR)
     if len(generators) == len(attacks):
         codes.add(Code.GENERATOR_ONLY)
     return codes

@@ -1,7 +1,7 @@
 """`fp.train_classifier`."""
 
+import copy
 import logging
-from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -17,9 +17,9 @@ from fewpixels.core.files import hash_of
 from fewpixels.core.preprocessing import Preprocessing, Size
 from fewpixels.core.progress import Bars
 from fewpixels.data.chips import standard_part
-from fewpixels.data.class_lists import read_classes
-from fewpixels.data.dataset import ImageData
-from fewpixels.engine.engine import usable_device
+from fewpixels.data.class_lists import Classes, read_classes
+from fewpixels.data.dataset import ImageData, for_training
+from fewpixels.engine.engine import classes_on, usable_device
 from fewpixels.engine.identity import hash_of_operations
 from fewpixels.engine.isolation import seeded
 from fewpixels.engine.outputs import scores_in
@@ -60,7 +60,7 @@ def train_classifier(
     bfloat16: bool = False,
     size: Size | None = None,
     fit: str | None = None,
-    classes: Sequence[str] | None = None,
+    classes: Classes | None = None,
     limit: int | None = None,
     seed: int = 0,
     device: str | torch.device = "auto",
@@ -83,7 +83,7 @@ def train_classifier(
     path, where = output_path(out), usable_device(device)
     known = _known_name(architecture)
     pretrained = pretrained or "." in (known or "")
-    if isinstance(data, ImageData):
+    if isinstance(data := for_training(data), ImageData):
         stored = data.origin.preprocessing
         if paper and stored.size is None:
             size, fit = size or PAPER_SIDE, fit or "resize"
@@ -115,6 +115,8 @@ def train_classifier(
         )
         with seeded(schedule.seed, torch.device("cpu")):
             network, code = _network(architecture, known, examples.shape, outputs, pretrained)
+        if device == "auto" and not known and not _runs_on(network, examples.shape, where):
+            where = torch.device("cpu")
         steps = data.origin.preprocessing if isinstance(data, ImageData) else Preprocessing()
         steps = replace(steps, size=(examples.shape[1], examples.shape[2]), channels=examples.shape[0])
         scale = f", scale {steps.scale}" if steps.scale else ""
@@ -200,6 +202,10 @@ class _Classifying(Task):
         return scores_in(self.network(images.contiguous(memory_format=self.layout)), len(images))
 
 
+def _runs_on(network: nn.Module, shape: tuple[int, ...], device: torch.device) -> bool:
+    return device.type == "cpu" or bool(classes_on(copy.deepcopy(network).to(device), torch.zeros(2, *shape)))
+
+
 def _known_name(architecture: str) -> str | None:
     """None for the user's own code."""
     if not isinstance(architecture, str):
@@ -217,7 +223,7 @@ def _network(
         return build(known, shape, classes, pretrained), None
     if pretrained:
         raise InputError("Only timm's models have a pretrained start. Load yours inside its function.")
-    built = from_function(absolute_spec(spec), None)
+    built = from_function(absolute_spec(spec))
     network = built.function
     if not isinstance(network, nn.Module) or not any(weight.requires_grad for weight in network.parameters()):
         raise InputError(f"{spec} must return a torch.nn.Module with weights to train.")

@@ -11,7 +11,7 @@ from fewpixels.core.errors import InputError
 from fewpixels.core.files import hash_of
 from fewpixels.core.images import from_levels, packed
 from fewpixels.core.progress import Bars
-from fewpixels.data.dataset import NO_LABEL
+from fewpixels.data.dataset import NO_LABEL, for_training
 from fewpixels.data.regions import as_regions
 from fewpixels.data.selection import Selection, sample_across_classes
 
@@ -26,7 +26,7 @@ class Examples:
     def __init__(
         self, data: Any, limit: int | None, seed: int, bars: Bars, region: Any = None, model: object = None
     ) -> None:
-        self.selection = Selection(data, limit, seed)
+        self.selection = Selection(for_training(data), limit, seed, model)
         self.shape = self.selection.shape
         self.regions = as_regions(region, self.selection, model)
         self._images: list[Tensor] = []

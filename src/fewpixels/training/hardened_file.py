@@ -15,6 +15,7 @@ from fewpixels.engine.engine import Engine
 from fewpixels.engine.health import agree
 from fewpixels.engine.isolation import seeded
 from fewpixels.models.architectures import build
+from fewpixels.models.checkpoints import Checkpoint
 from fewpixels.models.code import from_function
 from fewpixels.models.loading import architecture_of, load_model, runs_code
 from fewpixels.models.model import Model, ModelSource, Network
@@ -72,9 +73,9 @@ def loaded_like(original: nn.Module, path: Path) -> Model:
         source = ModelSource(original.source.spec, str(path), trusted=original.source.trusted)
         if runs_code(source.spec):
             with seeded(0, torch.device("cpu")):
-                blank = from_function(source.spec, None)
+                blank = from_function(source.spec)
     # A copy, since the function may give the very same network every time.
-    load_weights(twin := copy.deepcopy(bare(blank.function)), weights, path)
+    load_weights(twin := copy.deepcopy(bare(blank.function)), weights, Checkpoint(path))
     network = Network(
         twin, card.preprocessing, card.classes, record=card.training, code=blank.code, **card.settings
     )

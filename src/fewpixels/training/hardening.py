@@ -16,6 +16,7 @@ from fewpixels.core.progress import Bars
 from fewpixels.data.label_check import check_labels
 from fewpixels.engine.engine import Engine, prepared
 from fewpixels.engine.health import PROBE_IMAGES
+from fewpixels.models.checkpoints import Checkpoint
 from fewpixels.models.model import Model
 from fewpixels.models.model_file import check_dimensions
 from fewpixels.training.augmentation import augmentation_for, usual_kind
@@ -46,7 +47,8 @@ def check_hardenable(model: Any, path: Path) -> None:
     if not all(isinstance(each, Tensor) for each in network.state_dict().values()):
         raise InputError("The model's state holds more than tensors, which a safetensors file cannot store.")
     sources = (model.source.spec, model.source.weights) if isinstance(model, Model) else ()
-    if path.exists() and any(each and Path(each).exists() and path.samefile(each) for each in sources):
+    files = [Checkpoint.named(each, trust=False).path for each in sources if each]
+    if path.exists() and any(each.exists() and path.samefile(each) for each in files):
         raise InputError(f"{path} is the original model, which is never overwritten. Choose another file.")
 
 

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from fewpixels.attacks import Auto, fallback_for
 from fewpixels.core.batch import Batch
 from fewpixels.engine.engine import Engine
+from fewpixels.engine.isolation import depends_on_mode
 from fewpixels.engine.outputs import two_sided
 from fewpixels.engine.tuning import recipes_for, tune
 from fewpixels.training.examples import Examples
@@ -93,9 +94,8 @@ def rightly_classified(engine: Engine, batches: Iterable[Batch]) -> Tensor:
 
 def _layers_that_switch(network: nn.Module) -> list[nn.Module]:
     """Only these leave evaluation mode: the user's own layers may return something else while they train."""
-    kinds = nn.modules.batchnorm._NormBase, nn.modules.dropout._DropoutNd
     layers: list[nn.Module] = [
-        each for each in network.train().modules() if each.training and isinstance(each, kinds)
+        each for each in network.train().modules() if each.training and depends_on_mode(each)
     ]
     network.eval()
     return layers

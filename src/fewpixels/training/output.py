@@ -10,13 +10,11 @@ from typing import Any
 
 import torch
 from filelock import FileLock, Timeout
-from safetensors import safe_open
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from fewpixels import __version__
 from fewpixels.core.errors import InputError, blamed_on
-from fewpixels.core.files import checksum, write_tensors
+from fewpixels.core.files import checksum, read_tensors, write_tensors
 from fewpixels.engine.health import agree
 from fewpixels.engine.isolation import seeded
 from fewpixels.models.model_file import Card, has_card, read_model_file, write_model_file
@@ -53,9 +51,8 @@ class Output:
         if not self.checkpoint.exists():
             return None
         with blamed_on(f"{self.checkpoint} is damaged. Delete it to start again"):
-            with safe_open(self.checkpoint, "pt") as file:
-                metadata = file.metadata()
-            tensors, notes = load_file(self.checkpoint), json.loads(metadata["notes"])
+            tensors, metadata = read_tensors(self.checkpoint)
+            notes = json.loads(metadata["notes"])
             if checksum(metadata["notes"], tensors) != metadata["sha256"]:
                 raise ValueError("wrong checksum")
         if (notes.pop("identity"), notes.pop("version")) != (self.identity, __version__):

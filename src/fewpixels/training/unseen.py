@@ -25,7 +25,7 @@ def divided(examples: Examples, seed: int) -> tuple[Tensor, Tensor]:
 
 
 def report_images_from(
-    examples: Examples, spare: Tensor, test: Any, count: int, seed: int, bars: Bars
+    examples: Examples, spare: Tensor, test: Any, count: int, seed: int, bars: Bars, model: object
 ) -> Any:
     """`test`, or else the `spare` rows; less copies of the other examples, as an oversampled class has."""
     rows = torch.arange(len(examples))
@@ -43,14 +43,14 @@ def report_images_from(
             "The report will use held-out training images, which the original has probably been trained on."
         )
     else:
-        sample = Selection(test, count, seed)
+        sample = Selection(test, count, seed, model)
         if sample.scan()[1] is None or sample.shape != examples.shape:
             raise InputError(
                 f"The test images must be labelled, and of the training images' shape {examples.shape}."
             )
         if len(fresh(sample, sample.indices)) == len(sample):
             return test
-        pool = Selection(test, None, seed)
+        pool = Selection(test, None, seed, model)
         places = pool.indices
     if not (kept := fresh(pool, places)):
         raise InputError(
@@ -70,7 +70,7 @@ def check_test_labels(
     allow_low_accuracy: bool,
 ) -> None:
     """Now, and not after the training."""
-    sample = Selection(test, count, seed)
+    sample = Selection(test, count, seed, model)
     with prepared(model, sample.read(sample.indices[:PROBE_IMAGES].tolist())[0], seed, device) as engine:
         try:
             check_labels(engine, sample, sample.scan()[1], allow_low_accuracy)

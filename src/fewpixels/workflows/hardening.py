@@ -82,9 +82,9 @@ def harden(
     path, seed = output_path(out), whole_number("seed", seed, 0)
     count, passes = whole_number("report_images", report_images, 0), whole_number("passes", passes)
     with Bars(progress and team.leads()) as bars:
-        examples = Examples(data, limit, seed, bars)
+        examples = Examples(data, limit, seed, bars, model=model)
         checked, spare = divided(examples, seed)
-        shown = report_images_from(examples, spare, test, count, seed, bars) if count else None
+        shown = report_images_from(examples, spare, test, count, seed, bars, model) if count else None
         if shown is not None and test is not None:
             check_test_labels(model, shown, count, seed, device, allow_low_accuracy)
         hardened, warnings = fine_tune(
@@ -98,7 +98,7 @@ def harden(
     # One search serves every k.
     ks = {budget.k} if budget.k is None else {budget.k, *(2**power for power in range(budget.k.bit_length()))}
     folder = _report_folder(
-        path, hardened.own_hash(), Selection(shown, count, seed).scan()[0], passes, str(device)
+        path, hardened.own_hash(), Selection(shown, count, seed, model).scan()[0], passes, str(device)
     )
     before, after = (
         evaluate(

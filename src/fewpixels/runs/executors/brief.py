@@ -11,6 +11,7 @@ from typing import Any, cast
 import cloudpickle
 import torch
 from torch import Tensor
+from torch.serialization import default_restore_location
 
 from fewpixels import __version__
 from fewpixels.attacks import Attack
@@ -18,11 +19,13 @@ from fewpixels.core.errors import InputError, blamed_on
 from fewpixels.core.files import hash_of
 from fewpixels.core.findings import Code
 from fewpixels.engine.engine import prepared, usable_device
+from fewpixels.engine.internals import may_have_hooks
+from fewpixels.engine.precision import Switches
 from fewpixels.engine.tuning import Recipe
+from fewpixels.models.checkpoints import search_too
 from fewpixels.models.code import MODULE_PREFIX
 from fewpixels.models.loading import load_model
 from fewpixels.models.model import Model, ModelSource
-from fewpixels.models.weights import search_too
 from fewpixels.runs.executors.worker import Outcome, Progress, Worker, portable
 from fewpixels.runs.manifest import Manifest, same_fingerprint
 from fewpixels.runs.parts import Part
@@ -39,7 +42,7 @@ class Brief:
     threads: int
     import_paths: list[Path]
     version: str = __version__
-    matmul_precision: str = field(default_factory=torch.get_float32_matmul_precision)
+    precision: Switches = field(default_factory=Switches.current)
 
 
 def write_brief(manifest: Manifest, model: Any, attacks: list[Attack], probe: Tensor, threads: int) -> Brief:
@@ -53,11 +56,7 @@ def write_brief(manifest: Manifest, model: Any, attacks: list[Attack], probe: Te
 def _sendable(model: Any) -> bytes | ModelSource:
     """The model itself if possible, so that a worker needs no file. Otherwise where to load it from."""
     reloadable = (
-        isinstance(model, Model)
-        and model.own_hash() == model.hash_as_loaded
-        and not any(
-            each._forward_hooks or each._forward_pre_hooks or each._backward_hooks for each in model.modules()
-        )
+        isinstance(model, Model) and model.own_hash() == model.hash_as_loaded and not may_have_hooks(model)
     )
     if reloadable and model.declared:
         return cast(ModelSource, model.source)
@@ -83,7 +82,7 @@ def _pickled(value: Any) -> bytes:
 
 def _unpickled(content: bytes, device: torch.device) -> Any:
     def place(storage: Any, home: str) -> Any:
-        return storage if home == "cpu" or device.type == "cpu" else storage.to(device=device)
+        return default_restore_location(storage, home if home == "cpu" else str(device))
 
     return torch.load(io.BytesIO(content), map_location=place, pickle_module=pickle, weights_only=False)
 
@@ -103,7 +102,7 @@ class RemoteWorker:
         if brief.version != __version__:
             raise InputError(f"A worker has fewpixels {__version__}, but the driver has {brief.version}.")
         torch.set_num_threads(brief.threads)
-        torch.set_float32_matmul_precision(brief.matmul_precision)
+        brief.precision.apply()
         search_too(*brief.import_paths)
         where, source, manifest = usable_device(device), brief.model, brief.manifest
         if where.type == "cuda":

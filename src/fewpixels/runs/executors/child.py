@@ -41,7 +41,7 @@ def _until_it_ends(loop: Callable[[], None]) -> None:
     """Then the process ends at once, whatever its other thread is doing."""
     try:
         loop()
-    except (EOFError, BrokenPipeError):
+    except (EOFError, OSError):
         # However the driver ends, its pipes close, and no worker is left behind.
         os._exit(0)
     except BaseException:

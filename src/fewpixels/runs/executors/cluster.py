@@ -4,6 +4,7 @@ import logging
 import socket
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -63,10 +64,10 @@ class Actors:
         # Held for as long as the actors live, since a restarted one fetches it again.
         self._brief = [ray.put(brief)]
         inbox: Any = self._reports.actor
-        self._actors = [
-            kind.remote(self._brief, device, lambda number, done: inbox.put_nowait.remote((number, done)))
-            for _ in range(count)
-        ]
+        self._new_actor = partial(
+            kind.remote, self._brief, device, lambda number, done: inbox.put_nowait.remote((number, done))
+        )
+        self._actors = [self._new_actor() for _ in range(count)]
         self._starting: dict[Any, Any] = {}
 
     def close(self) -> None:
@@ -99,9 +100,15 @@ class Actors:
         while calls and (upcoming or any(number is not None for _, number in calls.values())):
             for call in ray.wait(list(calls), timeout=SECONDS_BETWEEN_REPORTS)[0]:
                 actor, number = calls.pop(call)
-                if number is not None:
-                    yield _outcome_of(call, number)
-                if upcoming:
+                outcome = None if number is None else _outcome_of(call, number)
+                if outcome:
+                    yield outcome
+                if upcoming and outcome and isinstance(outcome.result, Exception):
+                    # After some CUDA errors, every later call in that process fails too.
+                    ray.kill(actor)
+                    self._actors.append(fresh := self._new_actor())
+                    calls[fresh.recipe.remote(recipe)] = fresh, None
+                elif upcoming:
                     calls[actor.outcome.remote(upcoming, recipe)] = actor, upcoming.number
                     upcoming = next(waiting, None)
                 else:

@@ -71,7 +71,8 @@ class _Child:
                     # After some CUDA errors, every later call in that process fails too.
                     self._reap(wait=0)
                 return outcome
-            except (EOFError, BrokenPipeError, pickle.UnpicklingError):
+            # On Windows a closed pipe raises EINVAL, not BrokenPipeError.
+            except (EOFError, OSError, pickle.UnpicklingError):
                 death = f"A worker {self._reap()} during shard {part.number}"
             finally:
                 self.progress = None
@@ -120,7 +121,7 @@ class _Child:
             # What the model forked would keep the pipes open.
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
-        with suppress(BrokenPipeError), process:
+        with suppress(OSError), process:
             pass
         status = process.wait()
         return (

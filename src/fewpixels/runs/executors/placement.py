@@ -65,6 +65,8 @@ def placed(workers: int | None, ray: str | None, threads: int | None, device: De
         if (workers or 1) == 1 and threads != available:
             stack.callback(torch.set_num_threads, available)
             torch.set_num_threads(threads)
+        if device is None and (workers or 1) > 1 and torch.cuda.is_available():
+            device = "auto"
         yield Placement(workers or 1, threads, device, ":" not in str(device))
 
 

@@ -97,7 +97,7 @@ def plan_saif(
 
 
 def _is_cifar(path: Path) -> bool:
-    return any(cifar.batches_in(path, split) for split in ("test", "train")) or (
+    return bool(cifar.splits_in(path)) or (
         path.is_file()
         and path.suffix.lower() not in (".csv", ".tsv", ".txt", ".npz")
         and cifar.is_batch(path)
@@ -114,7 +114,7 @@ def _cifar_jobs(
 ) -> Iterator[Job]:
     """Also adds what they depend on to `settings`."""
     test = load_data(path, given)
-    train = load_data(path, given, split="train") if cifar.batches_in(path, "train") else None
+    train = load_data(path, given, split="train") if "train" in cifar.splits_in(path) else None
     settings["CIFAR-10 data"] = fingerprint(test)
 
     @cache

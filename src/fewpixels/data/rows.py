@@ -1,0 +1,125 @@
+"""An array on disk, of which one image can be read without the rest."""
+
+import math
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fewpixels.core.errors import InputError
+from fewpixels.core.images import MAX_IMAGES, MAX_VALUES
+from fewpixels.data.dataset import Kind, Stored
+
+MAX_BYTES = 2**38
+# Deflate reaches 1,032 to 1 on zeros, and a few tens on the emptiest real images.
+MAX_RATIO = 300
+_RATIO_FROM_BYTES = 2**28
+PIECE_BYTES = 2**20
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    file: Path | IO[bytes]
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    offset: int = 0
+    fortran: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return self.dtype.itemsize * math.prod(self.shape)
+
+    def read(self, row: int | slice) -> NDArray[Any]:
+        # Mapped anew each time, so that the rows read so far do not stay in memory.
+        whole = np.memmap(self.file, self.dtype, "r", self.offset, self.shape, "F" if self.fortran else "C")
+        return np.array(whole[row], dtype=self.dtype.newbyteorder("="))
+
+
+def in_place(
+    path: Path, shape: Sequence[int], dtype: np.dtype[Any], offset: int, fortran: bool = False
+) -> Rows:
+    rows = Rows(path, tuple(shape), dtype, offset, fortran)
+    if path.stat().st_size < offset + rows.nbytes:
+        raise InputError(f"{path} is cut off: its values do not fill the shape {rows.shape}.")
+    return rows
+
+
+def unpacked(
+    path: Path, pieces: Iterable[bytes], shape: Sequence[int], dtype: np.dtype[Any], fortran: bool = False
+) -> Rows:
+    """The values in `pieces`, which come from `path`, copied to a temporary file."""
+    # It has no name, so it goes away even if the process is killed.
+    file = tempfile.TemporaryFile()  # noqa: SIM115
+    weakref.finalize(rows := Rows(file, tuple(shape), dtype, 0, fortran), file.close)
+    if rows.nbytes > min(MAX_BYTES, shutil.disk_usage(tempfile.gettempdir()).free):
+        raise InputError(
+            f"{path} unpacks to {rows.nbytes / 2**30:.1f} GiB, which is over the limit of "
+            f"{MAX_BYTES // 2**30} GiB or the free space in the temporary folder."
+        )
+    if rows.nbytes > max(_RATIO_FROM_BYTES, MAX_RATIO * path.stat().st_size):
+        raise InputError(
+            f"{path} unpacks to {rows.nbytes // path.stat().st_size:,} times its size, and the limit is "
+            f"{MAX_RATIO}: it may be a decompression bomb. If it is not, save it uncompressed."
+        )
+    for piece in pieces:
+        file.write(piece)
+        if file.tell() > rows.nbytes:
+            break
+    file.flush()
+    if file.tell() != rows.nbytes:
+        raise InputError(f"{path} is damaged: its values do not fill the shape {rows.shape}.")
+    return rows
+
+
+def pieces_of(stream: IO[bytes]) -> Iterable[bytes]:
+    return iter(partial(stream.read, PIECE_BYTES), b"")
+
+
+def npy_header(stream: IO[bytes], path: Path) -> tuple[tuple[int, ...], np.dtype[Any], bool]:
+    """The shape, the type and whether the order is Fortran's. The stream is left at the values."""
+    first = np.lib.format.read_magic(stream) == (1, 0)
+    read = np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0
+    shape, fortran, dtype = read(stream)
+    if dtype.kind not in "uifc":
+        raise InputError(f"{path}: the images must be one array of numbers, not of {dtype}.")
+    return shape, dtype, fortran
+
+
+def check_shape(shape: Sequence[int], path: Path) -> None:
+    if len(shape) not in (3, 4) or min(shape) < 1:
+        raise InputError(f"{path}: images must be N x H x W, N x C x H x W or N x H x W x C, not {shape}.")
+    if shape[0] > MAX_IMAGES or math.prod(shape[1:]) > MAX_VALUES:
+        raise InputError(
+            f"{path} holds {shape[0]:,} images of {math.prod(shape[1:]):,} values. The limits are "
+            f"{MAX_IMAGES:,} and {MAX_VALUES:,}."
+        )
+
+
+def stored_rows(rows: Rows, path: Path, labels: Sequence[str] | None, channels: int | None) -> Stored:
+    return Stored(
+        rows.shape[0],
+        lambda row: channels_first(rows.read(row), channels),
+        lambda row: f"{path}#{row}",
+        labels,
+        kind=kind_of(rows.dtype),
+    )
+
+
+def kind_of(dtype: np.dtype[Any]) -> Kind:
+    return "raw" if dtype.kind == "c" else "rendered" if dtype == np.uint8 else "wide"
+
+
+def channels_first(pixels: NDArray[Any], channels: int | None) -> NDArray[Any]:
+    """One image as C x H x W. Where both ends could be the channels, they come first, as in torch."""
+    if pixels.ndim == 2:
+        return pixels[None]
+    first, _, last = pixels.shape
+    is_last = first != channels if channels in (first, last) else last <= 4 < first
+    return pixels.transpose(2, 0, 1) if is_last else pixels

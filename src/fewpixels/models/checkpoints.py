@@ -1,0 +1,168 @@
+"""Reading a checkpoint without running its code unasked, and finding the weights in it."""
+
+import argparse
+import pickle
+import re
+import sys
+import warnings
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from fewpixels.core.errors import InputError, blamed_on, notes
+from fewpixels.models.formats import Format, format_of, require_trust
+
+RAW = "raw"
+"""As a checkpoint's entry: the weights that are not averaged, whatever their name."""
+
+_USUAL_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "net", "network", "weights")
+_AVERAGED = re.compile(r"(?<![a-z])(ema|swa|avg|averaged?)(?![a-z])", re.IGNORECASE)
+# What torch.save put first before it wrote zip files.
+_TORCH_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+_NUMPY_SCALAR = np.float64(0).__reduce__()[0]
+# Training scripts often save their options and a best score beside the weights.
+_HARMLESS: list[Any] = [
+    argparse.Namespace,
+    np.dtype,
+    _NUMPY_SCALAR,
+    (_NUMPY_SCALAR, "numpy.core.multiarray.scalar"),
+    *{type(np.dtype(code)) for code in np.typecodes["AllInteger"] + np.typecodes["AllFloat"] + "?SU"},
+]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A file, and the user's choice among its sets of weights: FILE#ENTRY."""
+
+    path: Path
+    entry: str | None = None
+    trust: bool = False
+    chosen: set[str] = field(default_factory=set, compare=False)
+    """What `choose` has returned, at any depth."""
+
+    @classmethod
+    def named(cls, name: str | Path, trust: bool) -> Self:
+        whole = Path(name).expanduser().absolute()
+        file, _, entry = whole.name.rpartition("#")
+        if whole.exists() or not (file and entry):
+            return cls(whole, None, trust)
+        return cls(whole.with_name(file), entry, trust)
+
+    def __str__(self) -> str:
+        return str(self.path) if self.entry is None else f"{self.path}#{self.entry}"
+
+    def read(self) -> dict[str, Tensor]:
+        """The tensors of a safetensors or torch.save file, however they are nested."""
+        kind = format_of(self.path)
+        if kind not in (Format.SAFETENSORS, Format.PICKLE):
+            raise InputError(f"{self.path} is a whole {kind} model, not weights. It is a MODEL by itself.")
+        with blamed_on(f"{self.path} cannot be read as weights; it may be cut off"):
+            return load_file(self.path) if kind is Format.SAFETENSORS else self._unnest(self.unpickled())
+
+    def unpickled(self) -> Any:
+        """What torch.save or pickle wrote. Anything beyond tensors and plain values needs trust."""
+        path = self.path
+        with blamed_on(f"{path} cannot be loaded; it may be cut off"), path.open("rb") as file:
+            head = file.read(32)
+            if not head.startswith((b"PK", b"\x80")):
+                raise InputError(f"{path} is cut off or damaged, or is not from torch.save.")
+            try:
+                file.seek(0)
+                with torch.serialization.safe_globals(_HARMLESS), warnings.catch_warnings(action="ignore"):
+                    return torch.load(file, map_location="cpu", weights_only=True)
+            except pickle.UnpicklingError as error:
+                named = "GLOBAL" in str(error)
+        holds = (
+            "holds pickled Python objects" if named else "is a pickle that torch's safe loader cannot read"
+        )
+        require_trust(path, holds, self.trust, "torch.save(model.state_dict(), FILE)")
+        with blamed_on(f"{path} cannot be unpickled; the code that it names must be importable"):
+            # For the modules that it names.
+            search_too(Path.cwd(), path.parent)
+            with path.open("rb") as file:
+                if head.startswith(b"PK") or _TORCH_MAGIC in head:
+                    return torch.load(file, map_location="cpu", weights_only=False)
+                return pickle.load(file)
+
+    def choose(self, names: Collection[str]) -> str:
+        """Among several sets of weights: the user's choice, or else the averaged ones, which are deployed."""
+        averaged = [name for name in names if is_averaged(name)]
+        raw = [name for name in names if name not in averaged]
+        raw = [name for name in raw if name in _USUAL_KEYS] or raw
+        usual = (raw or averaged) if self.entry == RAW else (averaged or raw)
+        chosen = [name for name in names if name == self.entry] or usual
+        if len(chosen) != 1:
+            raise InputError(
+                f"{self.path} holds several sets of weights ({', '.join(names)}). Choose one, as in "
+                f"{self.path.name}#{chosen[0]}."
+            )
+        if self.entry is None and averaged and raw:
+            notes.warning(
+                "fewpixels: Taking the averaged weights (%s). For the others, give %s#%s.",
+                chosen[0], self.path.name, RAW,
+            )  # fmt: skip
+        self.chosen.add(chosen[0])
+        return chosen[0]
+
+    def check_entry_found(self) -> None:
+        if self.entry not in (None, RAW, *self.chosen):
+            raise InputError(f"{self.path} has no set of weights named {self.entry!r}.")
+
+    def _unnest(self, content: Any) -> dict[str, Tensor]:
+        entries = entries_of(content.state_dict() if isinstance(content, nn.Module) else content)
+        state = {key: value for key, value in entries.items() if _is_weight(key, value)}
+        sizes = {key: _tensors_under(value) for key, value in entries.items() if key not in state}
+        nested = [
+            key
+            for key, size in sizes.items()
+            if size and not _is_optimiser(key, entries[key]) and (key in _USUAL_KEYS or size > len(state))
+        ]
+        # A meter's running average is small beside a network.
+        most = max((sizes[key] for key in nested), default=0)
+        nested = [key for key in nested if not is_averaged(key) or 4 * sizes[key] > most]
+        if nested:
+            return self._unnest(entries[self.choose(nested)])
+        if not state:
+            raise InputError(
+                f"{self.path} holds no weights. Save them: torch.save(model.state_dict(), FILE)."
+            )
+        return state
+
+
+def is_averaged(name: str) -> bool:
+    return bool(_AVERAGED.search(name))
+
+
+def entries_of(content: Any) -> dict[str, Any]:
+    """Of a dict, or of a list by their places."""
+    if isinstance(content, Mapping):
+        return {str(key): value for key, value in content.items()}
+    return (
+        {str(place): each for place, each in enumerate(content)} if isinstance(content, list | tuple) else {}
+    )
+
+
+def search_too(*folders: Path) -> None:
+    sys.path += [str(folder) for folder in dict.fromkeys(folders) if str(folder) not in sys.path]
+
+
+def _is_weight(key: str, value: Any) -> bool:
+    return isinstance(value, Tensor) or key.endswith("_extra_state")
+
+
+def _is_optimiser(key: str, value: Any) -> bool:
+    return "optim" in key or (isinstance(value, Mapping) and "param_groups" in value)
+
+
+def _tensors_under(value: Any) -> int:
+    value = value.state_dict() if isinstance(value, nn.Module) else value
+    if isinstance(value, Tensor):
+        # A list of losses is no set of weights.
+        return int(value.ndim > 0)
+    return sum(map(_tensors_under, entries_of(value).values()))
