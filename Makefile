@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint peers
+.PHONY: install demo test test-oldest lint peers
 
 install: .venv/installed
 
@@ -15,6 +15,13 @@ demo: install
 
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# The tests again, with every dependency at the lower bound in pyproject.toml.
+test-oldest:
+	$(PYTHON) -m venv .venv-oldest
+	grep -oE '[a-z0-9-]+>=[0-9.]+' pyproject.toml | sed 's/>=/==/' > .venv-oldest/floors.txt
+	.venv-oldest/bin/python -m pip install --quiet --constraint .venv-oldest/floors.txt --editable ".[test]"
+	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest --numprocesses 2 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .

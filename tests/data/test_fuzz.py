@@ -7,6 +7,7 @@ import io
 import json
 import os
 import pickle
+import struct
 
 import imagecodecs
 import numpy as np
@@ -55,6 +56,12 @@ SEEDS = {
     "wide.png": (bytes(imagecodecs.png_encode(WIDE)), load),
     "wide.tif": (written(lambda file: tifffile.imwrite(file, WIDE, compression="lzw")), load),
     "photo.jpg": (written(lambda file: Image.fromarray(PIXELS).save(file, "JPEG")), load),
+    "list.txt": (b"Title\na.png 1 0 0 2 2\nb.png 0 1 1 3 3\n", load),
+    "a.npy": (written(lambda file: np.save(file, PIXELS)), load),
+    "t10k-images-idx3-ubyte": (struct.pack(">4I", 0x803, 3, 4, 6) + PIXELS.tobytes(), load),
+    "test_32x32.mat": (written(lambda file: savemat(file, {"X": PIXELS[..., None], "y": [[1]]})), load),
+    "bands.tif": (written(lambda file: tifffile.imwrite(file, PIXELS[..., :2], planarconfig="contig")), load),
+    "classes.py": (b"NAMES = {0: 'ant', 1: 'bee'}", listed),
     "classes.txt": (b"0 ant\n1 bee\nn01443537 cow\n", listed),
     "classes.json": (json.dumps({"id2label": {"0": ["n1", "ant"], "1": "bee"}}).encode(), listed),
     "model.pt": (written(lambda file: np.savez(file, **{"constants.pkl": 1})), format_of),

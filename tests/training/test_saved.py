@@ -50,7 +50,8 @@ def ready():
 def unsaved():
     net = Net()
     del net.gain
-    net.register_buffer("gain", torch.tensor(np.random.default_rng().normal(size=16)).float(), persistent=False)
+    gain = torch.tensor(np.random.default_rng().normal(size=16)).float()
+    net.register_buffer("gain", gain, persistent=False)
     return net
 """
 

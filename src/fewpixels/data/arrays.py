@@ -3,6 +3,7 @@
 import re
 import zipfile
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import IO
@@ -105,11 +106,12 @@ def _read_npz(path: Path, pair: Pair, channels: int | None) -> Stored:
             shape, dtype, fortran = npy_header(member, path)
             check_shape(shape, path)
             rows = unpacked(path, pieces_of(member), shape, dtype, fortran)
-        if labels is None:
-            return stored_rows(rows, path, None, channels)
-        with archive.open(labels) as member:
-            column = _column(member, archive.getinfo(labels).file_size, shape[0], path)
-    return stored_rows(rows, path, column, channels)
+        column = None
+        if labels is not None:
+            with archive.open(labels) as member:
+                column = _column(member, archive.getinfo(labels).file_size, shape[0], path)
+    stored, split = stored_rows(rows, path, column, channels), _parsed(images)[0]
+    return replace(stored, source=lambda row: f"{path}#{split}-{row}") if split else stored
 
 
 def _column(stream: IO[bytes], size: int, count: int, path: Path) -> list[str]:

@@ -116,6 +116,9 @@ class Checkpoint:
 
     def _unnest(self, content: Any) -> dict[str, Tensor]:
         entries = entries_of(content.state_dict() if isinstance(content, nn.Module) else content)
+        if "steps" in entries_of(entries.get("ema_state_dict")):
+            # MMEngine swaps the two as it saves, so its state_dict holds the average already.
+            del entries["ema_state_dict"]
         state = {key: value for key, value in entries.items() if _is_weight(key, value)}
         sizes = {key: _tensors_under(value) for key, value in entries.items() if key not in state}
         nested = [

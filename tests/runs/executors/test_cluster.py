@@ -61,6 +61,14 @@ def test_a_models_error_comes_back_and_a_worker_with_no_room_holds_nothing_up(tm
     jobs.assert_same(jobs.evaluate(tmp_path / "run"), undisturbed)
 
 
+def test_a_worker_that_has_raised_gets_no_other_shard(tmp_path, address):
+    """After some CUDA errors, its process is of no more use."""
+    with pytest.raises(FloatingPointError):
+        jobs.evaluate(tmp_path / "run", jobs.ordering(tmp_path, "raise"), ray=address, workers=1)
+    assert fp.open_run(tmp_path / "run").finished_shards() == [0, 1, 2, 4, 5]
+    assert len(list(tmp_path.glob("loaded-by-*"))) == 2
+
+
 def test_a_shard_that_keeps_killing_its_worker_holds_up_no_other(tmp_path, address, monkeypatch):
     monkeypatch.setattr("fewpixels.runs.executors.cluster.RETRIES", 0)
     with pytest.raises(OSError, match="Ray gave up"):
