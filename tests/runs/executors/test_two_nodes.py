@@ -73,6 +73,8 @@ def on_the_head(folder):
     other.stdout.readline()
     run("ip", "link", "add", "head", "type", "veth", "peer", "name", "other", "netns", other.pid)
     run("sh", "-ec", f"ip link set lo up; ip address add {HEAD}/24 dev head; ip link set head up")
+    # The cable goes with the other node, but the head keeps its address.
+    run("ip", "address", "add", f"{HEAD}/32", "dev", "lo")
     run(*RAY, "--head", f"--node-ip-address={HEAD}", "--include-dashboard=false")
     other.stdin.write(b"\n")
     other.stdin.flush()
@@ -103,7 +105,7 @@ def test_a_run_survives_the_loss_of_a_node(tmp_path):
             env=os.environ | SETTINGS | places,
             capture_output=True,
             text=True,
-            timeout=240,
+            timeout=150,
         )
     assert done.returncode == 0, done.stderr[-3000:]
     assert int(done.stdout.split()[0]) >= 2 and not (tmp_path / "hanging").exists()

@@ -1,11 +1,13 @@
-"""Workers as actors on a Ray cluster. Ray places them, restarts them and retries their shards."""
+"""Workers as actors on a Ray cluster."""
 
 import logging
 import socket
+from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any
+from itertools import islice
+from typing import Any, cast
 from urllib.parse import urlsplit
 
 from fewpixels.core.errors import InputError, WorkerDiedError, blamed_on, one_line
@@ -44,100 +46,94 @@ def connected(address: str) -> Iterator[dict[str, float]]:
         ray.shutdown()
 
 
-class _Actor(RemoteWorker):
-    def __init__(self, brief: list[Any], device: str, on_progress: Progress) -> None:
-        import ray
-
-        super().__init__(ray.get(brief[0]), device, on_progress)
-
-
 class Actors:
+    """A failed worker is replaced here. Ray's own retries would all be spent on a node that has just gone."""
+
     def __init__(self, brief: Brief, count: int, device: str, say: Callable[[str], None]) -> None:
         import ray
         from ray.util.queue import Queue
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-        self._say = say
-        self._reports: Any = Queue(actor_options={"num_cpus": 0, "max_restarts": -1})
-        kind: Any = ray.remote(
-            num_cpus=brief.threads, num_gpus=int(device == "cuda"), max_restarts=-1, max_task_retries=RETRIES
-        )(_Actor)
-        # Held for as long as the actors live, since a restarted one fetches it again.
-        self._brief = [ray.put(brief)]
+        self._count, self._say = count, say
+        # On the driver's node, since asking a queue on a lost one would hold up the run.
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+        self._reports: Any = Queue(actor_options={"num_cpus": 0, "scheduling_strategy": here})
+        kind: Any = ray.remote(num_cpus=brief.threads, num_gpus=int(device == "cuda"))(RemoteWorker)
         inbox: Any = self._reports.actor
         self._new_actor = partial(
-            kind.remote, self._brief, device, lambda number, done: inbox.put_nowait.remote((number, done))
+            kind.remote, ray.put(brief), device, lambda number, done: inbox.put_nowait.remote((number, done))
         )
-        self._actors = [self._new_actor() for _ in range(count)]
-        self._starting: dict[Any, Any] = {}
+        # Each actor has one call under way: for a shard, or the one that shows that it has started.
+        self._calls: dict[Any, tuple[Any, Part | None]] = {}
 
     def close(self) -> None:
         import ray
 
-        for actor in (*self._actors, self._reports.actor):
+        for actor in (*(actor for actor, _ in self._calls.values()), self._reports.actor):
             ray.kill(actor)
+
+    def _start(self, recipe: Recipe | None) -> None:
+        actor = self._new_actor()
+        self._calls[actor.recipe.remote(recipe)] = actor, None
 
     def recipe(self, fixed: Recipe | None) -> Recipe:
         import ray
 
-        self._starting = {actor.recipe.remote(fixed): actor for actor in self._actors}
-        while not (ready := ray.wait(list(self._starting), timeout=SECONDS_BEFORE_A_HINT)[0]):
-            self._say("No worker has started yet. `ray status` shows whether the cluster has room for one.")
-        with _deaths_named():
-            answer: Recipe | Exception = ray.get(ready[0])
+        for _ in range(RETRIES + 1):
+            while len(self._calls) < self._count:
+                self._start(fixed)
+            while not (ready := ray.wait(list(self._calls), timeout=SECONDS_BEFORE_A_HINT)[0]):
+                self._say(
+                    "No worker has started yet. `ray status` shows whether the cluster has room for one."
+                )
+            if not isinstance(answer := _answer_to(ready[0]), WorkerDiedError):
+                break
+            ray.kill(self._calls.pop(ready[0])[0])
         if isinstance(answer, Exception):
             raise answer
-        return answer
+        return cast(Recipe, answer)
 
     def outcomes(self, parts: Iterable[Part], recipe: Recipe, on_progress: Progress) -> Generator[Outcome]:
         import ray
 
-        # An actor gets a shard only once it has started, since the cluster may have no room for all of them.
-        calls: dict[Any, tuple[Any, int | None]] = {
-            call: (actor, None) for call, actor in self._starting.items()
-        }
-        waiting = iter(parts)
-        upcoming = next(waiting, None)
-        while calls and (upcoming or any(number is not None for _, number in calls.values())):
-            for call in ray.wait(list(calls), timeout=SECONDS_BETWEEN_REPORTS)[0]:
-                actor, number = calls.pop(call)
-                outcome = None if number is None else _outcome_of(call, number)
-                if outcome:
-                    yield outcome
-                if upcoming and outcome and isinstance(outcome.result, Exception):
-                    # After some CUDA errors, every later call in that process fails too.
-                    ray.kill(actor)
-                    self._actors.append(fresh := self._new_actor())
-                    calls[fresh.recipe.remote(recipe)] = fresh, None
-                elif upcoming:
-                    calls[actor.outcome.remote(upcoming, recipe)] = actor, upcoming.number
-                    upcoming = next(waiting, None)
-                else:
-                    # Its room may be needed by an actor that has lost its node.
-                    ray.kill(actor)
-            # Progress is not worth a run: its queue may be on a node that has just gone.
+        waiting, deaths = iter(parts), Counter[int]()
+        upcoming = list(islice(waiting, 1))
+        while upcoming or any(part for _, part in self._calls.values()):
+            for call in ray.wait(list(self._calls), timeout=SECONDS_BETWEEN_REPORTS)[0]:
+                (actor, part), failed = self._calls[call], False
+                if part is not None:
+                    answer = _answer_to(call)
+                    outcome = answer if isinstance(answer, Outcome) else Outcome(part.number, answer)
+                    failed = isinstance(outcome.result, Exception)
+                    if isinstance(answer, WorkerDiedError) and deaths[part.number] < RETRIES:
+                        deaths[part.number] += 1
+                        upcoming.append(part)
+                        self._say(f"A worker was lost during shard {part.number}. Another starts it again.")
+                    else:
+                        yield outcome
+                del self._calls[call]
+                # An actor gets a shard only once it has started, since there may be no room for all of them.
+                if upcoming and not failed:
+                    part = upcoming.pop()
+                    self._calls[actor.outcome.remote(part, recipe)] = actor, part
+                    upcoming = upcoming or list(islice(waiting, 1))
+                    continue
+                # After some CUDA errors every later call fails too. And another actor may need its room.
+                ray.kill(actor)
+                if upcoming:
+                    self._start(recipe)
+            # Progress is not worth a run: its queue may have gone.
             with suppress(ray.exceptions.RayError):
                 for report in self._reports.get_nowait_batch(self._reports.size()):
                     on_progress(*report)
 
 
-def _outcome_of(call: Any, number: int) -> Outcome:
+def _answer_to(call: Any) -> Any:
     import ray
 
     try:
-        with _deaths_named():
-            outcome: Outcome = ray.get(call)
-    except WorkerDiedError as error:
-        return Outcome(number, error)
-    return outcome
-
-
-@contextmanager
-def _deaths_named() -> Iterator[None]:
-    from ray.exceptions import RayError
-
-    try:
-        yield
-    except RayError as error:
-        raise WorkerDiedError(
+        return ray.get(call)
+    except ray.exceptions.RayError as error:
+        return WorkerDiedError(
             f"Ray gave up on a worker ({one_line(error)}). Each node needs this fewpixels, and enough memory."
-        ) from error
+        )
