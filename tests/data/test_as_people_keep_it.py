@@ -260,7 +260,9 @@ def test_the_limit_on_pixels_holds_where_pillows_own_was_lifted(tmp_path, monkey
 
 
 def test_twelve_bits_reach_white_and_a_wide_ppm_keeps_its_low_bits(tmp_path):
-    tifffile.imwrite(tmp_path / "a.tif", np.full((8, 8), 4095, np.uint16), bitspersample=12)
+    tifffile.imwrite(tmp_path / "a.tif", np.full((8, 8), 65535, np.uint16))
+    with tifffile.TiffFile(tmp_path / "a.tif", mode="r+") as tiff:
+        tiff.pages.first.tags["BitsPerSample"].overwrite(12)
     (tmp_path / "a.ppm").write_bytes(b"P6 1 1 65535 " + np.array([1000, 1, 2], ">u2").tobytes())
     assert fp.load_data(tmp_path / "a.tif")[0][0].min() == 1
     assert read_image(tmp_path / "a.ppm").ravel().tolist() == [1000, 1, 2]

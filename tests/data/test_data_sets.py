@@ -136,7 +136,8 @@ def test_mnist(tmp_path, packed):
     for split, wanted in theirs.items():
         for path in (".", "MNIST", raw):
             assert holds(fp.load_data(path, split=split), wanted.data[:, None], wanted.targets.tolist())
-    assert holds(fp.load_data(file := next(raw.glob("train-images*"))), GREY[:4], LABELS[:4])
+    file = next(raw.glob("train-images*"))
+    assert holds(fp.load_data(file), GREY[:4], LABELS[:4])
     file.write_bytes(file.read_bytes()[:-9])
     with pytest.raises(fp.InputError, match="cut off"):
         fp.load_data(file)

@@ -65,6 +65,12 @@ def test_grey_images_need_no_channel(count, tmp_path):
     )
 
 
+@pytest.mark.parametrize(("channels", "shape"), [(4, (4, 8, 8)), (8, (8, 8, 4))])
+def test_where_the_shape_does_not_tell_the_channels_the_model_does(channels, shape):
+    result = fp.attack(toys.convnet(channels), toys.images(5, (8, 8, 4)), None, fp.Budget(1), passes=3)
+    assert result.adversarial.shape[1:] == shape
+
+
 def test_two_items_are_not_taken_for_a_pair():
     for items in ([CLEAN[0], CLEAN[1]], [[CLEAN[0], 1], [CLEAN[1], 2]], PICTURES[:2]):
         assert torch.equal(Selection(items, None, 0).read([0, 1])[0], CLEAN[:2])

@@ -42,6 +42,16 @@ def test_a_search_keeps_to_the_rules_of_an_accelerator():
     assert POSSIBLE.any() and torch.equal(result.success, POSSIBLE)
 
 
+def test_an_accelerator_meets_few_batch_sizes():
+    sizes, clean = set(), toys.images(70)
+    model = toys.Then(toys.linear(), before=lambda images: sizes.add(len(images)) or images)
+    with pretend.accelerator(), prepared(model, clean, 0, "auto") as engine:
+        for count in range(1, 71):
+            scores = engine.health.classifier.scores(clean[:count].to(engine.device)).cpu()
+            assert torch.allclose(scores, toys.linear()(clean[:count]), atol=1e-5)
+    assert sizes == {1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96}
+
+
 @pytest.mark.parametrize(
     "model",
     [

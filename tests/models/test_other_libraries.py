@@ -257,7 +257,7 @@ def test_a_converter_that_fails_prints_nothing(tmp_path, monkeypatch, capfd):
 
 @pytest.mark.parametrize("name", ["traced.pt", "exported.pt2"])
 def test_a_file_that_was_saved_on_a_gpu_loads(name):
-    """They hold `test_devices.Naming`, saved by torch 2.11 on CUDA, less the notes on where its source lay."""
+    """They hold `test_devices.Naming`, saved by torch 2.11 on CUDA, less the paths of its source."""
     model = fp.load_model(Path(__file__).parent / "saved-on-cuda" / name, trust=True)
     assert torch.allclose(model(CLEAN), toys.convnet()(CLEAN), atol=1e-4) and model.preprocessing.size == (
         8,

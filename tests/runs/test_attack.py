@@ -19,10 +19,9 @@ def attack(images, labels=None, model=None, **more):
         (lambda x: x * 255, "divide by 255"),
         (lambda x: x * 1.0001, "Clamp"),
         (lambda x: x / x.floor(), "NaN"),
-        (lambda x: x[0], "N x C x H x W"),
-        (lambda x: x.permute(0, 2, 3, 1), "permute"),
+        (lambda x: x[0, 0], "N x C x H x W"),
         (lambda x: x[:0], "not empty"),
-        (lambda x: x.half(), "float16"),
+        (lambda x: x.long(), "int64"),
         (lambda x: "photos/", "tensor or an array"),
     ],
 )

@@ -31,7 +31,7 @@ def as_images(values: Any) -> Tensor:
         raise InputError(
             f"Images must be N x C x H x W and not empty, but their shape is {tuple(images.shape)}."
         )
-    if images.shape[3] in (1, 3) and min(images.shape[1:3]) >= 8:
+    if is_channels_last(images.shape):
         raise InputError(
             f"Images must be N x C x H x W, but {tuple(images.shape)} looks like N x H x W x C. "
             "Use images.permute(0, 3, 1, 2)."
@@ -53,10 +53,7 @@ def as_images(values: Any) -> Tensor:
 
 def is_channels_last(shape: Sequence[int]) -> bool:
     """Whether a batch is plainly N x H x W x C."""
-    if len(shape) != 4:
-        return False
-    _, height, width, last = shape
-    return (last in (1, 3) and min(height, width) >= 8) or last <= 4 < height == width
+    return len(shape) == 4 and shape[3] in (1, 3) and min(shape[1:3]) >= 8
 
 
 def check_size(values: int) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from itertools import chain
 from typing import Any
 
@@ -18,7 +19,10 @@ from fewpixels.core.preprocessing import Preprocessing
 from fewpixels.data.arrays import IMAGE_KEYS, LABEL_KEYS
 from fewpixels.data.dataset import NO_LABEL
 from fewpixels.data.image_files import pixels_of
+from fewpixels.engine.engine import classes_on
 from fewpixels.engine.isolation import seeded
+
+MOST_LAST_CHANNELS = 16
 
 
 @dataclass(frozen=True)
@@ -49,20 +53,38 @@ def held(data: Any) -> Held:
     return Held(len(images), lambda index: (images[index], None if labels is None else labels[index]))
 
 
-def as_image(image: Any, steps: Preprocessing) -> Tensor:
-    """1 x C x H x W. A PIL image is a stored one, and goes through `steps`; an array is the model's input."""
-    if isinstance(image, Image.Image):
-        image = steps.apply(pixels_of(image, steps.channels))
-    elif not _is_array(image):
-        raise InputError(f"An image must be a tensor, an array or a PIL image, not {type(image).__name__}.")
-    return as_batch(as_tensor(image, "An image")[None].cpu())
+class Arranger:
+    """Brings images to N x C x H x W. An array is the model's input, and a PIL image a stored one."""
 
+    def __init__(self, model: object) -> None:
+        steps = getattr(model, "preprocessing", None)
+        self._model, self._steps = model, steps if isinstance(steps, Preprocessing) else Preprocessing()
+        self._is_last = cache(self._needs_permuting)
 
-def as_batch(images: Tensor) -> Tensor:
-    """N x C x H x W, from that, N x H x W x C or N x H x W."""
-    if images.ndim == 3:
-        return images.unsqueeze(1)
-    return images.permute(0, 3, 1, 2) if is_channels_last(images.shape) else images
+    def one(self, image: Any) -> Tensor:
+        if isinstance(image, Image.Image):
+            return as_tensor(self._steps.apply(pixels_of(image, self._steps.channels)), "An image")[None]
+        if not _is_array(image):
+            raise InputError(
+                f"An image must be a tensor, an array or a PIL image, not {type(image).__name__}."
+            )
+        return self.batch(as_tensor(image, "An image")[None].cpu())
+
+    def batch(self, images: Tensor) -> Tensor:
+        if images.ndim == 3:
+            return images.unsqueeze(1)
+        return images.permute(0, 3, 1, 2) if images.ndim == 4 and self._is_last(images.shape[1:]) else images
+
+    def _needs_permuting(self, shape: torch.Size) -> bool:
+        """Where the shape does not tell, the model does."""
+        if is_channels_last((1, *shape)):
+            return True
+        if not (callable(self._model) and 0 < shape[2] < min(shape[:2]) and shape[2] <= MOST_LAST_CHANNELS):
+            return False
+        blank = torch.full((2, *shape), 0.5)
+        return not classes_on(self._model, blank) and bool(
+            classes_on(self._model, blank.permute(0, 3, 1, 2).contiguous())
+        )
 
 
 def as_label(label: Any, index: int) -> int:

@@ -9,9 +9,8 @@ from torch import Tensor
 
 from fewpixels.core.errors import InputError, whole_number
 from fewpixels.core.images import MAX_IMAGES, as_images
-from fewpixels.core.preprocessing import Preprocessing
 from fewpixels.data.dataset import NO_LABEL, ImageData
-from fewpixels.data.held import as_image, as_label, held
+from fewpixels.data.held import Arranger, as_label, held
 from fewpixels.engine import randomness
 
 MOST_NAMED = 10
@@ -21,9 +20,7 @@ class Selection:
     """A data set of (image, label), a pair (images, labels), or images alone; perhaps a sample of it."""
 
     def __init__(self, data: Any, limit: int | None, seed: int, model: object = None) -> None:
-        """A loaded `model` brings the preprocessing for PIL images."""
-        steps = getattr(model, "preprocessing", None)
-        self._held, self._steps = held(data), steps if isinstance(steps, Preprocessing) else Preprocessing()
+        self._held, self._arranger = held(data), Arranger(model)
         self.files = data if isinstance(data, ImageData) else None
         self.available = self._held.count
         if not 0 < self.available <= MAX_IMAGES:
@@ -84,7 +81,7 @@ class Selection:
         if self.files is not None:
             return self.files[index]
         image, label = self._held.item(index)
-        return as_images(as_image(image, self._steps))[0], as_label(label, index)
+        return as_images(self._arranger.one(image))[0], as_label(label, index)
 
     def _all_labels(self) -> Tensor:
         if self.files is None:

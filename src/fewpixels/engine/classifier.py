@@ -11,6 +11,7 @@ from fewpixels.core.errors import RAISED_BY_MODEL
 from fewpixels.core.judge import HUGE
 from fewpixels.engine.outputs import Model, plain_logits, scores_in, two_sided
 from fewpixels.engine.precision import true_float32
+from fewpixels.engine.sizes import call_size
 from fewpixels.engine.smoothing import smooth_slopes, uncompiled
 from fewpixels.engine.straight_through import StraightThrough
 from fewpixels.engine.unblocking import Unblocked
@@ -31,19 +32,26 @@ class Chunks:
             # Equal chunks, since a short last one costs nearly as much as a full one.
             left = total - start
             size = -(-left // -(-left // self.size))
+            called = min(self.size, call_size(size, tensors[0].device))
             try:
-                parts.append(function(*(tensor[start : start + size] for tensor in tensors)))
+                outputs = function(*(_padded(tensor[start : start + size], called) for tensor in tensors))
+                parts.append(tuple(output[:size] for output in outputs) if called > size else outputs)
                 start += size
             except Exception as error:
                 # MPS reports it as a plain RuntimeError.
                 full = isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)
-                if size == 1 or not full:
+                if called == 1 or not full:
                     error.add_note(RAISED_BY_MODEL)
                     raise
-                self.size = size // 2
+                self.size = called // 2
         return (
             parts[0] if len(parts) == 1 else tuple(torch.cat(column) for column in zip(*parts, strict=True))
         )
+
+
+def _padded(tensor: Tensor, size: int) -> Tensor:
+    spare = size - len(tensor)
+    return torch.cat([tensor, tensor[-1:].expand(spare, *tensor.shape[1:])]) if spare else tensor
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,17 @@ def chunk_size(values: int, device: torch.device) -> int:
     return _fitting(2**25 if device.type == "cuda" else 2**22, values, most=2048)
 
 
+def call_size(images: int, device: torch.device) -> int:
+    """The batch that so many images are padded to: 1, 2, 3, 4, 6, 8, 12, ... on an accelerator.
+
+    cuDNN plans every convolution anew for each size, and a shrinking batch would meet hundreds of them.
+    """
+    if device.type == "cpu":
+        return images
+    power = 1 << (images - 1).bit_length()
+    return power if 4 * images > 3 * power else 3 * power // 4
+
+
 def group_size(values: int, device: torch.device) -> int:
     """Images per search, and per shard of a run.
 

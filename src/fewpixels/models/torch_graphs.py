@@ -83,7 +83,7 @@ def from_exported(path: Path) -> Network:
     if shape[0] is None and (allowed := program.range_constraints.get(example.shape[0].node.expr)):
         most = int(allowed.upper) if allowed.upper < 2**31 else None
         signatures = [replace(each, least=max(1, int(allowed.lower)), most=most) for each in signatures]
-    by_name = list(program.call_spec.in_spec.child(1).context)
+    by_name = list(program.call_spec.in_spec.unflatten([None])[1])
     if by_name:
         return _network(path, lambda images: module.forward(**{by_name[0]: images}), signatures, steps)
     return _network(path, module, signatures, steps)

@@ -18,7 +18,7 @@ from fewpixels.core.findings import Code
 from fewpixels.core.images import as_images, as_tensor, to_uint8
 from fewpixels.core.result import Result
 from fewpixels.data.dataset import NO_LABEL
-from fewpixels.data.held import as_batch
+from fewpixels.data.held import Arranger
 from fewpixels.data.regions import as_regions
 from fewpixels.data.selection import Selection
 from fewpixels.engine.engine import prepared
@@ -126,7 +126,7 @@ def _as_given(images: Any, labels: Any, model: Model) -> Tensor:
             f"Images of shape {tuple(given.shape)} could be one colour image or several grey ones. Give "
             "images[None] for the first, or images[:, None] for the second."
         )
-    return as_batch(given)
+    return Arranger(model).batch(given)
 
 
 def _ladder(budget: Budget, images: Tensor) -> list[Budget]:

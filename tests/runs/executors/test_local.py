@@ -180,7 +180,7 @@ def test_a_worker_with_another_model_computes_nothing(tmp_path):
 def test_a_worker_that_cannot_convert_the_model_computes_nothing(tmp_path, monkeypatch):
     model = traced(tmp_path / "m.pt")
     run = fp.evaluate(model, jobs.CLEAN, fp.Budget(3), tmp_path / "run", passes=3)
-    monkeypatch.setattr("fewpixels.engine.stand_in.retraced", None)
+    monkeypatch.setattr("fewpixels.engine.retrace.retraced", None)
     assert "cannot search the model as the driver can" in str(remote(run, model))
 
 
