@@ -90,6 +90,47 @@ def test_one_npy_of_all_images_takes_the_labels_beside_it():
         fp.load_data("fog.npy")
 
 
+@pytest.mark.parametrize(
+    "names",
+    ["ood_images ood_labels", "x2 y2", "cifar_x_test cifar_y_test", "X_eval Y_eval", "x_test y_test_true"],
+)
+def test_an_npy_never_takes_the_labels_of_other_images(names):
+    images, labels = names.split()
+    save_arrays(".", {"images": COLOUR, "labels": LABELS[::-1], images: COLOUR})
+    assert holds(fp.load_data(f"{images}.npy"), labels=[-1] * 6)
+    np.save(labels, LABELS)
+    assert holds(fp.load_data(f"{images}.npy"))
+
+
+@pytest.mark.parametrize(
+    "others", [{}, {"x_test": COLOUR, "test_ids": LABELS}, {"x_new": COLOUR, "y_new": LABELS}]
+)
+def test_the_training_images_never_stand_in_for_the_test_images(others):
+    np.savez("all.npz", x_train=COLOUR, y_train=LABELS, **others)
+    with pytest.raises(fp.InputError, match=r"only train.*--split|test_ids"):
+        fp.load_data("all.npz")
+    assert CliRunner().invoke(app, "train classifier chip all.npz --epochs 1 --out a").exit_code == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "labels"),
+    [
+        ("labels.csv", "id,img_path,label\n0,1.png,7\n1,0.png,8", [8, 7]),
+        ("classes.txt", "0 cat\n1 dog", [-1, -1]),
+        ("labels.txt", "label\n1\n0", [-1, -1]),
+    ],
+)
+def test_a_number_is_not_taken_for_a_file_nor_a_mask_for_an_image(tmp_path, name, text, labels):
+    for folder, images in (("images", LAST), ("labels", LAST[2:])):
+        (tmp_path / folder).mkdir()
+        for number in range(2 * (folder == "images" or name == "labels.csv")):
+            Image.fromarray(images[number]).save(tmp_path / folder / f"{number}.png")
+        if not any((tmp_path / folder).iterdir()):
+            (tmp_path / folder).rmdir()
+    (tmp_path / name).write_text(text)
+    assert holds(fp.load_data("."), COLOUR[:2], labels)
+
+
 def test_three_planes_are_one_image_or_three_as_the_channels_say():
     np.save("a.npy", COLOUR[0])
     assert [len(fp.load_data("a.npy", channels=each)) for each in (1, 3)] == [3, 1]
@@ -192,6 +233,8 @@ def test_a_list_needs_no_header(tmp_path, line, above):
         ("gone.png 1\nmy 1.png 1", "line 1.*names no file"),
         ("my 0.png,1\nmy 1.png", "line 2.*1 columns"),
         ("my 0.png,1,train", "3 columns.*add the header"),
+        ("gone,cat\nmy 1,dog", "line 1.*names no file"),
+        ("".join(f"{number + 1} my {number}.png\n" for number in range(6)), "seems to number its files"),
         ("Nothing here", "needs a file and its label"),
     ],
 )
@@ -209,6 +252,7 @@ def test_a_table_finds_its_folder_beside_it(tmp_path):
     assert holds(fp.load_data("labels.csv"))
     pictures(tmp_path / "test/images")
     assert "test/images" in fp.load_data("test_labels.csv").source(0)
+    (tmp_path / "test/images").rename(tmp_path / "more")
     with pytest.raises(fp.InputError, match="in both"):
         fp.load_data("labels.csv")
 
@@ -236,6 +280,7 @@ def test_one_label_in_two_unicode_forms_is_one_class(tmp_path):
     [
         "class_name\nant\nbee\n",
         "# My classes\nLabels:\nant\nbee",
+        "id,name\n1,bee\n0,ant",
         "name,id\nbee,1\nant,0",
         "{0: 'ant',\n 1: \"bee\",}",
         "CLASSES = ['ant', 'bee']",
@@ -248,10 +293,13 @@ def test_lists_of_classes(tmp_path, text):
 
 
 def test_a_first_class_may_be_called_like_a_header(tmp_path):
-    for name in ("id", "passport"):
+    for name in ("label", "passport"):
         pictures(tmp_path / "set" / name)
-    (tmp_path / "classes.txt").write_text("id\npassport")
-    assert fp.load_data("set", classes="classes.txt").classes == ["id", "passport"]
+    (tmp_path / "classes.txt").write_text("label\npassport")
+    assert fp.load_data("set", classes="classes.txt").classes == ["label", "passport"]
+    for names in (["display", "mouse"], ["(0, 9]", "(9, 20]"], ["grade: 1", "grade: 2"]):
+        (tmp_path / "classes.txt").write_text("\n".join(names))
+        assert read_classes("classes.txt") == names
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,14 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler, TensorDataset, default_collate
+from torch.utils.data import (
+    DataLoader,
+    IterableDataset,
+    SubsetRandomSampler,
+    TensorDataset,
+    WeightedRandomSampler,
+    default_collate,
+)
 
 import fewpixels as fp
 from fewpixels.data.selection import Selection
@@ -29,6 +36,9 @@ SETS = {
     "dicts": [{"Img": image, "label": label, "id": 9} for image, label in zip(PICTURES, LABELS, strict=True)],
     "a dict of arrays": {"x": LAST, "y": LABELS},
     "a DataLoader": DataLoader(TensorDataset(CLEAN, LABELS), 3, shuffle=True, drop_last=True),
+    "one that balances": DataLoader(
+        TensorDataset(CLEAN, LABELS), 2, sampler=WeightedRandomSampler([1] * 7, 7)
+    ),
     "one that transforms": DataLoader(
         TensorDataset(1 - CLEAN, LABELS),
         2,
@@ -102,6 +112,7 @@ class Stream(IterableDataset):
         ((CLEAN, np.ones((7, 3))), "class number, or one-hot"),
         ([{"image": CLEAN[0], "species": 1}], "image, species"),
         (DataLoader(Stream()), "in a list"),
+        ((CLEAN[0], 1), r"images\[None\]"),
         ([("a.png", 1)], "not str"),
     ],
 )

@@ -56,6 +56,8 @@ PLAIN = {
     "a list of parts": [state(), OPTIMISER, 17],
     "a list of tensors": list(state().values()),
     "a history": {"net": state(), "losses": [torch.tensor(0.5)] * 99, "avg_loss": {"sum": torch.ones(1)}},
+    "other averages": {"clf": state(), "exp_avg": list(state(seed=1).values()), "rng": [torch.ones(9)]},
+    "averaged gradients": {"model": state(), "avg_grads": state(seed=1)},
     "NumPy scalars": {"model": state(), "notes": [np.bool_(1), np.float16(1), np.uint8(1), np.str_("a")]},
     "MMEngine": {"state_dict": state(), "ema_state_dict": state("module.", 1) | {"steps": torch.tensor(9)}},
     "an average that is switched off": {"model": state(), "ema": None},
@@ -81,6 +83,14 @@ AVERAGED = {
     "timm": {"state_dict": state(seed=1), "state_dict_ema": state()},
     "torchvision": {"model": state(seed=1), "model_ema": AveragedModel(network(0)).state_dict()},
     "Lightning": {"state_dict": state("model.", 1) | state("model_ema.module.")},
+    "camel case": {"model": state(seed=1), "modelEma": state()},
+    "beside a flat one": state(seed=1) | {"ema": state()},
+    "a callback's": {"state_dict": state(seed=1), "callbacks": {"EMA": {"weights": state()}}},
+    "torch_ema": {
+        "model": state(seed=1),
+        "ema": {"decay": 0.9, "shadow_params": list(network(0).parameters())},
+    },
+    "parameters alone": {"model": state(seed=1), "ema": dict(network(0).named_parameters())},
     "ema-pytorch": state("online_model.", 1) | state("ema_model.") | {"step": torch.tensor(9)},
 }
 
@@ -103,10 +113,12 @@ def test_the_user_chooses_among_several_networks(load, content, tmp_path):
         load(state(), "#pupil")
 
 
-def test_a_run_of_format_4_was_made_with_the_raw_weights():
+def test_a_run_of_format_4_was_made_with_the_raw_weights_and_no_declared_range():
     from fewpixels.runs.formats import MANIFEST_STEPS
 
-    stored = {"model": {"source": {"spec": "net.py:build", "weights": "saved.pt"}}}
+    graph = {"model": {"source": {"spec": "a.onnx"}}, "versions": {"onnxruntime": "1.20"}}
+    assert MANIFEST_STEPS[4](graph)["model"]["source"] == {"spec": "a.onnx", "mean": [0], "std": [1]}
+    stored = {"model": {"source": {"spec": "net.py:build", "weights": "saved.pt"}}, "versions": {}}
     assert MANIFEST_STEPS[4](stored)["model"]["source"]["weights"] == "saved.pt#raw"
 
 
@@ -119,7 +131,8 @@ def test_a_run_of_format_4_was_made_with_the_raw_weights():
         (state() | {"bn2.running_mean": torch.ones(3), "bn2.running_std": torch.ones(3)}, "extra 'bn2"),
         ({key: value for key, value in state("net.").items() if key != "net.head.bias"}, "lacks"),
         (dict(list(state("a.").items())[:4] + list(state("b.").items())[4:]), "lacks"),
-        (list(state().values())[:-1], "lacks"),
+        (list(network().parameters()), "buffers included"),
+        (state("body.") | {"head.weight": torch.ones(9, 3), "head.bias": torch.ones(9)}, "a second one"),
         (list(state().values())[::-1], "another shape"),
     ],
 )
@@ -168,3 +181,5 @@ def test_of_whole_networks_the_averaged_one_is_taken(tmp_path):
     )
     assert is_network(fp.load_model(tmp_path / "m", trust=True))
     assert is_network(fp.load_model(tmp_path / "m#model", trust=True), 1)
+    torch.save({"model": network(1), "ema": state()}, tmp_path / "m")
+    assert is_network(fp.load_model(tmp_path / "m", trust=True))

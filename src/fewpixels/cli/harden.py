@@ -68,8 +68,16 @@ def harden(
         if trained and method not in (None, trained.method):
             raise InputError(f"This --generator is for {trained.method}, not for {method}.")
         original = options.load_model(model, weights, mean, std, trust)
-        images = options.load_training_data(
-            data, original, size, fit, channels, classes, scale, split, depression
+        images = options.load_data(
+            data,
+            original,
+            size,
+            fit,
+            channels,
+            classes,
+            scale,
+            options.training_split(data, split),
+            depression,
         )
         done = fp.harden(
             original, images, fp.Budget(ks[0], reaches[0], cast(Any, unit)), out,

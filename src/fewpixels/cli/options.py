@@ -3,7 +3,7 @@
 import math
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, cast
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -106,10 +106,12 @@ def load_data(
     )
 
 
-def load_training_data(*arguments: Any) -> "ImageData":
-    from fewpixels.data.dataset import for_training
+def training_split(data: Path, split: str | None) -> str | None:
+    """Chosen before loading, since the data may have no test images."""
+    from fewpixels.data.readers import splits_in
 
-    return cast("ImageData", for_training(load_data(*arguments)))
+    splits = splits_in(data.expanduser(), None)
+    return split or ("train" if "train" in splits and None not in splits else None)
 
 
 def parse_numbers(text: str, option: str) -> list[float]:

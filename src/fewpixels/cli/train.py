@@ -75,8 +75,8 @@ def classifier(
         from fewpixels.training import team
         from fewpixels.training.confusion import confusion_on, unseen_images
 
-        images = options.load_training_data(
-            data, None, None, None, channels, classes, scale, split, depression
+        images = options.load_data(
+            data, None, None, None, channels, classes, scale, options.training_split(data, split), depression
         )
         unseen = None if test is None else unseen_images(test, images)
         model = fp.train_classifier(
@@ -159,8 +159,8 @@ def generator(
             raise InputError("--paper and --fixed are two different generators. Choose one.")
         budget = fp.Budget(ks[0], reaches[0], cast(Any, unit))
         target = options.load_model(model, weights, mean, std, trust)
-        images = options.load_training_data(
-            data, target, size, fit, channels, classes, scale, split, depression
+        images = options.load_data(
+            data, target, size, fit, channels, classes, scale, options.training_split(data, split), depression
         )
         trained = fp.train_generator(
             target, images, budget, out=out, method=method, region=region,

@@ -6,41 +6,48 @@ from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 
 from fewpixels.core.batch import from_one_hot
 from fewpixels.core.errors import InputError, blamed_on
-from fewpixels.data.dataset import Splits, Stored
+from fewpixels.data.dataset import Splits, Stored, split_in
 from fewpixels.data.image_files import stored_files
 from fewpixels.data.rows import check_shape, in_place, npy_header, pieces_of, stored_rows, unpacked
 
 IMAGE_KEYS = ("images", "x", "data", "imgs", "image", "img", "inputs", "pixel_values", "arr_0")
 LABEL_KEYS = ("labels", "y", "targets", "label", "target", "fine_label", "arr_1")
 MAX_LABEL_BYTES = 2**31
-_SPLIT = re.compile(r"(.*?)[-_ .]?(train|test|val)(?:ing|idation|id)?[-_ .]?(.*)")
+MOST_ARRAYS = 100
+_ROLE = re.compile(
+    rf"(?<![a-z])({'|'.join(sorted(IMAGE_KEYS + LABEL_KEYS, key=len, reverse=True))})(?![a-z])"
+)
 
-Pair = tuple[str, str | None]
-"""The names of some images and of their labels."""
+
+class _Name(NamedTuple):
+    """What the name of an array such as cifar_x_test says."""
+
+    split: str | None
+    role: str | None
+    rest: str
 
 
 def splits_in_npz(path: Path, channels: int | None) -> Splits:
     """The key is None for arrays whose names say no split."""
     with blamed_on(_unreadable(path)), zipfile.ZipFile(path) as archive:
         names = archive.namelist()
-    if not (pairs := _pairs(names)):
-        found = ", ".join(name.removesuffix(".npy") for name in names) or "none"
-        raise InputError(
-            f"{path} holds the arrays {found}. Name them 'images' and 'labels'; or, for unlabelled images, "
-            "store 'images' alone."
-        )
-    return {split: partial(_read_npz, path, pair, channels) for split, pair in pairs.items()}
+    if not (images := _images_among(names)):
+        raise _unclear(path, names)
+    return {split: partial(_read_npz, path, name, channels) for split, name in images.items()}
 
 
 def splits_among_npy(folder: Path, channels: int | None) -> Splits:
-    pairs = _pairs(file.name for file in folder.glob("*.npy"))
-    return {split: partial(read_npy, folder / name, channels) for split, (name, _) in pairs.items()}
+    """Empty for a folder that is more likely one array for each image."""
+    names = [file.name for file in folder.glob("*.npy")]
+    if len(names) > MOST_ARRAYS:
+        return {}
+    return {split: partial(read_npy, folder / name, channels) for split, name in _images_among(names).items()}
 
 
 def read_npy(path: Path, channels: int | None) -> Stored:
@@ -48,7 +55,7 @@ def read_npy(path: Path, channels: int | None) -> Stored:
     with blamed_on(f"{path} cannot be read as an .npy"), path.open("rb") as file:
         shape, dtype, fortran = npy_header(file, path)
         rows = in_place(path, shape, dtype, file.tell(), fortran)
-    beside = _labels_among([each.name for each in path.parent.glob("*.npy")], _parsed(path.name)[0])
+    beside = _labels_for(path.name, [each.name for each in path.parent.glob("*.npy")], path.parent)
     if len(shape) == 2 or (len(shape) == 3 and not beside and _is_one_image(path, shape, channels)):
         return stored_files([path], None, channels)
     check_shape(shape, path)
@@ -69,39 +76,61 @@ def _is_one_image(path: Path, shape: tuple[int, ...], channels: int | None) -> b
     return False
 
 
-def _parsed(name: str) -> tuple[str | None, str]:
-    """The split that a name such as x_test or train_images says, and the rest of it."""
-    plain = name.removesuffix(".npy").lower()
-    match = _SPLIT.fullmatch(plain)
-    return (match[2], match[1] + match[3]) if match else (None, plain)
+def _parsed(name: str) -> _Name:
+    split, rest = split_in(name.removesuffix(".npy"))
+    role = _ROLE.search(rest)
+    return _Name(split, role and role[0], re.sub(r"[\W_]", "", _ROLE.sub("", rest, 1)))
 
 
-def _first_named(names: Iterable[str], split: str | None, keys: tuple[str, ...]) -> str | None:
-    parsed = {_parsed(name): name for name in names}
-    return next((parsed[split, key] for key in keys if (split, key) in parsed), None)
+def _with_role(names: Iterable[str], roles: tuple[str, ...]) -> dict[str, _Name]:
+    """In the order of the roles."""
+    parsed = {name: _parsed(name) for name in sorted(names)}
+    return {name: each for role in roles for name, each in parsed.items() if each.role == role}
 
 
-def _labels_among(names: Iterable[str], split: str | None) -> str | None:
-    return _first_named(names, split, LABEL_KEYS)
+def _images_among(names: list[str]) -> dict[str | None, str]:
+    found: dict[str | None, str] = {}
+    for name, parsed in _with_role(names, IMAGE_KEYS).items():
+        if not parsed.rest:
+            found.setdefault(parsed.split, name)
+    if {None, "test"} <= found.keys() and _parsed(found[None]).role not in ("images", "x"):
+        del found[None]
+    return found
 
 
-def _pairs(listed: Iterable[str]) -> dict[str | None, Pair]:
-    """Images with no labels count only where no other array could be those."""
-    names = sorted(listed)
-    splits = dict.fromkeys(_parsed(name)[0] for name in names)
-    images = {split: name for split in splits if (name := _first_named(names, split, IMAGE_KEYS))}
-    pairs = {}
-    for split, name in images.items():
-        alone = sum(_parsed(each)[0] in (split, None) for each in names) == 1
-        labels = _labels_among(names, split) or (_labels_among(names, None) if len(images) == 1 else None)
-        if labels or alone:
-            pairs[split] = name, labels
-    return pairs
+def _labels_for(images: str, names: list[str], source: Path) -> str | None:
+    """Those that are named alike; or else the only ones that belong to no other images."""
+    own, labels = _parsed(images), _with_role(set(names) - {images}, LABEL_KEYS)
+    for name, each in labels.items():
+        if (each.split, each.rest) == (own.split, own.rest):
+            return name
+    taken = {(each.split, each.rest) for each in _with_role(names, IMAGE_KEYS).values()}
+    free = [
+        name
+        for name, each in labels.items()
+        if (each.split, each.rest) not in taken
+        and (None in (each.split, own.split) or each.split == own.split)
+    ]
+    if len(free) > 1:
+        raise InputError(
+            f"In {source}, the labels of {images} could be {' or '.join(free)}. Name the two alike."
+        )
+    return free[0] if free else None
 
 
-def _read_npz(path: Path, pair: Pair, channels: int | None) -> Stored:
-    images, labels = pair
+def _unclear(path: Path, names: list[str]) -> InputError:
+    found = ", ".join(name.removesuffix(".npy") for name in names) or "none"
+    return InputError(
+        f"{path} holds the arrays {found}. Name them 'images' and 'labels'; or, for unlabelled images, store "
+        "'images' alone."
+    )
+
+
+def _read_npz(path: Path, images: str, channels: int | None) -> Stored:
     with blamed_on(_unreadable(path)), zipfile.ZipFile(path) as archive:
+        labels = _labels_for(images, names := archive.namelist(), path)
+        if labels is None and any(_parsed(name).role is None for name in names):
+            raise _unclear(path, names)
         with archive.open(images) as member:
             shape, dtype, fortran = npy_header(member, path)
             check_shape(shape, path)
@@ -110,7 +139,7 @@ def _read_npz(path: Path, pair: Pair, channels: int | None) -> Stored:
         if labels is not None:
             with archive.open(labels) as member:
                 column = _column(member, archive.getinfo(labels).file_size, shape[0], path)
-    stored, split = stored_rows(rows, path, column, channels), _parsed(images)[0]
+    stored, split = stored_rows(rows, path, column, channels), _parsed(images).split
     return replace(stored, source=lambda row: f"{path}#{split}-{row}") if split else stored
 
 

@@ -20,9 +20,11 @@ MAX_LITERAL_BYTES = 2**23
 _NUMBERED = re.compile(r"([0-9]{1,9})(?:\s*[:,;\t]\s*|\s+)(\S.*)")
 _NUMBER_LAST = re.compile(r"(.*\S)\s*[:,;\t]\s*([0-9]{1,9})")
 _SYNSET = re.compile(r"(n[0-9]{8})\s+(\S.*)")
-_LITERAL = re.compile(r"(?:\s*#.*\n)*\s*(?:\w+\s*=\s*)?([\[{(]\s*[\"'0-9\[][\s\S]*[\]})])\s*")
-_HEADER_WORD = r"(?:class(?:es)?|labels?|categor(?:y|ies)|names?|id|idx|index|display|number)"
-_HEADER = re.compile(rf"[\W_]*(?:{_HEADER_WORD}[\W_]*)+|#\s.*|.*\w:", re.IGNORECASE)
+_LITERAL = re.compile(r"(?:\s*#.*\n)*\s*(?:\w+\s*=\s*)?((?:\{|[\[(]\s*[\"'])[\s\S]*[\]})])\s*")
+_HEADING = r"(?:class(?:es)?|labels?|categor(?:y|ies)|names?)"
+_HEADER = re.compile(
+    rf"(?=.*{_HEADING})[\W_]*(?:(?:{_HEADING}|id|idx|index|display|number)[\W_]*)+|#\s.*|.*\w:", re.IGNORECASE
+)
 
 
 def read_classes(classes: Classes, labels: Collection[str] = ()) -> list[str]:
@@ -55,13 +57,14 @@ def _from_file(path: Path, labels: Collection[str]) -> list[str]:
     lines = [line.strip() for line in text.splitlines() if line.strip(" \t,;")]
     lines = list(dropwhile(lambda line: _HEADER.fullmatch(line) and line not in labels, lines))
     last = [_NUMBER_LAST.fullmatch(line.replace('"', "")) for line in lines]
-    if len(lines) > 1 and all(last) and not any(map(_NUMBERED.fullmatch, lines)):
-        return _in_order(path, {match[1]: int(match[2]) for match in last if match})
+    by_name = {match[1]: int(match[2]) for match in last if match}
+    if sorted(by_name.values()) == list(range(len(lines))) and not any(map(_NUMBERED.fullmatch, lines)):
+        return _in_order(path, by_name)
     numbered = [match for line in lines if (match := _NUMBERED.fullmatch(line.replace('"', "")))]
+    numbered.sort(key=lambda match: int(match[1]))
     # Only 0, 1, 2, ... is a numbering, and then any other line is a title or a header.
-    if len(numbered) > max(1, len(lines) / 2) and [int(match[1]) for match in numbered] == list(
-        range(len(numbered))
-    ):
+    counts = [int(match[1]) for match in numbered] == list(range(len(numbered)))
+    if counts and len(numbered) > max(1, len(lines) / 2):
         # A folder may be named like the whole line, as in "0 cat".
         return [
             match[2] if "," in match[0] or is_number(match[2]) else f"{match[2]}, {match[0]}"

@@ -1,5 +1,6 @@
 """Labelled images that are read one at a time, when asked for."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
@@ -71,6 +72,17 @@ class Stored:
 
 Splits = dict[str | None, Callable[[], Stored]]
 """How to read each split of a data set."""
+
+
+def split_in(name: str) -> tuple[str | None, str]:
+    """The split that a name such as x_test or Validation-images says, and the rest of it in lower case."""
+    if not (
+        match := re.search(
+            r"(train|test)(?:ing)?|(?<![a-z])(?:e?val(?:id|idation)?|dev)(?![a-wz])", name.lower()
+        )
+    ):
+        return None, name.lower()
+    return match[1] or "val", match.string[: match.start()] + " " + match.string[match.end() :]
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,12 @@
 """A folder of class folders, a plain folder of unlabelled images, or any tree of raw radar chips."""
 
 import os
-import re
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
-from fewpixels.core.errors import InputError
+from fewpixels.core.errors import InputError, notes
 from fewpixels.data.chips import chips_among, named_like_a_chip
 from fewpixels.data.dataset import Stored
 from fewpixels.data.image_files import (
@@ -17,10 +17,9 @@ from fewpixels.data.image_files import (
     read_image,
     stored_files,
 )
-from fewpixels.data.table import lists_images, read_table
+from fewpixels.data.table import IMAGE_FOLDER, lists_images, read_table
 
 _SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation"}
-_NO_CLASS = re.compile(r"(?:jpeg|(?:train|test|val)[-_]?)?(?:images?|imgs?)", re.IGNORECASE)
 _LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
 
 
@@ -55,6 +54,13 @@ def read_folder(root: Path, channels: int | None, raw: bool | None = None) -> St
             for file in filter(named_like_a_chip, chain(*under.values())):
                 read_image(file)
             raise InputError(f"{root} holds no images ({', '.join(sorted(SUFFIXES))}, .npy) or radar chips.")
+        # An export's own index is not meant to label it.
+        for table in filter(lists_images, (entry for entry in entries if entry.name != "index.csv")):
+            notes.warning(
+                "fewpixels: The images in %s have no labels. For those in %s, name that file.",
+                root,
+                table.name,
+            )
         return stored_files(loose, None, channels)
     if loose:
         raise InputError(
@@ -65,14 +71,20 @@ def read_folder(root: Path, channels: int | None, raw: bool | None = None) -> St
         raise InputError(f"{root} holds the splits {', '.join(filled)}, not classes. Name one of them.")
     if len(filled) == 1 and _only_wraps(root / filled[0], by_class[filled[0]]):
         raise InputError(f"{root} holds only the split {filled[0]}, not classes. Name {root / filled[0]}.")
-    if len(filled) == 1 or any(map(_NO_CLASS.fullmatch, filled)):
+    files = [file for name in filled for file in by_class[name]]
+    if any(map(IMAGE_FOLDER.fullmatch, filled)):
         if tables := [entry for entry in entries if lists_images(entry)]:
             if len(tables) > 1:
                 raise InputError(f"{root} has the lists {', '.join(each.name for each in tables)}. Name one.")
             return read_table(tables[0], channels)
-        if len(filled) == 1 and _NO_CLASS.fullmatch(filled[0]):
+        if len(filled) == 1:
             return read_folder(root / filled[0], channels, raw)
-    files = [file for name in filled for file in by_class[name]]
+    elif len(filled) == 1:
+        # The folder is a class, unless a list labels all its images.
+        for table in filter(lists_images, entries):
+            with suppress(InputError):
+                if (listed := read_table(table, channels)).labels and listed.count == len(files):
+                    return listed
     labels = [name for name in filled for _ in by_class[name]]
     stored = stored_files(files, labels, channels)
     # An empty folder still takes its place in the sorted order of the classes.

@@ -3,14 +3,13 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
-from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, WeightedRandomSampler
 
 from fewpixels.core.batch import from_one_hot
 from fewpixels.core.errors import InputError, blamed_on
@@ -32,6 +31,7 @@ class Held:
     """An image, and its label or None."""
 
 
+@blamed_on("The data is in no form that is known")
 def held(data: Any) -> Held:
     if isinstance(data, DataLoader) and not isinstance(data.dataset, IterableDataset):
         return _from_loader(data)
@@ -44,13 +44,24 @@ def held(data: Any) -> Held:
             f"{type(data).__name__}. fp.load_data opens a path. Put a stream of (image, label) in a list."
         )
     if not _is_pair(data):
+        check_several(data, None)
         return Held(len(data), lambda index: _parts(data[index]))
     images, labels = data
+    check_several(images, labels)
     if labels is not None and len(labels) != len(images):
         raise InputError(f"There are {len(images)} images, but {len(labels)} labels.")
     # By place, whatever a pandas column's own index.
     labels = getattr(labels, "iloc", labels)
     return Held(len(images), lambda index: (images[index], None if labels is None else labels[index]))
+
+
+def check_several(images: Any, labels: Any) -> None:
+    shape = tuple(images.shape) if _is_array(images) else ()
+    if len(shape) == 3 and 3 in (shape[0], shape[2]) and np.shape(labels)[:1] != shape[:1]:
+        raise InputError(
+            f"Images of shape {shape} could be one colour image or several grey ones. Give images[None] for "
+            "the first, or images[:, None] for the second."
+        )
 
 
 class Arranger:
@@ -90,7 +101,7 @@ class Arranger:
 def as_label(label: Any, index: int) -> int:
     with blamed_on(f"The label of image {index} must be a class number, or one-hot"):
         if np.ndim(label):
-            label = from_one_hot(as_tensor(label, "A label").cpu().reshape(1, -1).numpy()).item()
+            label = from_one_hot(as_tensor(label, "A label").cpu().double().reshape(1, -1).numpy()).item()
         number = float(NO_LABEL if label is None else label)
         if not number.is_integer():
             raise ValueError(number)
@@ -133,12 +144,19 @@ def _parts(item: Any) -> tuple[Any, Any]:
 
 
 def _from_loader(loader: DataLoader[Any]) -> Held:
-    """What its sampler draws, once each and unshuffled, so that a repeated run meets the same data."""
+    """What its sampler can draw, once each and unshuffled, so that a repeated run meets the same data."""
     batched = loader.batch_sampler is not None
-    with seeded(0, torch.device("cpu")):
-        # The sampler inside the batches also has the last few, which `drop_last` leaves out.
-        inner = getattr(loader.batch_sampler, "sampler", None) if batched else loader.sampler
-        places = sorted(set(map(int, chain(*loader.batch_sampler or ()) if inner is None else inner)))
+    # The sampler inside the batches also has the last few, which `drop_last` leaves out.
+    sampler = loader.batch_sampler if batched else loader.sampler
+    sampler = sampler.sampler if isinstance(sampler, BatchSampler) else sampler
+    if isinstance(sampler, WeightedRandomSampler):
+        places = sampler.weights.nonzero().flatten().tolist()
+    elif isinstance(sampler, RandomSampler):
+        places = list(range(len(sampler.data_source)))
+    elif (places := _drawn(sampler, 0)) != _drawn(sampler, 1):
+        raise InputError(
+            "The DataLoader's sampler draws other images each time. Give a Dataset of those to use."
+        )
 
     def item(index: int) -> tuple[Any, Any]:
         one = loader.dataset[places[index]]
@@ -148,3 +166,8 @@ def _from_loader(loader: DataLoader[Any]) -> Held:
         return images[0], None if labels is None else labels[0]
 
     return Held(len(places), item)
+
+
+def _drawn(sampler: Any, seed: int) -> list[int]:
+    with seeded(seed, torch.device("cpu")):
+        return sorted({int(place) for each in sampler for place in np.ravel(each)})

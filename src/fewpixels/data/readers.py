@@ -32,11 +32,11 @@ def splits_in(path: Path, channels: int | None) -> Splits:
 
 def read_split(path: Path, splits: Splits, split: str | None) -> Stored:
     """With no `split`, the images that a model is measured on."""
-    wanted = (None, "test", "val", *splits) if split is None else (split,)
+    wanted = (None, "test", "val") if split is None else (split,)
     if (name := next((each for each in wanted if each in splits), "")) == "":
         held = " and ".join(filter(None, splits))
         raise InputError(
-            f"{path} has no split {split!r}"
+            f"{path} has no split {split or 'test'!r}"
             + (f", only {held}. Choose with --split." if held else ". Leave out --split.")
         )
     return splits[name]()

@@ -13,11 +13,12 @@ from itertools import chain, islice
 from pathlib import Path
 
 from fewpixels.core.errors import InputError, blamed_on
-from fewpixels.data.dataset import Box, Stored
+from fewpixels.data.dataset import Box, Stored, split_in
 from fewpixels.data.image_files import SUFFIXES, is_array, stored_files
 
 MAX_BYTES = 2**31
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
+IMAGE_FOLDER = re.compile(r"(?:jpeg|(?:train|test|val)[-_]?)?(?:images?|imgs?)", re.IGNORECASE)
 FILE_HEADERS = (
     "file",
     "filename",
@@ -52,10 +53,13 @@ def lists_images(path: Path) -> bool:
         return False
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         text = file.read(2**14)
+    lines = [line for line in text.splitlines() if line.strip()]
+    if 2 * sum(bool(_NAMES_AN_IMAGE.search(line)) for line in lines) > max(2, len(lines)):
+        return True
     with suppress(InputError, csv.Error):
-        return bool(
-            _NAMES_AN_IMAGE.search(text) or _below_header(path, text) or _headless(path, text, _Finder(path))
-        )
+        finder = _Finder(path)
+        rows = _below_header(path, text) or _headless(path, "\n".join(lines[:_HEADER_WITHIN_ROWS]), finder)
+        return finder.folder_of(rows[0][1]) is not None
     return False
 
 
@@ -123,11 +127,10 @@ class _Finder:
         # An archive often unpacks to train/train.
         inner = [each / last for each in beside for last in {each.name, "images"}]
         found = [each for each in (*beside, *inner, own.parent) if self.locate(each, name)]
-        words = set(re.findall(r"[a-z]+", self._table.stem.lower()))
-        named = [
-            each for each in found if words & set(re.findall(r"[a-z]+", os.path.relpath(each, own).lower()))
-        ]
-        if len(found := named or found) > 1:
+        split = split_in(self._table.stem)[0]
+        named = [each for each in found if split and split_in(os.path.relpath(each, own))[0] == split]
+        found = named or [each for each in found if each == own / "images"] or found
+        if len(found) > 1:
             raise InputError(
                 f"{self._table} lists {name}, which is in both {found[0]} and {found[1]}. Move the table "
                 "into the folder that it is for."
@@ -171,8 +174,8 @@ def _below_header(path: Path, text: str) -> list[Row] | None:
         for cells in islice(reader, _HEADER_WITHIN_ROWS):
             header = ["".join(filter(str.isalnum, cell.lower())) for cell in cells]
             if any(map(_NAMES_AN_IMAGE.search, cells)):
-                # A header comes before the first file, and a label may well be "image".
-                break
+                # A label may well be "image".
+                continue
             file = _column(path, header, FILE_HEADERS)
             if file is None:
                 continue
@@ -184,14 +187,16 @@ def _below_header(path: Path, text: str) -> list[Row] | None:
                     f"{path} has no 'label' column, only {', '.join(unknown)}. Name the column of labels "
                     "'label'; or, for unlabelled images, keep the 'file' column alone."
                 )
-            rows: list[Row] = []
-            for row in reader:
-                padded = [cell.strip() for cell in row] + [""] * len(header)
-                if any(padded):
-                    box = [padded[header.index(name)] for name in names]
-                    rows.append(
-                        (reader.line_num, padded[file], None if label is None else padded[label], box)
-                    )
+            body = [(reader.line_num, [cell.strip() for cell in row] + [""] * len(header)) for row in reader]
+            body = [(line, row) for line, row in body if any(row)]
+            if body and header[file].endswith("id"):
+                # The files themselves may be in a column of any other name.
+                file = next((at for at, cell in enumerate(body[0][1]) if _NAMES_AN_IMAGE.search(cell)), file)
+            box = [header.index(name) for name in names]
+            rows: list[Row] = [
+                (line, row[file], None if label is None else row[label], [row[at] for at in box])
+                for line, row in body
+            ]
             return rows
     return None
 
@@ -202,19 +207,34 @@ def _headless(path: Path, text: str, finder: _Finder) -> list[Row]:
         (number, line) for number, line in enumerate(text.splitlines(), 1) if line.strip(f" {_DELIMITERS}")
     ]
     for start, (_, first) in enumerate(lines[:_HEADER_WITHIN_ROWS]):
-        for delimiter in [*(each for each in _DELIMITERS if each in first), None]:
+        for delimiter in [*(each for each in _DELIMITERS if each in first), None, " "]:
             cells = _cells(first, delimiter)
-            # A number such as 3 may be the name of 3.png too, so a cell with an extension goes first.
-            places = sorted(
-                range(min(2, len(cells))), key=lambda each: not _NAMES_AN_IMAGE.search(cells[each])
-            )
-            if (place := next((each for each in places if finder.folder_of(cells[each])), None)) is not None:
-                return [_row(path, *line, delimiter, place, len(cells)) for line in lines[start:]]
+            # With no header, a number is a label and never the name of 3.png.
+            places = [place for place, cell in enumerate(cells[:2]) if not cell.isdigit()]
+            place = next((each for each in places if finder.folder_of(cells[each])), None)
+            if place is None:
+                continue
+            # With no extensions to go by, a line of this form above could be a file that is missing.
+            alike = start and len(_cells(lines[start - 1][1], delimiter)) == len(cells)
+            if alike and not _NAMES_AN_IMAGE.search(first):
+                raise _no_file(path, *lines[start - 1])
+            rows = [_row(path, *line, delimiter, place, len(cells)) for line in lines[start:]]
+            counting = [[str(number + shift) for number in range(len(rows))] for shift in (0, 1)]
+            if place == 1 and len(rows) > 3 and [row[2] for row in rows] in counting:
+                raise InputError(
+                    f"{path} seems to number its files. If those are labels, add the header 'label,file'."
+                )
+            return rows
         if _NAMES_AN_IMAGE.search(first) or re.search(rf"[\s{_DELIMITERS}][0-9]+$", first.strip()):
-            raise InputError(
-                f"{path}, line {lines[start][0]}: {first.strip()!r} names no file that is there."
-            )
+            raise _no_file(path, *lines[start])
     raise InputError(f"{path} needs a file and its label on each line, or the header 'file,label'.")
+
+
+def _no_file(path: Path, number: int, line: str) -> InputError:
+    return InputError(
+        f"{path}, line {number}: {line.strip()!r} names no file that is there. If it is a header, make it "
+        "'file,label'."
+    )
 
 
 def _cells(line: str, delimiter: str | None) -> list[str]:

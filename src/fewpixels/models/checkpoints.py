@@ -5,7 +5,7 @@ import pickle
 import re
 import sys
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -22,7 +22,12 @@ RAW = "raw"
 """As a checkpoint's entry: the weights that are not averaged, whatever their name."""
 
 _USUAL_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "net", "network", "weights")
-_AVERAGED = re.compile(r"(?<![a-z])(ema|swa|avg|averaged?)(?![a-z])", re.IGNORECASE)
+_AVERAGED = re.compile(
+    r"(?<![a-z])(ema|swa|shadow|averaged|avg[._](model|state|net|weights|params)|(model|dict|net)[._]avg)(?![a-z])"
+)
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+TOP = "top"
+"""The name of the tensors that are not nested."""
 # What torch.save put first before it wrote zip files.
 _TORCH_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _NUMPY_SCALAR = np.float64(0).__reduce__()[0]
@@ -43,7 +48,7 @@ class Checkpoint:
     path: Path
     entry: str | None = None
     trust: bool = False
-    chosen: set[str] = field(default_factory=set, compare=False)
+    chosen: list[str] = field(default_factory=list, compare=False)
     """What `choose` has returned, at any depth."""
 
     @classmethod
@@ -63,7 +68,7 @@ class Checkpoint:
         if kind not in (Format.SAFETENSORS, Format.PICKLE):
             raise InputError(f"{self.path} is a whole {kind} model, not weights. It is a MODEL by itself.")
         with blamed_on(f"{self.path} cannot be read as weights; it may be cut off"):
-            return load_file(self.path) if kind is Format.SAFETENSORS else self._unnest(self.unpickled())
+            return load_file(self.path) if kind is Format.SAFETENSORS else self.weights_in(self.unpickled())
 
     def unpickled(self) -> Any:
         """What torch.save or pickle wrote. Anything beyond tensors and plain values needs trust."""
@@ -94,9 +99,9 @@ class Checkpoint:
         """Among several sets of weights: the user's choice, or else the averaged ones, which are deployed."""
         averaged = [name for name in names if is_averaged(name)]
         raw = [name for name in names if name not in averaged]
-        raw = [name for name in raw if name in _USUAL_KEYS] or raw
+        raw = [name for name in raw if name.partition(".")[0] in _USUAL_KEYS] or raw
         usual = (raw or averaged) if self.entry == RAW else (averaged or raw)
-        chosen = [name for name in names if name == self.entry] or usual
+        chosen = [name for name in names if f".{self.entry}." in f".{name}."] or usual
         if len(chosen) != 1:
             raise InputError(
                 f"{self.path} holds several sets of weights ({', '.join(names)}). Choose one, as in "
@@ -107,39 +112,39 @@ class Checkpoint:
                 "fewpixels: Taking the averaged weights (%s). For the others, give %s#%s.",
                 chosen[0], self.path.name, RAW,
             )  # fmt: skip
-        self.chosen.add(chosen[0])
+        self.chosen.append(chosen[0])
         return chosen[0]
 
     def check_entry_found(self) -> None:
-        if self.entry not in (None, RAW, *self.chosen):
+        if self.entry not in (None, RAW) and f".{self.entry}." not in f".{'.'.join(self.chosen)}.":
             raise InputError(f"{self.path} has no set of weights named {self.entry!r}.")
 
-    def _unnest(self, content: Any) -> dict[str, Tensor]:
-        entries = entries_of(content.state_dict() if isinstance(content, nn.Module) else content)
-        if "steps" in entries_of(entries.get("ema_state_dict")):
-            # MMEngine swaps the two as it saves, so its state_dict holds the average already.
-            del entries["ema_state_dict"]
-        state = {key: value for key, value in entries.items() if _is_weight(key, value)}
-        sizes = {key: _tensors_under(value) for key, value in entries.items() if key not in state}
-        nested = [
-            key
-            for key, size in sizes.items()
-            if size and not _is_optimiser(key, entries[key]) and (key in _USUAL_KEYS or size > len(state))
+    def weights_in(self, content: Any) -> dict[str, Tensor]:
+        sets = dict(_sets_in(content, ()))
+        # Tensors in a list, such as a history of scores, are the weights only if no others have names.
+        raw = {name: state for name, state in sets.items() if not is_averaged(name)}
+        raw = {name: state for name, state in raw.items() if not _is_list(state)} or raw
+        most = max(map(len, raw.values()), default=0)
+        # A meter or a random generator's state is small beside a network.
+        names = [
+            name
+            for name in sets
+            if (name in raw or is_averaged(name))
+            and (4 * len(sets[name]) > most or name in (*_USUAL_KEYS, self.entry))
+            and (name != TOP or len(sets[name]) == most)
         ]
-        # A meter's running average is small beside a network.
-        most = max((sizes[key] for key in nested), default=0)
-        nested = [key for key in nested if not is_averaged(key) or 4 * sizes[key] > most]
-        if nested:
-            return self._unnest(entries[self.choose(nested)])
-        if not state:
+        if not names:
             raise InputError(
                 f"{self.path} holds no weights. Save them: torch.save(model.state_dict(), FILE)."
             )
-        return state
+        name = self.choose(names)
+        others = [raw[each] for each in names if each in raw]
+        return _with_statistics(sets[name], others[0]) if name not in raw and len(others) == 1 else sets[name]
 
 
 def is_averaged(name: str) -> bool:
-    return bool(_AVERAGED.search(name))
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name)
+    return bool(_AVERAGED.search(words.lower()))
 
 
 def entries_of(content: Any) -> dict[str, Any]:
@@ -155,17 +160,32 @@ def search_too(*folders: Path) -> None:
     sys.path += [str(folder) for folder in dict.fromkeys(folders) if str(folder) not in sys.path]
 
 
-def _is_weight(key: str, value: Any) -> bool:
-    return isinstance(value, Tensor) or key.endswith("_extra_state")
+def _sets_in(content: Any, path: tuple[str, ...]) -> Iterator[tuple[str, dict[str, Tensor]]]:
+    """Each dict or list of tensors, named by the keys that lead to it."""
+    entries = entries_of(content.state_dict() if isinstance(content, nn.Module) else content)
+    if "steps" in entries_of(entries.get("ema_state_dict")):
+        # MMEngine swaps the two as it saves, so its state_dict holds the average already.
+        del entries["ema_state_dict"]
+    state = {
+        key: value
+        for key, value in entries.items()
+        if isinstance(value, Tensor) or key.endswith("_extra_state")
+    }
+    if any(getattr(value, "ndim", 0) for value in state.values()):
+        yield ".".join(path) or TOP, state
+    for key, value in entries.items():
+        optimiser = "optim" in key or (isinstance(value, Mapping) and "param_groups" in value)
+        if key not in state and not optimiser:
+            yield from _sets_in(value, (*path, key))
 
 
-def _is_optimiser(key: str, value: Any) -> bool:
-    return "optim" in key or (isinstance(value, Mapping) and "param_groups" in value)
+def _is_list(state: Mapping[str, Tensor]) -> bool:
+    return all(key.isdigit() for key in state)
 
 
-def _tensors_under(value: Any) -> int:
-    value = value.state_dict() if isinstance(value, nn.Module) else value
-    if isinstance(value, Tensor):
-        # A list of losses is no set of weights.
-        return int(value.ndim > 0)
-    return sum(map(_tensors_under, entries_of(value).values()))
+def _with_statistics(averaged: dict[str, Tensor], raw: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Some libraries average the parameters alone, and use them with the raw network's batch statistics."""
+    learnt = [key for key in raw if not key.endswith(_STATISTICS)]
+    if _is_list(averaged) and len(averaged) == len(learnt):
+        return raw | dict(zip(learnt, averaged.values(), strict=True))
+    return raw | averaged if averaged.keys() == set(learnt) else averaged

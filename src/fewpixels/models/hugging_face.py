@@ -40,8 +40,9 @@ def from_hugging_face(name: str, weights: Checkpoint | None) -> Network:
         )
     # A classifier does not use the pooler of the backbone that it was made from.
     stray = [key for key in report["unexpected_keys"] if ".pooler." not in key]
+    stored: dict[str, tuple[float, ...]] = {}
     if weights is not None:
-        load_weights(network, weights.read(), weights)
+        stored = load_weights(network, weights.read(), weights)
     elif missing := sorted(report["missing_keys"]):
         raise InputError(f"{name} is not a trained classifier: it has no weights for {missing[0]!r}.")
     elif stray:
@@ -53,7 +54,9 @@ def from_hugging_face(name: str, weights: Checkpoint | None) -> Network:
     names = [str(labels[number]) for number in range(len(labels))]
     # Unnamed classes get LABEL_0 and so on; a single output stands for two classes.
     named = len(names) > 1 and names != [f"LABEL_{number}" for number in range(len(names))]
-    return Network(network.float(), steps, names if named else None, mean, std)
+    return Network(
+        network.float(), steps, names if named else None, stored.get("mean", mean), stored.get("std", std)
+    )
 
 
 def _steps_of(processor: Any, name: str, channels: int) -> tuple[Preprocessing, list[float], list[float]]:

@@ -12,7 +12,7 @@ from fewpixels.core.errors import InputError
 from fewpixels.engine.isolation import seeded
 from fewpixels.engine.packaged import Packaged
 from fewpixels.models.architectures import build, canonical_architecture
-from fewpixels.models.checkpoints import Checkpoint, entries_of
+from fewpixels.models.checkpoints import Checkpoint, entries_of, is_averaged
 from fewpixels.models.code import absolute_spec, from_function
 from fewpixels.models.formats import Format, format_of, require_trust
 from fewpixels.models.hugging_face import from_hugging_face
@@ -67,9 +67,12 @@ def load_model(
         if checkpoint is not None:
             checkpoint.check_entry_found()
         network = replace(_as_trained(network.function, card), code=network.code) if card else network
+    if network.declared and (means or stds):
+        # A graph's pixel range is replaced as a whole.
+        network = replace(network, mean=None, std=None)
     network = replace(network, mean=means or network.mean, std=stds or network.std)
     takes_levels = isinstance(graph := network.function, Packaged) and graph.signature.dtype == torch.uint8
-    if takes_levels and (means or stds):
+    if takes_levels and (means or (0,), stds or (1,)) != ((0,), (1,)):
         raise InputError(f"{spec} takes 8-bit images and standardises them itself, so give no mean or std.")
     widths = {len(values) for values in (network.mean, network.std) if values and len(values) > 1}
     if len(widths | {network.preprocessing.channels or max(widths, default=1)}) > 1:
@@ -148,9 +151,13 @@ def _from_file(source: Checkpoint) -> Network:
     # A checkpoint may keep its loss function beside the network.
     networks = {name: each for name, each in networks.items() if list(each.parameters())} or networks
     if networks:
-        network = networks[source.choose(networks)]
+        averaged = any(is_averaged(name) and entries_of(each) for name, each in entries.items())
+        network = next(iter(networks.values())) if averaged else networks[source.choose(networks)]
+        network = network.module if isinstance(network, nn.DataParallel) else network
+        if averaged:
+            load_weights(network, source.weights_in(whole), source)
         source.check_entry_found()
-        return Network(network.module if isinstance(network, nn.DataParallel) else network)
+        return Network(network)
     # It names the cause if the file is cut off.
     source.read()
     raise InputError(

@@ -18,12 +18,14 @@ def without_zip_map(stored: onnx.ModelProto) -> bool:
 
 def class_names(stored: onnx.ModelProto) -> list[str] | None:
     """Those that scikit-learn's operators hold, unless they only count from 0."""
-    for node in stored.graph.node:
-        for attribute in node.attribute:
-            if attribute.name.startswith("classlabels_"):
-                names = [each.decode() for each in attribute.strings] or list(map(str, attribute.ints))
-                return None if names == list(map(str, range(len(names)))) else names
-    return None
+    nodes = stored.graph.node
+    labels = (each for node in nodes for each in node.attribute if each.name.startswith("classlabels_"))
+    found = [[name.decode() for name in each.strings] or list(map(str, each.ints)) for each in labels]
+    # With no ZipMap, the top score's place is looked up in a constant called "classes".
+    if any(node.op_type == "ArrayFeatureExtractor" for node in nodes):
+        constants = (each for each in stored.graph.initializer if each.name == "classes")
+        found += [list(map(str, numpy_helper.to_array(each).ravel())) for each in constants]
+    return found[0] if found and found[0] != list(map(str, range(len(found[0])))) else None
 
 
 def for_converting(stored: onnx.ModelProto, output: str) -> onnx.ModelProto:

@@ -61,8 +61,12 @@ def load_weights(network: nn.Module, state: State, source: Checkpoint) -> dict[s
 
 def matched(own: State, state: State, source: Checkpoint) -> Matched:
     """By their names alone, without the keys that are known to be no part of a network."""
-    if list(state) == [str(place) for place in range(len(own))]:
-        # A plain list, in the network's order.
+    if list(state) == [str(place) for place in range(len(state))] and not own.keys() & state.keys():
+        if len(state) != len(own):
+            raise InputError(
+                f"{source} is a list of {len(state)} tensors, and the model has {len(own)}, its buffers "
+                "included. Save model.state_dict()."
+            )
         return Matched(dict(zip(own, state.values(), strict=True)))
     state = _unpruned({key.replace("_orig_mod.", ""): value for key, value in state.items()}, own)
     for depth, names in enumerate(_spellings(own)):
@@ -77,8 +81,8 @@ def matched(own: State, state: State, source: Checkpoint) -> Matched:
             return _under(prefixes, names, state, source)
     # For the error, which should not list every key merely because of a wrapper.
     names = {_WRAPPERS.sub("", key): key for key in own}
-    bare = ((_WRAPPERS.sub("", key), tensor) for key, tensor in state.items())
-    return Matched({names.get(key, key): tensor for key, tensor in bare})
+    bare = {_WRAPPERS.sub("", key): tensor for key, tensor in state.items()}
+    return Matched({names.get(key, key): bare[key] for key in bare} if len(bare) == len(state) else state)
 
 
 def _spellings(own: State) -> Iterator[dict[str, str]]:
@@ -111,7 +115,12 @@ def _under(prefixes: list[str], names: dict[str, str], state: State, source: Che
     used = {prefix + name for prefix, copy in copies.items() for name in copy}
     rest = {key: value for key, value in state.items() if key not in used and not _is_bookkeeping(key, value)}
     standardisation, taken = _normaliser(rest)
-    stray = {key: value for key, value in rest.items() if key not in taken}
+    # One with the name of a layer inside the prefix must not give way to that.
+    stray = {
+        f"{key} (a second one)" if key in names.values() else key: rest[key]
+        for key in rest
+        if key not in taken
+    }
     return Matched(stray | {names[name]: tensor for name, tensor in chosen.items()}, standardisation)
 
 

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from PIL.Image import Image
 from torch import Tensor
@@ -13,12 +12,12 @@ from fewpixels.checks.assess import DEFAULT_PASSES, assess
 from fewpixels.checks.evidence import Evidence
 from fewpixels.core.batch import as_classes
 from fewpixels.core.budget import Budget, check_budget
-from fewpixels.core.errors import InputError, whole_number
+from fewpixels.core.errors import whole_number
 from fewpixels.core.findings import Code
 from fewpixels.core.images import as_images, as_tensor, to_uint8
 from fewpixels.core.result import Result
 from fewpixels.data.dataset import NO_LABEL
-from fewpixels.data.held import Arranger
+from fewpixels.data.held import Arranger, check_several
 from fewpixels.data.regions import as_regions
 from fewpixels.data.selection import Selection
 from fewpixels.engine.engine import prepared
@@ -121,11 +120,7 @@ def _as_given(images: Any, labels: Any, model: Model) -> Tensor:
         selection = Selection([(each,) for each in images], None, 0, model)
         return selection.read(range(len(images)))[0]
     given = as_tensor(images, "images")
-    if given.ndim == 3 and 3 in (len(given), given.shape[2]) and np.shape(labels)[:1] != (len(given),):
-        raise InputError(
-            f"Images of shape {tuple(given.shape)} could be one colour image or several grey ones. Give "
-            "images[None] for the first, or images[:, None] for the second."
-        )
+    check_several(given, labels)
     return Arranger(model).batch(given)
 
 

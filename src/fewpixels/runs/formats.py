@@ -29,9 +29,17 @@ def _manifest_from_4(stored: Json) -> Json:
     source = stored["model"]["source"] or {}
     # A standardisation that the model brought with it was not recorded.
     given = {name: source[name] for name in ("mean", "std") if source.get(name)}
-    # Averaged weights were passed over.
-    raw = {"source": source | {"weights": source["weights"] + "#raw"}} if source.get("weights") else {}
-    model = stored["model"] | raw | {"operations": None, "code": None, "standardisation": given or None}
+    # Averaged weights were passed over, and so was the pixel range that an ONNX file declares.
+    if source.get("weights"):
+        source = source | {"weights": source["weights"] + "#raw"}
+    if source and "onnxruntime" in stored["versions"] and not given:
+        source = source | {"mean": [0.0], "std": [1.0]}
+    model = stored["model"] | {
+        "source": source or None,
+        "operations": None,
+        "code": None,
+        "standardisation": given or None,
+    }
     return stored | {"model": model, "attack_code": None}
 
 
