@@ -281,6 +281,7 @@ def test_one_label_in_two_unicode_forms_is_one_class(tmp_path):
         "class_name\nant\nbee\n",
         "# My classes\nLabels:\nant\nbee",
         "id,name\n1,bee\n0,ant",
+        "My classes\nbee;1;checked\nant;0.0;",
         "name,id\nbee,1\nant,0",
         "{0: 'ant',\n 1: \"bee\",}",
         "CLASSES = ['ant', 'bee']",

@@ -18,7 +18,7 @@ Classes = Sequence[str] | Mapping[int, str] | Mapping[str, int] | str | Path
 MAX_BYTES = 2**26
 MAX_LITERAL_BYTES = 2**23
 _NUMBERED = re.compile(r"([0-9]{1,9})(?:\s*[:,;\t]\s*|\s+)(\S.*)")
-_NUMBER_LAST = re.compile(r"(.*\S)\s*[:,;\t]\s*([0-9]{1,9})")
+_NUMBER_SECOND = re.compile(r"([^0-9].*?)\s*[:,;\t]\s*([0-9]{1,9})(?:\.0)?\s*(?:[,;\t].*)?")
 _SYNSET = re.compile(r"(n[0-9]{8})\s+(\S.*)")
 _LITERAL = re.compile(r"(?:\s*#.*\n)*\s*(?:\w+\s*=\s*)?((?:\{|[\[(]\s*[\"'])[\s\S]*[\]})])\s*")
 _HEADING = r"(?:class(?:es)?|labels?|categor(?:y|ies)|names?)"
@@ -56,21 +56,24 @@ def _from_file(path: Path, labels: Collection[str]) -> list[str]:
             raise InputError(f"{path} cannot be read as a list of classes: it is not JSON.")
     lines = [line.strip() for line in text.splitlines() if line.strip(" \t,;")]
     lines = list(dropwhile(lambda line: _HEADER.fullmatch(line) and line not in labels, lines))
-    last = [_NUMBER_LAST.fullmatch(line.replace('"', "")) for line in lines]
-    by_name = {match[1]: int(match[2]) for match in last if match}
-    if sorted(by_name.values()) == list(range(len(lines))) and not any(map(_NUMBERED.fullmatch, lines)):
-        return _in_order(path, by_name)
-    numbered = [match for line in lines if (match := _NUMBERED.fullmatch(line.replace('"', "")))]
-    numbered.sort(key=lambda match: int(match[1]))
-    # Only 0, 1, 2, ... is a numbering, and then any other line is a title or a header.
-    counts = [int(match[1]) for match in numbered] == list(range(len(numbered)))
-    if counts and len(numbered) > max(1, len(lines) / 2):
+    if numbered := _numbering(lines, _NUMBERED, 1):
         # A folder may be named like the whole line, as in "0 cat".
         return [
             match[2] if "," in match[0] or is_number(match[2]) else f"{match[2]}, {match[0]}"
             for match in numbered
         ]
+    if numbered := _numbering(lines, _NUMBER_SECOND, 2):
+        return [match[1] for match in numbered]
     return [f"{match[2]}, {match[1]}" if (match := _SYNSET.fullmatch(line)) else line for line in lines]
+
+
+def _numbering(lines: list[str], form: re.Pattern[str], group: int) -> list[re.Match[str]]:
+    """The lines in order, if most have this form and they count 0, 1, 2, ... Any other is then a title."""
+    found = [match for line in lines if (match := form.fullmatch(line.replace('"', "")))]
+    found.sort(key=lambda match: int(match[group]))
+    counts = [int(match[group]) for match in found] == list(range(len(found)))
+    distinct = len({match[3 - group] for match in found}) > 1
+    return found if counts and distinct and len(found) > max(1, len(lines) / 2) else []
 
 
 def _in_order(source: object, stored: Any) -> list[str]:

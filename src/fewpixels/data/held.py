@@ -127,7 +127,7 @@ def _is_image(value: Any) -> bool:
 
 
 def _parts(item: Any) -> tuple[Any, Any]:
-    if isinstance(item, tuple | list):
+    if isinstance(item, tuple | list) and item:
         return item[0], item[1] if len(item) > 1 else None
     if not isinstance(item, Mapping):
         return item, None
