@@ -127,6 +127,7 @@ def test_a_run_of_format_4_was_made_with_the_raw_weights_and_no_declared_range()
     [
         (state("body.") | {"head2.weight": torch.ones(3, 3)}, "extra 'head2.weight'"),
         (state("body.") | {"loss.weight": torch.ones(3, 9)}, "extra 'loss.weight'"),
+        ({"body": state(), "head2": {"weight": torch.ones(3, 3)}}, "several sets"),
         (state() | {"temperature": torch.ones(1)}, "extra 'temperature'"),
         (state() | {"bn2.running_mean": torch.ones(3), "bn2.running_std": torch.ones(3)}, "extra 'bn2"),
         ({key: value for key, value in state("net.").items() if key != "net.head.bias"}, "lacks"),

@@ -1,6 +1,7 @@
 """A folder of class folders, a plain folder of unlabelled images, or any tree of raw radar chips."""
 
 import os
+import re
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
@@ -17,9 +18,10 @@ from fewpixels.data.image_files import (
     read_image,
     stored_files,
 )
-from fewpixels.data.table import IMAGE_FOLDER, lists_images, read_table
+from fewpixels.data.table import lists_images, read_table
 
 _SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation"}
+_IMAGE_FOLDER = re.compile(r"(?:jpeg|(?:train|test|val)[-_]?)?(?:images?|imgs?)", re.IGNORECASE)
 _LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
 
 
@@ -72,7 +74,7 @@ def read_folder(root: Path, channels: int | None, raw: bool | None = None) -> St
     if len(filled) == 1 and _only_wraps(root / filled[0], by_class[filled[0]]):
         raise InputError(f"{root} holds only the split {filled[0]}, not classes. Name {root / filled[0]}.")
     files = [file for name in filled for file in by_class[name]]
-    if any(map(IMAGE_FOLDER.fullmatch, filled)):
+    if any(map(_IMAGE_FOLDER.fullmatch, filled)):
         if tables := [entry for entry in entries if lists_images(entry)]:
             if len(tables) > 1:
                 raise InputError(f"{root} has the lists {', '.join(each.name for each in tables)}. Name one.")

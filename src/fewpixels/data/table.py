@@ -2,23 +2,20 @@
 
 import csv
 import io
-import os
 import re
-import unicodedata
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
 from itertools import chain, islice
 from pathlib import Path
 
 from fewpixels.core.errors import InputError, blamed_on
-from fewpixels.data.dataset import Box, Stored, split_in
-from fewpixels.data.image_files import SUFFIXES, is_array, stored_files
+from fewpixels.data.dataset import Box, Stored
+from fewpixels.data.image_files import SUFFIXES, stored_files
+from fewpixels.data.listed_files import Finder, composed
 
 MAX_BYTES = 2**31
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
-IMAGE_FOLDER = re.compile(r"(?:jpeg|(?:train|test|val)[-_]?)?(?:images?|imgs?)", re.IGNORECASE)
 FILE_HEADERS = (
     "file",
     "filename",
@@ -57,7 +54,7 @@ def lists_images(path: Path) -> bool:
     if 2 * sum(bool(_NAMES_AN_IMAGE.search(line)) for line in lines) > max(2, len(lines)):
         return True
     with suppress(InputError, csv.Error):
-        finder = _Finder(path)
+        finder = Finder(path)
         rows = _below_header(path, text) or _headless(path, "\n".join(lines[:_HEADER_WITHIN_ROWS]), finder)
         return finder.folder_of(rows[0][1]) is not None
     return False
@@ -65,7 +62,7 @@ def lists_images(path: Path) -> bool:
 
 def read_table(path: Path, channels: int | None) -> Stored:
     """A file that repeats, once for each of its boxes, is one image."""
-    finder = _Finder(path)
+    finder = Finder(path)
     with blamed_on(f"{path} cannot be read; save it as 'CSV UTF-8'"):
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"{path} is over the limit of {MAX_BYTES // 2**30} GiB for a CSV.")
@@ -84,7 +81,7 @@ def read_table(path: Path, channels: int | None) -> Stored:
             )
         if label == "":
             raise InputError(f"{path}, line {line}: {name} has no label.")
-        if _composed(labels.setdefault(file, label)) != _composed(label):
+        if composed(labels.setdefault(file, label)) != composed(label):
             raise InputError(f"{path}, line {line}: {name} is labelled both {labels[file]!r} and {label!r}.")
         if any(box):
             corners[file][line] = box
@@ -99,10 +96,6 @@ def read_table(path: Path, channels: int | None) -> Stored:
     return replace(stored_files(files, given or None, channels), boxes=boxes if corners else None)
 
 
-def _composed(label: str | None) -> str:
-    return unicodedata.normalize("NFC", label or "")
-
-
 def _box(cells: list[str], place: str) -> Box:
     if not all(map(_COORDINATE.fullmatch, cells)):
         raise InputError(f"{place}: a box is four numbers of pixels, not {cells}.")
@@ -110,61 +103,6 @@ def _box(cells: list[str], place: str) -> Box:
     if max(box) <= 1 and not all(number.is_integer() for number in box):
         raise InputError(f"{place}: the box {cells} looks like fractions of the image. Give it in pixels.")
     return left, top, right, bottom
-
-
-class _Finder:
-    """A table may have backslashes, another letter case, accents stored apart, or no extensions."""
-
-    def __init__(self, table: Path) -> None:
-        self._table, self._entries, self._resolved = table, cache(_by_plain_name), cache(Path.resolve)
-
-    def folder_of(self, name: str) -> Path | None:
-        """What the paths start from: the table's own folder, one beside the table, or the one above."""
-        own = self._table.parent
-        if self.locate(own, name):
-            return own
-        beside = [each for each in sorted(own.iterdir()) if each.is_dir() and not each.name.startswith(".")]
-        # An archive often unpacks to train/train.
-        inner = [each / last for each in beside for last in {each.name, "images"}]
-        found = [each for each in (*beside, *inner, own.parent) if self.locate(each, name)]
-        split = split_in(self._table.stem)[0]
-        named = [each for each in found if split and split_in(os.path.relpath(each, own))[0] == split]
-        found = named or [each for each in found if each == own / "images"] or found
-        if len(found) > 1:
-            raise InputError(
-                f"{self._table} lists {name}, which is in both {found[0]} and {found[1]}. Move the table "
-                "into the folder that it is for."
-            )
-        return found[0] if found else None
-
-    def locate(self, folder: Path, name: str) -> Path | None:
-        found = folder / name.replace("\\", "/")
-        if not os.path.isfile(found):  # noqa: PTH113, since Path raises on a name that is too long
-            found, parts = Path(found.anchor), found.parts[1:]
-            for part in parts:
-                exact = os.path.exists(found / part)  # noqa: PTH110
-                matches = [found / part] if exact else self._entries(found).get(_caseless(part), [])
-                if len(matches) != 1:
-                    return None
-                (found,) = matches
-        # The folder alone is resolved: two links to one file may be two images of the set.
-        return self._resolved(found.parent) / found.name if found.is_file() else None
-
-
-def _by_plain_name(folder: Path) -> dict[str, list[Path]]:
-    entries: defaultdict[str, list[Path]] = defaultdict(list)
-    # Arrays come last, since a picture of the same name goes first.
-    for entry in sorted(folder.iterdir() if folder.is_dir() else (), key=is_array):
-        entries[_caseless(entry.name)].append(entry)
-        if entry.suffix.lower() in SUFFIXES or (
-            entry.suffix == ".npy" and not entries[_caseless(entry.stem)]
-        ):
-            entries[_caseless(entry.stem)].append(entry)
-    return entries
-
-
-def _caseless(name: str) -> str:
-    return _composed(name).casefold()
 
 
 def _below_header(path: Path, text: str) -> list[Row] | None:
@@ -201,7 +139,7 @@ def _below_header(path: Path, text: str) -> list[Row] | None:
     return None
 
 
-def _headless(path: Path, text: str, finder: _Finder) -> list[Row]:
+def _headless(path: Path, text: str, finder: Finder) -> list[Row]:
     """Each line has a file; perhaps a label, before or after it; and then perhaps a box."""
     lines = [
         (number, line) for number, line in enumerate(text.splitlines(), 1) if line.strip(f" {_DELIMITERS}")

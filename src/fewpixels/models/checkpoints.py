@@ -130,7 +130,7 @@ class Checkpoint:
             name
             for name in sets
             if (name in raw or is_averaged(name))
-            and (4 * len(sets[name]) > most or name in (*_USUAL_KEYS, self.entry))
+            and (4 * len(sets[name]) > most or _has_layer(sets[name]) or name in (*_USUAL_KEYS, self.entry))
             and (name != TOP or len(sets[name]) == most)
         ]
         if not names:
@@ -177,6 +177,10 @@ def _sets_in(content: Any, path: tuple[str, ...]) -> Iterator[tuple[str, dict[st
         optimiser = "optim" in key or (isinstance(value, Mapping) and "param_groups" in value)
         if key not in state and not optimiser:
             yield from _sets_in(value, (*path, key))
+
+
+def _has_layer(state: Mapping[str, Tensor]) -> bool:
+    return any(key.endswith("weight") and value.ndim > 1 for key, value in state.items())
 
 
 def _is_list(state: Mapping[str, Tensor]) -> bool:
