@@ -16,7 +16,8 @@ SETTINGS = {"method": ["auto", "saif"], "passes": 12, "shard_size": 2, "threads"
 
 
 def evaluate(out, model=None, **options):
-    return fp.evaluate(model or Faulty(), CLEAN, BUDGETS, out, **SETTINGS | options)
+    """On the CPU, where a run repeats exactly."""
+    return fp.evaluate(model or Faulty(), CLEAN, BUDGETS, out, **SETTINGS | {"device": "cpu"} | options)
 
 
 def assert_same(one, two):

@@ -27,11 +27,11 @@ def kill_at_random_moments(root, count):
     """Forking spares each run the seconds that torch takes to import. CUDA does not survive it."""
     for name in ("warm", "timed"):
         began = time.monotonic()
-        jobs.evaluate(root / name, device="cpu")
+        jobs.evaluate(root / name)
     duration, draws = time.monotonic() - began, random.Random(0)
     for number in range(count):
         if not (child := os.fork()):
-            jobs.evaluate(root / f"killed-{number}", device="cpu")
+            jobs.evaluate(root / f"killed-{number}")
             os._exit(0)
         time.sleep(duration * (number + draws.random()) / count)
         os.kill(child, signal.SIGKILL)
@@ -39,15 +39,19 @@ def kill_at_random_moments(root, count):
 
 
 def test_a_driver_killed_at_20_random_moments(tmp_path):
-    undisturbed = jobs.evaluate(tmp_path / "undisturbed", device="cpu")
+    undisturbed = jobs.evaluate(tmp_path / "undisturbed")
     code = f"import {__name__} as here; here.kill_at_random_moments(here.Path({str(tmp_path)!r}), 20)"
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+    environment = os.environ | {
+        "OMP_NUM_THREADS": "1",
+        "CUDA_VISIBLE_DEVICES": "",
+        "PYTHONPATH": os.pathsep.join(sys.path),
+    }
     subprocess.run([sys.executable, "-c", code], env=environment, check=True, capture_output=True)
     reached = set()
     for folder in (tmp_path / f"killed-{number}" for number in range(20)):
         kept = {path: path.stat().st_mtime_ns for path in folder.glob("shards/0*")}
         reached.add(len(kept))
-        jobs.assert_same(jobs.evaluate(folder, device="cpu"), undisturbed)
+        jobs.assert_same(jobs.evaluate(folder), undisturbed)
         assert kept == {path: path.stat().st_mtime_ns for path in kept}
     assert len(reached & {1, 2, 3, 4, 5}) > 1
 
