@@ -1,5 +1,6 @@
 """CIFAR-10 and CIFAR-100, in the binary and the Python format."""
 
+import codecs
 import pickle
 from bisect import bisect_right
 from dataclasses import replace
@@ -24,6 +25,14 @@ _RECORDS_AT_ONCE = 1000
 _PATTERNS = {
     "test": ("test_batch.bin", "test_batch", "test.bin", "test"),
     "train": ("data_batch_[0-9].bin", "data_batch_[0-9]", "train.bin", "train"),
+}
+# NumPy 2 has moved the last two, so they are taken from what it pickles itself.
+_ALLOWED = {
+    "numpy.ndarray": np.ndarray,
+    "numpy.dtype": np.dtype,
+    "_codecs.encode": codecs.encode,
+    "numpy.core.multiarray._reconstruct": np.zeros(1).__reduce_ex__(2)[0],
+    "numpy.core.numeric._frombuffer": np.zeros(1).__reduce_ex__(5)[0],
 }
 
 
@@ -118,16 +127,7 @@ def _unpickled(path: Path) -> dict[str, Any]:
 class _ArraysOnly(pickle.Unpickler):
     """A pickle may name any function to call. This one may only build NumPy arrays."""
 
-    _ALLOWED = frozenset(
-        {"numpy.ndarray", "numpy.dtype", "_codecs.encode"}
-        | {
-            f"numpy.{core}.{name}"
-            for core in ("core", "_core")
-            for name in ("multiarray._reconstruct", "numeric._frombuffer")
-        }
-    )
-
     def find_class(self, module: str, name: str) -> Any:
-        if f"{module}.{name}" not in self._ALLOWED:
+        if (allowed := _ALLOWED.get(f"{module.replace('numpy._core', 'numpy.core')}.{name}")) is None:
             raise pickle.UnpicklingError(f"it would run {module}.{name}")
-        return super().find_class(module.replace("numpy.core", "numpy._core"), name)
+        return allowed
