@@ -7,6 +7,7 @@ they stop doing so there is an edge, and later stages keep their moves inside it
 
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
+from itertools import chain
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -217,8 +218,9 @@ def _end(search: Search, it: _Probes, up: bool) -> Tensor:
     sign, side = (1, slice(1, None, 2)) if up else (-1, slice(0, None, 2))
     clean, places, has_edge = search.clean.flatten(1), it.places[:, side], it.has_edge[:, side]
     edges = clean.gather(1, places) + (it.low * (1 - DETECTOR_MARGIN * it.fired) * it.room)[:, side]
-    fits = []
-    for anchor in _anchors(search, up):
+    anchors, fits = _anchors(search, up), []
+    first_anchor = next(anchors)
+    for anchor in chain([first_anchor], anchors):
         distances = (sign * (edges - anchor.flatten(1).gather(1, places))).where(has_edge, torch.inf)
         distances = distances.sort(1).values
         spreads = distances[:, AGREEING - 1 :] - distances[:, : 1 - AGREEING]
@@ -229,7 +231,7 @@ def _end(search: Search, it: _Probes, up: bool) -> Tensor:
     for spread, limit in fits:
         reach = reach.minimum(limit).where(spread < AS_GOOD * least + AS_GOOD_LEVELS / LEVELS, reach)
     # Under a high threshold few values have room to reach it. Then the first anchor is taken on trust.
-    anchor = sign * next(_anchors(search, up)).flatten(1)
+    anchor = sign * first_anchor.flatten(1)
     distance = (sign * edges - anchor.gather(1, places)).where(it.rejected[:, side], torch.inf)
     reach = reach.minimum(anchor + distance.amin(1, keepdim=True)).where(least.isinf(), reach)
     return (sign * reach).view_as(search.clean)

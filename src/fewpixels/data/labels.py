@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any
 
 from fewpixels.core.errors import InputError
+from fewpixels.data.listed_files import composed
 
 # As spreadsheets and numpy.savetxt write them too: 2, 2.0, 2.000e+00.
 _NUMERAL = re.compile(r"[-+]?[0-9]{1,9}(\.[0-9]*)?([eE][-+]0?[0-9])?")
@@ -47,10 +48,7 @@ def number_labels(
 def _in_one_form(labels: Sequence[str], present: Sequence[str]) -> tuple[list[str], list[str]]:
     """macOS stores accents apart from their letters, so one name may come in two Unicode forms."""
     forms: dict[str, str] = {}
-    one = {
-        name: forms.setdefault(unicodedata.normalize("NFC", name), name)
-        for name in sorted({*labels, *present}, reverse=True)
-    }
+    one = {name: forms.setdefault(composed(name), name) for name in sorted({*labels, *present}, reverse=True)}
     return [one[name] for name in labels], [one[name] for name in present]
 
 

@@ -36,11 +36,12 @@ def health_of(
     """The findings about the model, and about generators that may not suit it."""
     codes, attacks = set(engine.health.codes), list(attacks)
     generators = [each for each in attacks if isinstance(each, Trained)]
-    if not all(each.suits(hash_of(engine.weights), steps, region) for each in generators):
-        codes.add(Code.GENERATOR_MISMATCH)
-    if steps is None and getattr(
-        getattr(engine.health.classifier.model, "preprocessing", None), "bgr", False
-    ):
+    if generators:
+        weights = hash_of(engine.weights)
+        if not all(each.suits(weights, steps, region) for each in generators):
+            codes.add(Code.GENERATOR_MISMATCH)
+    own_steps = getattr(engine.health.classifier.model, "preprocessing", None)
+    if steps is None and getattr(own_steps, "bgr", False):
         codes.add(Code.TAKES_BGR)
     if len(generators) == len(attacks):
         codes.add(Code.GENERATOR_ONLY)
