@@ -154,6 +154,11 @@ def test_doubt_about_a_few_images_is_left_to_the_gate_but_a_failed_attack_is_not
     assert outcome(part(2000, flagged={Code.UNSTABLE: 1}))[0] == "void"
 
 
+def test_misled_images_that_are_too_few_for_a_finding_are_left_to_the_gate():
+    few = assessed(part(92, 46), part(8, 0, closed=(0.7, 0.6)))
+    assert (few.trust, few.unsettled) == ("sound", [8])
+
+
 def test_the_gravest_finding_comes_first():
     found = outcome(part(effort=(6, 6), flagged={Code.NO_ROOM: 1}), health={Code.PROBABILITIES})
     assert found[0] == "void" and list(found[1]) == ["no-room", "short-search", "probabilities"]

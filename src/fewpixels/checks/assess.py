@@ -26,7 +26,13 @@ NOTABLE = {Code.STILL_RISING: (0.08, 0.07), Code.GRADIENTS_MISLEAD: (0.1, 0.08),
 TOLERATED = 0.01
 
 _NO_GRADIENTS = {Code.MISSING_GRADIENTS, Code.NOT_CONVERTED, Code.SHORT_WITHOUT_GRADIENTS, Code.MISLED}
-_TOO_WEAK = {Code.EARLIER_SEARCH, Code.NO_FULL_SEARCH, Code.SHORT_SEARCH, Code.SHORT_WITHOUT_GRADIENTS}
+_TOO_WEAK = {
+    Code.EARLIER_SEARCH,
+    Code.NO_FULL_SEARCH,
+    Code.SHORT_SEARCH,
+    Code.SHORT_WITHOUT_GRADIENTS,
+    Code.MISLED,
+}
 
 
 def assess(evidence: Evidence) -> Assessment:
@@ -131,7 +137,7 @@ def _headline(
     if codes & _NO_GRADIENTS:
         passes = max(passes, _blind_passes(evidence))
     # No command can mend the model or the budget.
-    by_command = _TOO_WEAK | {Code.MISLED, Code.STILL_RISING, Code.NOT_SEARCHED, Code.JUDGE_DISAGREES}
+    by_command = _TOO_WEAK | {Code.STILL_RISING, Code.NOT_SEARCHED, Code.JUDGE_DISAGREES}
     spoilers = [finding for finding in findings if finding.trust is not Trust.SOUND]
     if other := next((finding for finding in spoilers if finding.code not in by_command), None):
         if other is not gravest:
