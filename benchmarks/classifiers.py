@@ -7,7 +7,7 @@ from common import machine, parser, print_row
 
 import fewpixels as fp
 from fewpixels.metrics.rates import Rate
-from fewpixels.training.confusion import confusion_on
+from fewpixels.training.classifier.confusion import confusion_on
 
 
 def main() -> None:

@@ -19,7 +19,7 @@ def parser(description: str | None) -> argparse.ArgumentParser:
 
 
 def machine(device: str) -> str:
-    from fewpixels.engine.tuning import has_bfloat16
+    from fewpixels.classifier.optimise.recipes import has_bfloat16
 
     where = torch.device(device)
     name = torch.cuda.get_device_name(where) if where.type == "cuda" else platform.machine()

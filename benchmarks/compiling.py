@@ -8,9 +8,9 @@ from dataclasses import replace
 import common
 import torch
 
-from fewpixels.engine.engine import prepared
-from fewpixels.engine.health import probe_loss
-from fewpixels.engine.tuning import recipes_for, tune
+from fewpixels.classifier.health import probe_loss
+from fewpixels.classifier.optimise.recipes import optimise, recipes_for
+from fewpixels.classifier.prepared import prepare
 
 
 def seconds(classifier, images, labels) -> float:
@@ -27,10 +27,10 @@ def main() -> None:
     common.print_row("Model", "Seconds to compile", "Speed-up, full batch", "Quarter batch")
     for name in ("resnet20", "chipnet", "shufflenet", "resnet50"):
         model, data = common.load(name, arguments.root)
-        with prepared(model, data[0][0][None], 0, arguments.device) as engine:
-            eager = tune(engine.health, recipes_for(engine.health, "auto")).classifier
+        with prepare(model, data[0][0][None], 0, arguments.device) as prepared:
+            eager = optimise(prepared.health, recipes_for(prepared.health, "auto")).classifier
             images, labels = (
-                part.to(engine.device) for part in common.first_correct(model, data, eager.chunks.size)
+                part.to(prepared.device) for part in common.first_correct(model, data, eager.chunks.size)
             )
             torch.compiler.reset()
             compiled = replace(eager, model=torch.compile(eager.model))

@@ -104,7 +104,7 @@ class Blocks:
         count, place = search.k // area, torch.arange(area, device=search.clean.device)
         units = search.classes.new_zeros(len(search.clean), count, area)
         up = units.new_zeros(len(units), channels, count, dtype=torch.bool)
-        best = _Blocks(units, up, torch.full_like(search.lead, torch.inf))
+        best = _Blocks(units, up, torch.full_like(search.margin, torch.inf))
         for step in search.steps(best):
             row, column, turned, near, *colour = search.random(4 + channels, 1).unbind(1)
             down = torch.where(turned < 0.5, place // self.columns, place % self.columns)

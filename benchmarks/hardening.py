@@ -11,7 +11,7 @@ from pathlib import Path
 from common import hardened, load, load_split, machine, parser, print_row
 
 import fewpixels as fp
-from fewpixels.training.confusion import confusion_on
+from fewpixels.training.classifier.confusion import confusion_on
 
 KS = {"chipnet": 7, "shufflenet": 7, "resnet20": 5}
 IMAGES, GENERATOR_EPOCHS = 200, 10

@@ -14,7 +14,7 @@ import common
 import torch
 
 import fewpixels as fp
-from fewpixels.engine.classifier import Classifier
+from fewpixels.classifier.wrapper import Classifier
 
 # Images, stride through the data, budget, and the batch sizes tried for the bare loop.
 JOBS = {

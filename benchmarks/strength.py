@@ -13,8 +13,9 @@ import common
 import torch
 
 import fewpixels as fp
-from fewpixels.attacks import SparsePGD, Vertex, vertex
-from fewpixels.engine.search import minimises
+from fewpixels.attacks import SparsePGD, Vertex
+from fewpixels.attacks.auto import vertex
+from fewpixels.search.search import minimises
 
 
 @dataclass

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fewpixels.engine import engine
+from fewpixels.classifier import prepared
 
 DEVICE = torch.device("meta")
 
@@ -84,7 +84,7 @@ def accelerator(lacking=()):
     autocast, generator = torch.autocast, torch.Generator
     with ExitStack() as stack:
         for patch in (
-            mock.patch.object(engine, "best_device", lambda: "meta"),
+            mock.patch.object(prepared, "best_device", lambda: "meta"),
             mock.patch("torch.get_device_module", lambda _: generators),
             mock.patch("torch.Generator", lambda _="cpu": generator()),
             mock.patch("torch.autocast", lambda _, *rest, **more: autocast("cpu", *rest, **more)),

@@ -23,7 +23,7 @@ from fewpixels.attacks import (
     TSAAPeng,
 )
 from fewpixels.data.segmentation import segment
-from fewpixels.engine import stepping
+from fewpixels.search import stepping
 from tests import toys
 
 VALUES = fp.Budget(unit="value")

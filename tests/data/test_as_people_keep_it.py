@@ -12,7 +12,7 @@ from PIL import Image
 from torch import nn
 
 import fewpixels as fp
-from fewpixels.data.image_files import read_image
+from fewpixels.data.formats.image_files import read_image
 from tests import toys
 
 GREY = np.arange(64, dtype=np.uint8).reshape(8, 8) * 4

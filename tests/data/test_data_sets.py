@@ -190,7 +190,7 @@ def test_svhn_whose_zero_has_the_label_ten(monkeypatch, compressed, kind):
     labels = np.where(LABELS == 0, 10, LABELS).astype(kind)[:, None]
     savemat("test_32x32.mat", {"X": COLOUR.transpose(2, 3, 1, 0), "y": labels}, do_compression=compressed)
     monkeypatch.setattr(datasets.SVHN, "_check_integrity", lambda _: True)
-    monkeypatch.setattr("fewpixels.data.svhn.PIECE_BYTES", 400)
+    monkeypatch.setattr("fewpixels.data.readers.svhn.PIECE_BYTES", 400)
     theirs = datasets.SVHN(".", "test")
     assert all(
         holds(fp.load_data(path), theirs.data, theirs.labels.tolist()) for path in (".", "test_32x32.mat")

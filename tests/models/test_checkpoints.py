@@ -114,7 +114,7 @@ def test_the_user_chooses_among_several_networks(load, content, tmp_path):
 
 
 def test_a_run_of_format_4_was_made_with_the_raw_weights_and_no_declared_range():
-    from fewpixels.runs.formats import MANIFEST_STEPS
+    from fewpixels.runs.store.migrations import MANIFEST_STEPS
 
     graph = {"model": {"source": {"spec": "a.onnx"}}, "versions": {"onnxruntime": "1.20"}}
     assert MANIFEST_STEPS[4](graph)["model"]["source"] == {"spec": "a.onnx", "mean": [0], "std": [1]}

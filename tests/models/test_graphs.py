@@ -14,10 +14,10 @@ from PIL import Image
 from torch import nn
 
 import fewpixels as fp
-from fewpixels.engine.engine import prepared
-from fewpixels.engine.health import probe_loss
-from fewpixels.engine.outputs import scores_in
-from fewpixels.engine.tuning import recipes_for, tune
+from fewpixels.classifier.health import probe_loss
+from fewpixels.classifier.optimise.recipes import optimise, recipes_for
+from fewpixels.classifier.outputs import scores_in
+from fewpixels.classifier.prepared import prepare
 from tests import radar, toys
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -79,9 +79,9 @@ SAVES = {
 
 
 def smooth_gradient(model):
-    with prepared(model, CLEAN, 0) as engine:
-        tuned = tune(engine.health, recipes_for(engine.health, "auto"))
-        return tuned.classifier.gradient(CLEAN, torch.arange(13) % 3, probe_loss, smooth=True)[1]
+    with prepare(model, CLEAN, 0) as prepared:
+        optimised = optimise(prepared.health, recipes_for(prepared.health, "auto"))
+        return optimised.classifier.gradient(CLEAN, torch.arange(13) % 3, probe_loss, smooth=True)[1]
 
 
 @pytest.mark.parametrize("kind", SAVES)

@@ -19,7 +19,7 @@ import fewpixels as fp
 from fewpixels.cli import app
 from fewpixels.report import classes
 from fewpixels.report.verdict import verdict_of
-from fewpixels.runs.breakdown import break_down
+from fewpixels.runs.analysis.breakdown import break_down
 from tests import toys
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import fewpixels as fp
 from fewpixels.data.selection import sample_across_classes
 from fewpixels.metrics.similarity import global_ssim
-from fewpixels.runs.folder import RunFolder
+from fewpixels.runs.store.folder import RunFolder
 from tests import toys
 
 LADDER = [fp.Budget(k) for k in (4, 1, 2)]
@@ -177,7 +177,7 @@ def test_another_noise_level_is_another_run(tmp_path):
 def test_an_unfinished_run_is_not_continued_by_another_version(tmp_path, monkeypatch):
     evaluate(tmp_path, shard_size=10)
     (tmp_path / "shards/000001.safetensors").unlink()
-    monkeypatch.setattr("fewpixels.runs.filling.__version__", "9.0")
+    monkeypatch.setattr("fewpixels.runs.driver.__version__", "9.0")
     with pytest.raises(fp.InputError, match="begun by"):
         evaluate(tmp_path)
 

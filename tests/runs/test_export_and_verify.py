@@ -7,7 +7,7 @@ import torch
 
 import fewpixels as fp
 from fewpixels.core.images import as_images
-from fewpixels.data.image_files import read_image
+from fewpixels.data.formats.image_files import read_image
 from tests import toys
 
 

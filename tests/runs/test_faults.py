@@ -15,6 +15,7 @@ from typer.testing import CliRunner
 
 import fewpixels as fp
 from fewpixels.cli import app
+from fewpixels.runs.store.folder import RunFolder
 from tests import jobs
 
 
@@ -124,14 +125,14 @@ def test_a_full_disk(whole, name, kept):
 
 
 def test_a_second_command_in_the_same_folder(whole, monkeypatch):
-    write, second = fp.runs.folder.RunFolder.write_shard, []
+    write, second = RunFolder.write_shard, []
 
     def write_and_meet_another(*arguments):
         write(*arguments)
         second.append(command("run"))
 
     with monkeypatch.context() as patched:
-        patched.setattr("fewpixels.runs.folder.RunFolder.write_shard", write_and_meet_another)
+        patched.setattr("fewpixels.runs.store.folder.RunFolder.write_shard", write_and_meet_another)
         assert command("run").exit_code == 0
     assert [(each.exit_code, "Another command is writing" in each.stderr) for each in second] == [
         (2, True)

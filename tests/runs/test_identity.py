@@ -12,7 +12,7 @@ import torch
 
 import fewpixels as fp
 from fewpixels.core.code_hash import hash_of_code
-from fewpixels.runs import manifest
+from fewpixels.runs.store import manifest
 from tests import toys
 
 # No clean value is near a threshold below.
@@ -124,7 +124,7 @@ def test_other_code_under_the_same_attack_name_is_noticed(tmp_path):
 
 def test_a_constant_deep_in_the_default_attack_is_part_of_its_code(tmp_path, monkeypatch):
     evaluate(toys.linear(), tmp_path)
-    monkeypatch.setattr("fewpixels.attacks.moves.REACH", 3.0)
+    monkeypatch.setattr("fewpixels.attacks.common.moves.REACH", 3.0)
     with pytest.raises(fp.InputError, match="other attack code"):
         evaluate(toys.linear(), tmp_path)
 
@@ -140,7 +140,7 @@ def test_every_attacks_code_has_the_same_hash_in_another_process():
 
 def test_a_finished_run_of_another_release_is_not_given_back(tmp_path, monkeypatch):
     evaluate(toys.linear(), tmp_path)
-    monkeypatch.setattr("fewpixels.runs.filling.__version__", "9.0")
+    monkeypatch.setattr("fewpixels.runs.driver.__version__", "9.0")
     with pytest.raises(fp.InputError, match=f"begun by fewpixels {fp.__version__}"):
         evaluate(toys.linear(), tmp_path)
 

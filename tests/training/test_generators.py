@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fewpixels as fp
-from fewpixels.attacks.generators import Rule
+from fewpixels.attacks.fsaa import Rule
 from fewpixels.models.generators import Maps, build_generator
 from fewpixels.training import loop
-from fewpixels.training.fsaa_loss import Fooling
+from fewpixels.training.generator.fsaa_loss import Fooling
 from tests import radar, toys
 
 WEAK_SPOTS = ((2, 3), (13, 11))

@@ -12,12 +12,12 @@ from torch import nn
 from typer.testing import CliRunner
 
 import fewpixels as fp
+from fewpixels.classifier.prepared import prepare
 from fewpixels.cli import app
 from fewpixels.core.batch import Batch
-from fewpixels.engine.engine import prepared
-from fewpixels.training.adversaries import Noise, Scouts, Searching
-from fewpixels.training.hardening_task import Hardening
-from fewpixels.training.regimen import Regimen
+from fewpixels.training.hardening.adversaries import Noise, Scouts, Searching
+from fewpixels.training.hardening.config import HardeningConfig
+from fewpixels.training.hardening.task import Hardening
 from tests import toys
 
 SHAPE, BUDGET = (1, 8, 8), fp.Budget(1)
@@ -83,9 +83,9 @@ def test_a_brittle_model_becomes_robust_and_the_report_says_by_how_much(tmp_path
 def test_training_images_keep_to_eps_and_leave_the_clean_ones_alone(k, levels, unit, method, shape):
     clean, budget = toys.images(5, shape), fp.Budget(k, levels / 255, unit)
     passes = None if method in ("noise", "clusters") else 4
-    with prepared(toys.linear(shape), clean, 0) as engine:
-        changed = Regimen(budget, method, passes=passes).adversary()(
-            engine, Batch(clean, torch.arange(5) % 3)
+    with prepare(toys.linear(shape), clean, 0) as prepared:
+        changed = HardeningConfig(budget, method, passes=passes).adversary()(
+            prepared, Batch(clean, torch.arange(5) % 3)
         )
     allowed = replace(budget, k=k and 4 * k if method == "saif" else None)
     assert allowed.allows(clean, changed).all() and torch.equal(clean, toys.images(5, shape))
@@ -93,19 +93,21 @@ def test_training_images_keep_to_eps_and_leave_the_clean_ones_alone(k, levels, u
 
 def test_scouts_find_the_change_that_matters_and_noise_does_not():
     batch = Batch(*TEST)
-    with prepared(brittle(), batch.images, 0) as engine:
-        scouts, noise = (toys.predictions(brittle(), kind(BUDGET)(engine, batch)) for kind in (Scouts, Noise))
+    with prepare(brittle(), batch.images, 0) as prepared:
+        scouts, noise = (
+            toys.predictions(brittle(), kind(BUDGET)(prepared, batch)) for kind in (Scouts, Noise)
+        )
     assert (scouts != batch.labels).float().mean() > 0.9 and (noise != batch.labels).float().mean() < 0.2
 
 
 def test_scouts_see_past_a_gradient_that_is_flat_at_both_ends(monkeypatch):
     """Only the left half counts, and only between the levels 0.3 and 0.7."""
-    monkeypatch.setattr("fewpixels.training.adversaries.NOISE_CLUSTERS", 0)
-    monkeypatch.setattr("fewpixels.training.adversaries.NOISE_SHARE", 0)
+    monkeypatch.setattr("fewpixels.training.hardening.adversaries.NOISE_CLUSTERS", 0)
+    monkeypatch.setattr("fewpixels.training.hardening.adversaries.NOISE_SHARE", 0)
     model = toys.binary(lambda x: (x[..., :16].clamp(0.3, 0.7) - 0.3).sum((1, 2, 3)), 1)
     batch = Batch(torch.zeros(50, 1, 32, 32), torch.zeros(50, dtype=torch.long))
-    with prepared(model, toys.images(4, (1, 32, 32)), 0) as engine:
-        changed = Scouts(fp.Budget(3))(engine, batch)
+    with prepare(model, toys.images(4, (1, 32, 32)), 0) as prepared:
+        changed = Scouts(fp.Budget(3))(prepared, batch)
     assert toys.predictions(model, changed).all()
     assert changed[..., :16].sum() > 3 * changed[..., 16:].sum()
 
@@ -119,11 +121,11 @@ def test_clustered_noise_has_neighbours_and_plain_noise_hardly_any():
 
 @pytest.mark.parametrize("objective", ["pairing", "sat", "trades"])
 def test_each_loss_is_as_documented(objective, monkeypatch):
-    monkeypatch.setattr("fewpixels.training.quick_calls.has_bfloat16", lambda _: False)
+    monkeypatch.setattr("fewpixels.training.hardening.fast_forward.has_bfloat16", lambda _: False)
     model, (images, labels) = toys.linear(SHAPE, 2), TEST
-    with prepared(model, images, 0) as engine:
+    with prepare(model, images, 0) as prepared:
         hardening = Hardening(
-            engine, Regimen(BUDGET, objective=objective, beta=None if objective == "sat" else 3), 1
+            prepared, HardeningConfig(BUDGET, objective=objective, beta=None if objective == "sat" else 3), 1
         )
         hardening.adversary = lambda _, batch: batch.images.flip(3)
         loss = hardening(Batch(*TEST), 0.5)
@@ -250,8 +252,8 @@ def test_an_attack_that_proposes_nothing_leaves_noise():
         def run(self, search):
             pass
 
-    with prepared(brittle(), TEST[0], 0) as engine:
-        changed = Searching(BUDGET, Idle(), 2)(engine, Batch(*TEST))
+    with prepare(brittle(), TEST[0], 0) as prepared:
+        changed = Searching(BUDGET, Idle(), 2)(prepared, Batch(*TEST))
     assert (changed != TEST[0]).any((1, 2, 3)).float().mean() > 0.4
 
 
@@ -285,8 +287,8 @@ def test_an_interrupted_hardening_resumes_to_the_same_weights(tmp_path, monkeypa
 def test_a_generator_can_make_the_training_images(tmp_path):
     generator = fp.train_generator(brittle(), TRAIN, BUDGET, out=tmp_path / "g", epochs=1, progress=False)
     batch = Batch(*TEST)
-    with prepared(toys.linear(SHAPE, 2), batch.images, 0) as engine:
-        made, own = Searching(BUDGET, generator, 20)(engine, batch), generator.perturb(batch.images)
+    with prepare(toys.linear(SHAPE, 2), batch.images, 0) as prepared:
+        made, own = Searching(BUDGET, generator, 20)(prepared, batch), generator.perturb(batch.images)
     changed = (own != batch.images).any((1, 2, 3))
     assert changed.sum() > 10 and torch.equal(made[changed], own[changed])
     done = fp.harden(

@@ -32,7 +32,7 @@ def plain():
 def job():
     """What each process runs."""
     from fewpixels.cli import app
-    from fewpixels.training import generators
+    from fewpixels.training.generator import train as generators
 
     for _ in range(2):
         app([*CLASSIFIER.split(), "--out", "two.safetensors", "--json"], standalone_mode=False)

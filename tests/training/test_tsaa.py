@@ -6,12 +6,12 @@ from safetensors import safe_open
 from typer.testing import CliRunner
 
 import fewpixels as fp
-from fewpixels.attacks.generators import LargestFirst
+from fewpixels.attacks.baselines.radar.tsaa_he import LargestFirst
+from fewpixels.classifier.wrapper import Chunks, Classifier
 from fewpixels.cli import app
 from fewpixels.core.batch import Batch
-from fewpixels.engine.classifier import Chunks, Classifier
 from fewpixels.models.generators import Generator, Maps
-from fewpixels.training.tsaa_loss import Quantising
+from fewpixels.training.generator.tsaa_loss import Quantising
 from tests import radar, toys
 from tests.training.test_generators import train, two_weak_spots
 

@@ -14,9 +14,11 @@ from typer.testing import CliRunner
 import fewpixels as fp
 from fewpixels.cli import app
 from fewpixels.models.model import Model, ModelSource, Network
-from fewpixels.workflows.papers import fsaa_protocols, saif, saif_protocols
-from fewpixels.workflows.papers.fsaa_protocols import FSAAProtocol, Recipe
-from fewpixels.workflows.papers.saif_protocols import Scale
+from fewpixels.workflows.papers.fsaa import protocols as fsaa_protocols
+from fewpixels.workflows.papers.fsaa.protocols import FSAAProtocol, Recipe
+from fewpixels.workflows.papers.saif import jobs as saif
+from fewpixels.workflows.papers.saif import protocols as saif_protocols
+from fewpixels.workflows.papers.saif.protocols import Scale
 from tests import radar, toys
 
 TOY_FSAA = FSAAProtocol(

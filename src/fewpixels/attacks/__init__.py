@@ -2,31 +2,34 @@
 
 import re
 from dataclasses import dataclass
+from pathlib import Path
 
-from fewpixels.attacks.auto import Auto
-from fewpixels.attacks.corner_search import CornerSearch
-from fewpixels.attacks.exhaustive import Exhaustive
-from fewpixels.attacks.frank_wolfe import FrankWolfe
-from fewpixels.attacks.generators import FSAA, Trained, TSAAHe, load_generator
-from fewpixels.attacks.greedyfool import GreedyFool
-from fewpixels.attacks.homotopy import Homotopy
-from fewpixels.attacks.in_target import TRPG, TSAAPeng
-from fewpixels.attacks.jsma import JSMA
-from fewpixels.attacks.laa import LAA
-from fewpixels.attacks.local_search import LocalSearch
-from fewpixels.attacks.one_pixel import OnePixel
-from fewpixels.attacks.pgd0 import PGD0
-from fewpixels.attacks.sa_moo import SAMOO
+from fewpixels.attacks.auto.cascade import Auto
+from fewpixels.attacks.auto.local_search import LocalSearch
+from fewpixels.attacks.auto.vertex import Vertex
+from fewpixels.attacks.baselines.black_box.corner_search import CornerSearch
+from fewpixels.attacks.baselines.black_box.exhaustive import Exhaustive
+from fewpixels.attacks.baselines.black_box.one_pixel import OnePixel
+from fewpixels.attacks.baselines.black_box.sa_moo import SAMOO
+from fewpixels.attacks.baselines.black_box.sparse_rs import SparseRS
+from fewpixels.attacks.baselines.radar.in_target import TRPG, TSAAPeng
+from fewpixels.attacks.baselines.radar.laa import LAA
+from fewpixels.attacks.baselines.radar.tsaa_he import TSAAHe
+from fewpixels.attacks.baselines.white_box.frank_wolfe import FrankWolfe
+from fewpixels.attacks.baselines.white_box.greedyfool import GreedyFool
+from fewpixels.attacks.baselines.white_box.homotopy import Homotopy
+from fewpixels.attacks.baselines.white_box.jsma import JSMA
+from fewpixels.attacks.baselines.white_box.pgd0 import PGD0
+from fewpixels.attacks.baselines.white_box.sapf import SAPF
+from fewpixels.attacks.baselines.white_box.sigma_zero import SigmaZero
+from fewpixels.attacks.baselines.white_box.sparse_pgd import SparsePGD
+from fewpixels.attacks.baselines.white_box.sparsefool import SparseFool
+from fewpixels.attacks.baselines.white_box.strattack import StrAttack
+from fewpixels.attacks.fsaa import FSAA, Trained, method_of
 from fewpixels.attacks.saif import SAIF
-from fewpixels.attacks.sapf import SAPF
-from fewpixels.attacks.sigma_zero import SigmaZero
-from fewpixels.attacks.sparse_pgd import SparsePGD
-from fewpixels.attacks.sparse_rs import SparseRS
-from fewpixels.attacks.sparsefool import SparseFool
-from fewpixels.attacks.strattack import StrAttack
-from fewpixels.attacks.vertex import Vertex
 from fewpixels.core.errors import InputError
-from fewpixels.engine.search import Attack, minimises
+from fewpixels.models.model_file import read_model_file
+from fewpixels.search.search import Attack, minimises
 
 __all__ = [
     "FSAA",
@@ -158,3 +161,14 @@ def check_supported(attack: Attack, shape: tuple[int, ...], targeted: bool) -> N
     """Refuse before anything is computed or written."""
     if isinstance(attack, Trained):
         attack.check(shape, targeted)
+
+
+TRAINED: dict[str, type[Trained]] = {kind.method: kind for kind in (FSAA, TSAAHe)}
+
+
+def load_generator(file: str | Path) -> Trained:
+    """For whichever method it was trained."""
+    method = method_of(read_model_file(Path(file).expanduser(), "generator")[0])
+    if method not in TRAINED:
+        raise InputError(f"{file} holds a generator for {method!r}. Upgrade fewpixels to open it.")
+    return TRAINED[method](file)

@@ -8,11 +8,11 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from fewpixels.attacks.cut import Cut
-from fewpixels.attacks.moves import leading
+from fewpixels.attacks.common.cut import Cut
+from fewpixels.attacks.common.moves import leading
 from fewpixels.core.findings import Code
-from fewpixels.engine.search import Search
-from fewpixels.engine.selection import top
+from fewpixels.search.search import Search
+from fewpixels.search.top_k import top
 
 # A method that adds units has added twice k when this share of its passes is spent.
 PACE = 0.7

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from fewpixels.core.errors import whole_number
-from fewpixels.engine.losses import Loss, check_loss
-from fewpixels.engine.search import Search
-from fewpixels.engine.selection import top
+from fewpixels.core.losses import Loss, check_loss
+from fewpixels.search.search import Search
+from fewpixels.search.top_k import top
 
 # A restart draws its k units from this many times k of the most promising.
 SHORTLIST = 4

@@ -13,7 +13,7 @@ def attacks() -> None:
 
 
 def _how_k(method: "fp.attacks.Method") -> str:
-    from fewpixels.engine.search import minimises
+    from fewpixels.search.search import minimises
 
     if method.needs_generator:
         return "a generator for each k"

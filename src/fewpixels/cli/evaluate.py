@@ -90,7 +90,7 @@ def evaluate(
         usual = fp.Budget() if trained is None else trained.budget
         ks = options.parse_ks(k) if k is not None else [usual.k] if trained else _default_ks(names)
         reaches = [usual.eps] if eps is None else options.parse_eps(eps)
-        budgets = [fp.Budget(each, reach, cast(Any, unit or usual.unit)) for reach in reaches for each in ks]
+        budgets = [fp.Budget(each, reach, unit or usual.unit) for reach in reaches for each in ks]
         methods = [
             trained if trained and name == trained.method else fp.attacks.resolve(name) for name in names
         ]
@@ -136,7 +136,7 @@ def _default_ks(names: list[str]) -> list[int | None]:
 
 
 def _gate(run: "fp.Run", percent: float) -> None:
-    from fewpixels.runs.gate import shortfall
+    from fewpixels.runs.analysis.gate import shortfall
 
     if reason := shortfall(run, percent):
         say(f"Failed: {reason}")

@@ -58,8 +58,8 @@ def harden(
     """Fine-tune a model to withstand sparse changes, and compare it with the original."""
     with working():
         from fewpixels.report.side_by_side import side_by_side
-        from fewpixels.training import team
-        from fewpixels.training.confusion import unseen_images
+        from fewpixels.training import distributed
+        from fewpixels.training.classifier.confusion import unseen_images
 
         ks, reaches = options.parse_ks(k), options.parse_eps(eps)
         if len(ks) > 1 or len(reaches) > 1:
@@ -86,7 +86,7 @@ def harden(
             test=None if test is None else unseen_images(test, images), report_images=report_images,
             passes=passes, limit=limit, seed=seed, device=device, allow_low_accuracy=allow_low_accuracy,
         )  # fmt: skip
-    if not team.leads():
+    if not distributed.leads():
         return
     runs = {"before": done.before, "after": done.after} if done.before and done.after else {}
     for warning in done.warnings:

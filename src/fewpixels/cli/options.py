@@ -108,7 +108,7 @@ def load_data(
 
 def training_split(data: Path, split: str | None) -> str | None:
     """Chosen before loading, since the data may have no test images."""
-    from fewpixels.data.readers import splits_in
+    from fewpixels.data.readers.dispatch import splits_in
 
     splits = splits_in(data.expanduser(), None)
     return split or ("train" if "train" in splits and None not in splits else None)

@@ -12,8 +12,8 @@ import typer
 from fewpixels.core.errors import RAISED_BY_MODEL, InputError, WorkerDiedError, one_line, printable
 
 if TYPE_CHECKING:
+    from fewpixels.api.run import Run
     from fewpixels.report.tables import Table
-    from fewpixels.runs.run import Run
 
 CHECK_FAILED = 1
 BAD_INPUT = 2

@@ -72,8 +72,8 @@ def classifier(
 ) -> None:
     """Train a classifier into one file that carries its architecture, classes and preprocessing."""
     with working():
-        from fewpixels.training import team
-        from fewpixels.training.confusion import confusion_on, unseen_images
+        from fewpixels.training import distributed
+        from fewpixels.training.classifier.confusion import confusion_on, unseen_images
 
         images = options.load_data(
             data, None, None, None, channels, classes, scale, options.training_split(data, split), depression
@@ -84,7 +84,7 @@ def classifier(
             augment=augment, paper=paper, pretrained=pretrained, fit=fit, limit=limit, seed=seed,
             size=None if size is None else options.parse_size(size), bfloat16=bfloat16, device=device,
         )  # fmt: skip
-        if not team.leads():
+        if not distributed.leads():
             return
         say(f"Saved in {out}.")
         record = dict(model.record or {})
@@ -149,8 +149,8 @@ def generator(
 ) -> None:
     """Train a generator that makes a sparse example in one step, for `evaluate --generator`."""
     with working():
-        from fewpixels.training import team
-        from fewpixels.training.generator_task import describe
+        from fewpixels.training import distributed
+        from fewpixels.training.generator.task import describe
 
         ks, reaches = options.parse_ks(k), options.parse_eps(eps)
         if len(ks) > 1 or len(reaches) > 1:
@@ -170,7 +170,7 @@ def generator(
             learning_rate=learning_rate, augment=augment, limit=limit, seed=seed, device=device,
             allow_low_accuracy=allow_low_accuracy,
         )  # fmt: skip
-    if not team.leads():
+    if not distributed.leads():
         return
     record = trained.record
     figures = describe(record["held_out"][record["kept_epoch"] - 1], budget.unit)

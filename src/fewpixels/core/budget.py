@@ -1,17 +1,16 @@
 """The threat model. Only this file defines which changes are allowed."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import Literal
 
 import torch
 from torch import Tensor
 
 from fewpixels.core.errors import InputError, whole_number
 from fewpixels.core.images import GRID_TOLERANCE, LEVELS, from_levels, on_grid, to_levels
-
-Unit = Literal["pixel", "value"]
+from fewpixels.core.units import Unit, unit_named
 
 
 @dataclass(frozen=True)
@@ -24,7 +23,7 @@ class Budget:
 
     k: int | None = None
     eps: float = 1.0
-    unit: Unit = "pixel"
+    unit: str = "pixel"
 
     def __post_init__(self) -> None:
         if self.k is not None:
@@ -36,15 +35,18 @@ class Budget:
             raise InputError(
                 f"eps is on the [0, 1] scale, so {self.eps:g} is too large. Did you mean {self.eps:g}/255?"
             )
-        if self.unit not in ("pixel", "value"):
-            raise InputError(f"unit must be 'pixel' or 'value', not {self.unit!r}.")
+        unit_named(self.unit)
 
     def __str__(self) -> str:
         return f"{self.k_text}, eps {self.eps_text}"
 
     @property
+    def unit_type(self) -> Unit:
+        return unit_named(self.unit)
+
+    @property
     def k_text(self) -> str:
-        return f"{'all' if self.k is None else self.k} {self.unit}{'' if self.k == 1 else 's'}"
+        return f"{'all' if self.k is None else self.k} {self.unit_type.noun(self.k)}"
 
     @property
     def eps_text(self) -> str:
@@ -56,13 +58,18 @@ class Budget:
         """The largest change to an 8-bit image, in grey levels."""
         return math.floor(self.eps * LEVELS + GRID_TOLERANCE)
 
+    def most_units(self, shape: Sequence[int]) -> int:
+        """k for an image of C x H x W, which has only so many units."""
+        units = self.unit_type.per_image(shape)
+        return min(self.k or units, units)
+
     def by_unit(self, images: Tensor) -> Tensor:
-        """Reshape N x C x H x W to N x (values in a unit) x (units)."""
-        return images.flatten(2) if self.unit == "pixel" else images.flatten(1).unsqueeze(1)
+        """View N x C x H x W as N x (values in a unit) x (units)."""
+        return self.unit_type.group(images)
 
     def count(self, clean: Tensor, changed: Tensor) -> Tensor:
         """Per image: the units in which `changed` differs from `clean` at all."""
-        return self.by_unit(clean != changed).any(1).sum(1)
+        return self.unit_type.count(clean, changed)
 
     def box(self, clean: Tensor, region: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The lowest and the highest image allowed, value by value. Both are themselves allowed."""

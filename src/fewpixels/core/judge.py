@@ -47,7 +47,7 @@ class Judge:
             return self._decide_by_vote(batch, examples)
         scores = self.scores(examples)
         predicted = _top_class(scores)
-        gap = lead(scores, batch.goal_classes, batch.targets is not None)
+        gap = margin_of(scores, batch.goal_classes, batch.targets is not None)
         # An exact tie comes from quantised scores, where it does repeat.
         fragile = (gap > 0) & (gap < (ROUNDING * magnitude(scores)).clamp(max=ROUNDING_CAP))
         return batch.is_goal(predicted) & ~fragile, predicted
@@ -74,7 +74,7 @@ def own_and_others(scores: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:
     return scores.gather(1, index).squeeze(1), scores.scatter(1, index, -torch.inf)
 
 
-def lead(scores: Tensor, classes: Tensor, targeted: bool) -> Tensor:
+def margin_of(scores: Tensor, classes: Tensor, targeted: bool) -> Tensor:
     """How far past the decision boundary each image is; negative while the goal is not met."""
     own, others = own_and_others(scores, classes)
     return own - others.amax(1) if targeted else others.amax(1) - own

@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 from fewpixels.core.errors import InputError
-from fewpixels.data.listed_files import composed
+from fewpixels.data.readers.listed_files import composed
 
 # As spreadsheets and numpy.savetxt write them too: 2, 2.0, 2.000e+00.
 _NUMERAL = re.compile(r"[-+]?[0-9]{1,9}(\.[0-9]*)?([eE][-+]0?[0-9])?")

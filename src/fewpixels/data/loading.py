@@ -10,15 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fewpixels.classifier.outputs import Model
 from fewpixels.core.errors import InputError, whole_number
 from fewpixels.core.preprocessing import Fit, Preprocessing, Size, fit_fields, height_and_width
 from fewpixels.core.scaling import DEFAULT_SCALE
-from fewpixels.data import chips, readers
 from fewpixels.data.class_lists import Classes, read_classes
 from fewpixels.data.dataset import Arguments, DataSource, ImageData, Numbering, Stored
+from fewpixels.data.formats import chips
 from fewpixels.data.labels import IMAGENET_CLASSES, check_count, imagenet_names, is_number, number_labels
 from fewpixels.data.model_fit import tried_on
-from fewpixels.engine.outputs import Model
+from fewpixels.data.readers import dispatch
 
 
 def load_data(
@@ -67,13 +68,13 @@ def load_data(
         None if depression is None else [whole_number("depression", each, 0) for each in np.ravel(depression)]
     )
     choosing = split is not None or angles is not None
-    if splits := {} if angles else readers.splits_in(path, steps.channels):
-        stored = readers.read_split(path, splits, split)
+    if splits := {} if angles else dispatch.splits_in(path, steps.channels):
+        stored = dispatch.read_split(path, splits, split)
     else:
         # Preprocessing that was recorded with no scale was recorded for pictures.
         pictures = unscaled or preprocessing is not None
         raw = True if choosing or steps.scale else False if pictures else None
-        stored = readers.read(path, steps.channels, raw)
+        stored = dispatch.read(path, steps.channels, raw)
         stored = chips.chosen(stored, split, angles, path) if choosing else stored
     if stored.kind == "raw":
         if unscaled:

@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from fewpixels.classifier.outputs import Model
+from fewpixels.classifier.prepared import classes_on
 from fewpixels.core.errors import InputError
 from fewpixels.core.preprocessing import Preprocessing
 from fewpixels.data.dataset import Stored
-from fewpixels.engine.engine import classes_on
-from fewpixels.engine.outputs import Model
 
 # Larger images are probably not the model's input yet, and a trial on them could fill the memory.
 MOST_PIXELS_TRIED = 2**20

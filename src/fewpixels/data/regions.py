@@ -19,8 +19,8 @@ from fewpixels.core.files import hash_of
 from fewpixels.core.preprocessing import Preprocessing
 from fewpixels.core.scaling import linear
 from fewpixels.data.dataset import ImageData
-from fewpixels.data.folders import files_under
-from fewpixels.data.image_files import SUFFIXES, read_image
+from fewpixels.data.formats.image_files import SUFFIXES, read_image
+from fewpixels.data.readers.folders import files_under
 from fewpixels.data.segmentation import SEGMENTERS, segment
 from fewpixels.data.selection import Selection
 

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fewpixels.core import randomness
 from fewpixels.core.errors import InputError, whole_number
 from fewpixels.core.images import MAX_IMAGES, as_images
 from fewpixels.data.dataset import NO_LABEL, ImageData
-from fewpixels.data.held import Arranger, as_label, held
-from fewpixels.engine import randomness
+from fewpixels.data.in_memory import Arranger, as_label, held
 
 MOST_NAMED = 10
 

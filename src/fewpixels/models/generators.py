@@ -33,7 +33,7 @@ class Generator(nn.Module):
     def __init__(self, shape: tuple[int, ...], classes: int, budget: Budget) -> None:
         super().__init__()
         self.channels = shape[0]
-        self.score_channels = 1 if budget.unit == "pixel" else shape[0]
+        self.score_channels = budget.unit_type.planes(shape[0])
         self.level = nn.Parameter(torch.zeros(1))
         """Of all scores against the threshold."""
 

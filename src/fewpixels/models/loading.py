@@ -8,18 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fewpixels.classifier.graphs.packaged import Packaged
+from fewpixels.classifier.isolation import seeded
 from fewpixels.core.errors import InputError
-from fewpixels.engine.isolation import seeded
-from fewpixels.engine.packaged import Packaged
 from fewpixels.models.architectures import build, canonical_architecture
 from fewpixels.models.checkpoints import Checkpoint, entries_of, is_averaged
 from fewpixels.models.code import absolute_spec, from_function
 from fewpixels.models.formats import Format, format_of, require_trust
+from fewpixels.models.graphs.onnx_graphs import from_onnx
+from fewpixels.models.graphs.torch_graphs import from_exported, from_torchscript
 from fewpixels.models.hugging_face import from_hugging_face
 from fewpixels.models.model import Model, ModelSource, Network, per_channel
 from fewpixels.models.model_file import Card, has_card, read_model_file
-from fewpixels.models.onnx_graphs import from_onnx
-from fewpixels.models.torch_graphs import from_exported, from_torchscript
 from fewpixels.models.weights import load_weights
 from fewpixels.models.zoo import from_timm, from_torchvision
 

@@ -12,8 +12,8 @@ from matplotlib.ticker import MaxNLocator, NullLocator, PercentFormatter
 
 from fewpixels.metrics.rates import Rate
 from fewpixels.report.pictures import data_uri
-from fewpixels.runs.breakdown import Breakdown
-from fewpixels.runs.summary import WORST_CASE, Row
+from fewpixels.runs.analysis.breakdown import Breakdown
+from fewpixels.runs.analysis.summary import WORST_CASE, Row
 
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#b07800", "#56b4e9", "#6f4cb3")
 # Matplotlib's marker, and the character that looks like it.

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 
 from fewpixels.metrics.rates import Rate
-from fewpixels.runs.breakdown import Breakdown
-from fewpixels.runs.run import Run
+from fewpixels.runs.analysis.breakdown import Breakdown
+from fewpixels.runs.run import StoredRun
 
 LARGEST_MATRIX = 16
 MOST_PAIRS = 20
@@ -26,7 +26,7 @@ def _shade(share: float) -> int:
     return 0 if share <= 0 else 1 + min(4, int(5 * share))
 
 
-def by_class(run: Run, parts: Breakdown, most_cells: int) -> Grid:
+def by_class(run: StoredRun, parts: Breakdown, most_cells: int) -> Grid:
     """The weakest classes come first."""
     summary, budgets = run.figures, run.manifest.settings.budgets
     present = parts.images.nonzero().squeeze(1)
@@ -74,7 +74,7 @@ def _percent(rate: Rate) -> str:
     return "<1%" if whole == 0 < rate.count else ">99%" if whole == 100 and rate.value < 1 else f"{whole}%"
 
 
-def turns(run: Run, parts: Breakdown) -> Grid:
+def turns(run: StoredRun, parts: Breakdown) -> Grid:
     """Which classes turn into which: a matrix, or the commonest pairs where there are many classes."""
     starts, ends = (sorted({pair[side] for pair in parts.turns}) for side in (0, 1))
     totals = parts.examples[:, 1].bincount().tolist()

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from fewpixels.attacks import label
 from fewpixels.core.images import LEVELS
+from fewpixels.core.units import Unit
 from fewpixels.data.labels import class_name
 from fewpixels.report.pictures import change_map, picture
-from fewpixels.runs.run import Example, Run
+from fewpixels.runs.run import Example, StoredRun
 
 # More rings than this would hide the picture.
 MOST_RINGS = 100
@@ -46,12 +47,12 @@ class Card:
         return sum(map(len, pictures)) + _BYTES_OF_A_RING * len(self.rings) + 2000
 
 
-def card(example: Example, unit: str, classes: list[str] | None) -> Card:
+def card(example: Example, unit: Unit, classes: list[str] | None) -> Card:
     clean, adversarial = example.clean, example.adversarial
     sizes = (adversarial - clean).abs().amax(0)
     changed, (height, width) = sizes.nonzero(), sizes.shape
     close_ups = _close_ups(example, sizes) if max(height, width) >= CLOSE_UP_FROM_SIDE else ()
-    amount = f"{example.changed:,} {unit}{'s' * (example.changed != 1)}"
+    amount = f"{example.changed:,} {unit.noun(example.changed)}"
     largest = f"largest change {float(sizes.max()) * LEVELS:.3g}/{LEVELS}"
     return Card(
         example.label,
@@ -79,7 +80,7 @@ def _close_ups(example: Example, sizes: Tensor) -> tuple[str, ...]:
     return picture(example.clean[window]), picture(example.adversarial[window])
 
 
-def cards_of(run: Run, examples: Tensor, most: int, most_bytes: int) -> list[Card]:
+def cards_of(run: StoredRun, examples: Tensor, most: int, most_bytes: int) -> list[Card]:
     """`examples` is the breakdown's. Classes take turns: each one's sparsest, and then a random sample."""
     chosen = _in_turns(examples)[:most]
     shown = (

@@ -15,9 +15,9 @@ from fewpixels.report.rendering import render, script_hash
 from fewpixels.report.side_by_side import differences, shared_conditions, side_by_side
 from fewpixels.report.tables import tables
 from fewpixels.report.verdict import measure_of, record_of, repeat_of, terms_for, verdict_of
-from fewpixels.runs.breakdown import break_down
-from fewpixels.runs.run import Run
-from fewpixels.runs.summary import WORST_CASE
+from fewpixels.runs.analysis.breakdown import break_down
+from fewpixels.runs.analysis.summary import WORST_CASE
+from fewpixels.runs.run import StoredRun
 
 # The runs of a page share these, which keeps it under 10 MB.
 MOST_EXAMPLES = 240
@@ -27,16 +27,18 @@ CLASS_CELLS = 40_000
 _TITLE = b"<title>fewpixels report"
 
 
-def write_report(run: Run | str | Path, *others: Run | str | Path, out: str | Path | None = None) -> Path:
+def write_report(
+    run: StoredRun | str | Path, *others: StoredRun | str | Path, out: str | Path | None = None
+) -> Path:
     """Write report.html in the first run's folder, or the file `out`. Several runs are compared."""
-    runs = [each if isinstance(each, Run) else Run(each) for each in (run, *others)]
+    runs = [each if isinstance(each, StoredRun) else StoredRun(each) for each in (run, *others)]
     path = runs[0].path / "report.html" if out is None else Path(out).expanduser()
     if path.exists() and not (path.is_file() and _TITLE in path.read_bytes()[:1000]):
         raise InputError(f"{path} exists and is not a report. Nothing is overwritten; choose another --out.")
     return write_page(runs, path)
 
 
-def write_page(runs: list[Run], path: Path, warnings: Sequence[str] = ()) -> Path:
+def write_page(runs: list[StoredRun], path: Path, warnings: Sequence[str] = ()) -> Path:
     """`warnings` concern the comparison of the runs, and come first."""
     others = runs[1:]
     named = {
@@ -61,7 +63,7 @@ def write_page(runs: list[Run], path: Path, warnings: Sequence[str] = ()) -> Pat
     return path
 
 
-def _line(name: str, run: Run, attack: str) -> Line:
+def _line(name: str, run: StoredRun, attack: str) -> Line:
     summary = run.figures
     rows = [row for row in summary.rows if row.attack == attack]
     return Line(
@@ -69,7 +71,7 @@ def _line(name: str, run: Run, attack: str) -> Line:
     )
 
 
-def _section(name: str, run: Run, sharing: int) -> dict[str, object]:
+def _section(name: str, run: StoredRun, sharing: int) -> dict[str, object]:
     attacks, parts = list(run.manifest.settings.attacks), break_down(run)
     cards = cards_of(
         run, parts.examples, max(1, MOST_EXAMPLES // sharing), GALLERY_BYTES // sharing - SECTION_BYTES

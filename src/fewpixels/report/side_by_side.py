@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 from fewpixels.report.charts import rate_of
 from fewpixels.report.tables import Table
 from fewpixels.report.verdict import measure_of, verdict_of
-from fewpixels.runs.run import Run
+from fewpixels.runs.run import StoredRun
 
 # A gap between two runs says something about their models only where these are the same.
-_CONDITIONS: dict[str, Callable[[Run], object]] = {
+_CONDITIONS: dict[str, Callable[[StoredRun], object]] = {
     "input images": lambda run: run.manifest.data.sha256,
     "attacks": lambda run: run.manifest.settings.attacks,
     "passes": lambda run: run.manifest.settings.passes,
@@ -17,7 +17,7 @@ _CONDITIONS: dict[str, Callable[[Run], object]] = {
 }
 
 
-def side_by_side(runs: Mapping[str, Run], brief: bool = False) -> Table:
+def side_by_side(runs: Mapping[str, StoredRun], brief: bool = False) -> Table:
     """If `brief`, without the conditions in which they differ."""
     verdicts = [verdict_of(run) for run in runs.values()]
     differing = [name for name in verdicts[0].conditions if not brief and name not in shared_conditions(runs)]
@@ -42,17 +42,17 @@ def side_by_side(runs: Mapping[str, Run], brief: bool = False) -> Table:
     )
 
 
-def shared_conditions(runs: Mapping[str, Run]) -> dict[str, str]:
+def shared_conditions(runs: Mapping[str, StoredRun]) -> dict[str, str]:
     first, *others = (verdict_of(run).conditions for run in runs.values())
     return {name: text for name, text in first.items() if all(each[name] == text for each in others)}
 
 
-def differences(runs: Mapping[str, Run]) -> list[str]:
+def differences(runs: Mapping[str, StoredRun]) -> list[str]:
     first, *others = runs.values()
     return [name for name, of in _CONDITIONS.items() if any(of(run) != of(first) for run in others)]
 
 
-def _trust(run: Run) -> str:
+def _trust(run: StoredRun) -> str:
     count = sum(not finding.mended for finding in run.figures.findings)
     warnings = {0: "no warnings", 1: "1 warning"}.get(count, f"{count} warnings")
     return f"{run.trust.capitalize()}, with {warnings}"

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from fewpixels import attacks
 from fewpixels.data.labels import class_name
 from fewpixels.metrics.rates import Rate
-from fewpixels.runs.localise import Localisation
-from fewpixels.runs.summary import WORST_CASE, Row, Summary
+from fewpixels.runs.analysis.localise import Localisation
+from fewpixels.runs.analysis.summary import WORST_CASE, Row, Summary
 
 MOST_COLUMNS = 20
 

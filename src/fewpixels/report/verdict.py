@@ -7,11 +7,12 @@ from pathlib import PureWindowsPath
 
 from fewpixels.attacks import label
 from fewpixels.core.budget import Budget
+from fewpixels.core.units import Unit
 from fewpixels.metrics.rates import Rate
 from fewpixels.report.charts import rate_of
-from fewpixels.runs.breakdown import Breakdown
-from fewpixels.runs.run import Run
-from fewpixels.runs.summary import Summary
+from fewpixels.runs.analysis.breakdown import Breakdown
+from fewpixels.runs.analysis.summary import Summary
+from fewpixels.runs.run import StoredRun
 
 FEW_IMAGES = 100
 _REGIONS = {"otsu": "the Otsu region", "gabor": "the Gabor region", "box": "each image's boxes"}
@@ -50,7 +51,7 @@ def terms_for(summaries: Sequence[Summary]) -> dict[str, str]:
     }
 
 
-def verdict_of(run: Run) -> Verdict:
+def verdict_of(run: StoredRun) -> Verdict:
     summary = run.figures
     ends = {row.budget: rate_of(row) for row in (summary.worst_case[0], summary.weakest)}
     figures = [("Clean accuracy", summary.clean)] * summary.labelled
@@ -75,7 +76,7 @@ def _numbers(values: Sequence[float]) -> str:
     return ", ".join(f"{value:.4g}" for value in values)
 
 
-def _caution(run: Run) -> str | None:
+def _caution(run: StoredRun) -> str | None:
     images = run.manifest.data.images
     return f"This is a first look: {images} images give wide intervals." if 1 < images < FEW_IMAGES else None
 
@@ -111,7 +112,7 @@ def _sentence(summary: Summary) -> str:
     return text
 
 
-def _data(run: Run) -> str:
+def _data(run: StoredRun) -> str:
     data, settings = run.manifest.data, run.manifest.settings
     channels, height, width = data.shape
     source = data.source
@@ -127,14 +128,15 @@ def _data(run: Run) -> str:
     return (f"{PureWindowsPath(source.path).name}: " if source and source.path else "") + "; ".join(parts)
 
 
-def _threat(run: Run) -> str:
+def _threat(run: StoredRun) -> str:
     settings = run.manifest.settings
-    groups: dict[tuple[str, str], list[str]] = {}
+    groups: dict[tuple[Unit, str], list[str]] = {}
     for budget in settings.budgets:
         amount = "by any amount" if budget.eps == 1 else f"by at most {budget.eps_text}"
-        groups.setdefault((budget.unit, amount), []).append(str(budget.k or "all"))
+        groups.setdefault((budget.unit_type, amount), []).append(str(budget.k or "all"))
     changes = "; or ".join(
-        f"{_either(ks)} {unit}{'s' * (ks != ['1'])}, {amount}" for (unit, amount), ks in groups.items()
+        f"{_either(ks)} {unit.noun(1 if ks == ['1'] else None)}, {amount}"
+        for (unit, amount), ks in groups.items()
     )
     target = settings.targets
     if target is None or not target.isdigit():
@@ -144,7 +146,7 @@ def _threat(run: Run) -> str:
     else:
         goal = f"the class {run.class_name(int(target))}"
     where = settings.region and _REGIONS.get(settings.region.partition(":")[0], "a given mask")
-    value = " A value is one channel of one pixel." * any(unit == "value" for unit, _ in groups)
+    value = "".join({f" {unit.definition}" for unit, _ in groups if unit.definition})
     return (
         f"An attacker who knows the model changes at most {changes}"
         f"{f', within {where}' if where else ''}, to get {goal}. The changes are digital.{value}"
@@ -155,7 +157,7 @@ def _either(words: list[str]) -> str:
     return " or ".join(filter(None, (", ".join(words[:-1]), words[-1])))
 
 
-def record_of(run: Run, parts: Breakdown) -> dict[str, str]:
+def record_of(run: StoredRun, parts: Breakdown) -> dict[str, str]:
     manifest = run.manifest
     minutes, seconds = divmod(round(parts.seconds), 60)
     time = f"{minutes:,} min {seconds} s" if minutes else f"{parts.seconds:.1f} s"
@@ -171,7 +173,7 @@ def record_of(run: Run, parts: Breakdown) -> dict[str, str]:
     }
 
 
-def repeat_of(run: Run) -> tuple[str, str]:
+def repeat_of(run: StoredRun) -> tuple[str, str]:
     """A command or a call, and a note on it."""
     manifest, out = run.manifest, f"{run.path.resolve().name}-again"
     same = "The figures repeat exactly with the same versions, kind of device and threads."

@@ -11,7 +11,7 @@ from fewpixels.data.class_lists import read_classes
 from fewpixels.data.dataset import ImageData
 from fewpixels.data.segmentation import SEGMENTERS
 from fewpixels.models.model import Model
-from fewpixels.runs.manifest import Settings
+from fewpixels.runs.store.manifest import Settings
 
 
 class _OnlyInPythonError(Exception):

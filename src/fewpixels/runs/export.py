@@ -9,8 +9,8 @@ from fewpixels.attacks import label
 from fewpixels.core.errors import InputError
 from fewpixels.core.files import as_cell, write_atomically
 from fewpixels.core.images import on_grid, to_uint8
-from fewpixels.data.image_files import write_image
-from fewpixels.runs.run import Run
+from fewpixels.data.formats.image_files import write_image
+from fewpixels.runs.run import StoredRun
 
 COLUMNS = (
     "file",
@@ -27,9 +27,9 @@ COLUMNS = (
 )
 
 
-def export(run: Run | str | Path, out: str | Path) -> int:
+def export(run: StoredRun | str | Path, out: str | Path) -> int:
     """Write each fooled image's sparsest example without loss, and index.csv. Returns how many."""
-    run, out = run if isinstance(run, Run) else Run(run), Path(out).expanduser()
+    run, out = run if isinstance(run, StoredRun) else StoredRun(run), Path(out).expanduser()
     # It lets an export that was stopped go on, and only overwrite its own files.
     mark = out / f".unfinished-{run.manifest.identity[:16]}"
     if out.exists() and not mark.exists() and (not out.is_dir() or any(out.iterdir())):
@@ -49,7 +49,7 @@ def export(run: Run | str | Path, out: str | Path) -> int:
         path = write_image(pixels.numpy(), out / f"{example.index:06d}_{stem}".rstrip("_"))
         numbers = example.index, example.label, example.predicted, example.target, example.changed
         texts = (
-            run.unit,
+            run.unit.name,
             label(example.attack),
             run.class_name(example.label),
             run.class_name(example.predicted),

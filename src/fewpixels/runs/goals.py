@@ -7,10 +7,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from fewpixels.classifier.prepared import PreparedModel
+from fewpixels.core import randomness
 from fewpixels.core.batch import Batch, as_classes
 from fewpixels.core.errors import InputError
-from fewpixels.engine import randomness
-from fewpixels.engine.engine import Engine
 
 Targets = Tensor | Literal["random"] | None
 
@@ -38,18 +38,23 @@ def as_targets(targets: Any, count: int, classes: int) -> Targets:
 
 
 def start(
-    engine: Engine, images: Tensor, labels: Tensor | None, targets: Targets, region: Tensor | None, seed: int
+    prepared: PreparedModel,
+    images: Tensor,
+    labels: Tensor | None,
+    targets: Targets,
+    region: Tensor | None,
+    seed: int,
 ) -> Start:
     """Classify the clean images. Unlabelled ones take the model's prediction as their label."""
-    images = images.to(engine.device)
-    labels, region = (None if part is None else part.to(engine.device) for part in (labels, region))
-    predicted, correct = engine.judge.classify_clean(images, labels)
+    images = images.to(prepared.device)
+    labels, region = (None if part is None else part.to(prepared.device) for part in (labels, region))
+    predicted, correct = prepared.judge.classify_clean(images, labels)
     labels = predicted.clamp(min=0) if labels is None else labels
     if isinstance(targets, str):
         draws = randomness.uniform(randomness.branch(randomness.image_keys(images, seed), -2))
-        offsets = (draws * (engine.classes - 1)).long().clamp(max=engine.classes - 2)
-        targets = (labels + 1 + offsets) % engine.classes
-    goals = None if targets is None else targets.to(engine.device)
+        offsets = (draws * (prepared.classes - 1)).long().clamp(max=prepared.classes - 2)
+        targets = (labels + 1 + offsets) % prepared.classes
+    goals = None if targets is None else targets.to(prepared.device)
     attacked = correct if goals is None else correct & torch.ne(goals, labels)
     return Start(Batch(images, labels, goals, region), predicted.cpu(), correct.cpu(), attacked.cpu())
 

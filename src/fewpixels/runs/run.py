@@ -1,5 +1,6 @@
 """Reading a run folder."""
 
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -9,14 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fewpixels.core.files import write_atomically
 from fewpixels.core.findings import Trust
+from fewpixels.core.units import UNITS, Unit
 from fewpixels.data.dataset import ImageData
 from fewpixels.data.labels import class_name
 from fewpixels.data.loading import load_data
 from fewpixels.data.selection import Selection
-from fewpixels.runs.folder import RunFolder
-from fewpixels.runs.shard import Shard
-from fewpixels.runs.summary import Summary, summarise
+from fewpixels.runs.analysis.summary import Summary, summarise
+from fewpixels.runs.store.folder import SUMMARY, TIMING, RunFolder
+from fewpixels.runs.store.shard import Shard
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +39,7 @@ class Example:
     adversarial: Tensor
 
 
-class Run:
+class StoredRun:
     """A run folder, finished or not. It needs neither the model nor the data."""
 
     def __init__(self, path: str | Path) -> None:
@@ -46,11 +49,6 @@ class Run:
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
-
-    def _repr_html_(self) -> str:
-        from fewpixels.report.notebook import run_html
-
-        return run_html(self)
 
     @cached_property
     def figures(self) -> Summary:
@@ -80,11 +78,13 @@ class Run:
         return self.figures.assessment.warnings
 
     @property
-    def unit(self) -> str:
-        """What `changed` counts: pixels, unless every budget counts values."""
-        return (
-            "value" if all(budget.unit == "value" for budget in self.manifest.settings.budgets) else "pixel"
-        )
+    def unit(self) -> Unit:
+        """What `changed` counts: the largest unit of any budget."""
+        return max((budget.unit_type for budget in self.manifest.settings.budgets), key=UNITS.index)
+
+    def write_summary(self) -> None:
+        for name, content in ((TIMING, self.timing), (SUMMARY, self.summary)):
+            write_atomically(self.path / name, json.dumps(content, indent=1).encode() + b"\n")
 
     def class_name(self, number: int) -> str:
         return class_name(number, self.manifest.data.class_names)
@@ -147,7 +147,3 @@ class Run:
                     clean=torch.clone(clean[place]),
                     adversarial=torch.clone(adversarial[place]),
                 )
-
-
-def open_run(path: str | Path) -> Run:
-    return Run(path)

@@ -8,8 +8,9 @@ from torch import Tensor
 from fewpixels.core.batch import Batch
 from fewpixels.core.budget import Budget
 from fewpixels.core.findings import Code
-from fewpixels.engine.ledger import Ledger
+from fewpixels.core.units import PIXEL
 from fewpixels.runs.goals import Start
+from fewpixels.search.ledger import Ledger
 
 # With fewer passes than this, unchanged scores may be chance.
 FLAT_AFTER_PASSES = 20
@@ -93,7 +94,7 @@ class Examples:
             "example_row": rows,
             "example_attack": torch.full_like(rows, attack),
             "example_predicted": ledger.predicted[rows],
-            "example_pixels": Budget(unit="pixel").count(batch.images, changed),
+            "example_pixels": PIXEL.count(batch.images, changed),
             "example_values": differs.sum(1),
             "example_fits": fits,
             "edit_places": differs.nonzero()[:, 1].int(),

@@ -10,17 +10,18 @@ from pathlib import Path
 import torch
 
 from fewpixels import __version__
+from fewpixels.classifier.outputs import Model
+from fewpixels.classifier.prepared import PreparedModel, prepare
 from fewpixels.core.batch import Batch
 from fewpixels.core.budget import Budget
 from fewpixels.core.errors import InputError
 from fewpixels.core.files import hash_of
-from fewpixels.engine.engine import Engine, prepared
-from fewpixels.engine.outputs import Model
+from fewpixels.core.units import VALUE
 from fewpixels.models.code import named_before
 from fewpixels.models.loading import load_model, runs_code
-from fewpixels.runs.folder import SUMMARY
-from fewpixels.runs.run import Run
-from fewpixels.runs.shard import DamagedShardError, Shard
+from fewpixels.runs.run import StoredRun
+from fewpixels.runs.store.folder import SUMMARY
+from fewpixels.runs.store.shard import DamagedShardError, Shard
 
 
 @dataclass
@@ -40,7 +41,7 @@ class Verification:
 
 @torch.inference_mode(False)
 def verify(
-    run: Run | str | Path,
+    run: StoredRun | str | Path,
     model: Model | None = None,
     *,
     trust: bool = False,
@@ -51,16 +52,16 @@ def verify(
     Without `model`, the one that the run names is loaded. If that means running a function that this user has
     never loaded, or a file that can run code, it needs `trust=True`.
     """
-    run = Run(run.path if isinstance(run, Run) else run)
+    run = StoredRun(run.path if isinstance(run, StoredRun) else run)
     model = _load_recorded(run, trust) if model is None else model
     outcome, shards_whole = Verification(), True
     probe = torch.linspace(0, 1, torch.Size(run.manifest.data.shape).numel()).view(
         1, *run.manifest.data.shape
     )
-    with prepared(model, torch.cat([probe, 1 - probe]), run.manifest.settings.seed, device) as engine:
-        if hash_of(engine.weights) != run.manifest.model.sha256:
+    with prepare(model, torch.cat([probe, 1 - probe]), run.manifest.settings.seed, device) as prepared:
+        if hash_of(prepared.weights) != run.manifest.model.sha256:
             outcome.mismatches.append("The model's weights are not the ones that the run was made with.")
-        elif _has_other_code(engine, run):
+        elif _has_other_code(prepared, run):
             outcome.mismatches.append("The model's code is not the one that the run was made with.")
         for number in run.finished_shards():
             try:
@@ -70,22 +71,22 @@ def verify(
                 shards_whole = False
             else:
                 outcome.examples += len(shard.example_row)
-                outcome.mismatches += _mismatches(engine, shard, run.manifest.settings.budgets)
+                outcome.mismatches += _mismatches(prepared, shard, run.manifest.settings.budgets)
     if shards_whole:
         _check_summary(run, outcome)
     _check_data(run, outcome)
     return outcome
 
 
-def _has_other_code(engine: Engine, run: Run) -> bool:
+def _has_other_code(prepared: PreparedModel, run: StoredRun) -> bool:
     recorded = run.manifest.model.operations
     # Another release of any of these may reach the same result by other operations.
     now = {"fewpixels": __version__, "python": platform.python_version(), "torch": version("torch")}
     comparable = recorded is not None and now.items() <= run.manifest.versions.items()
-    return comparable and engine.operations() != recorded
+    return comparable and prepared.operations() != recorded
 
 
-def _load_recorded(run: Run, trust: bool) -> Model:
+def _load_recorded(run: StoredRun, trust: bool) -> Model:
     source = run.manifest.model.source
     if source is None:
         raise InputError(
@@ -100,34 +101,36 @@ def _load_recorded(run: Run, trust: bool) -> Model:
     return load_model(source.spec, weights=source.weights, mean=source.mean, std=source.std, trust=trust)
 
 
-def _mismatches(engine: Engine, shard: Shard, budgets: list[Budget]) -> Iterator[str]:
+def _mismatches(prepared: PreparedModel, shard: Shard, budgets: list[Budget]) -> Iterator[str]:
     if not len(shard.example_row):
         return
-    for examples in torch.arange(len(shard.example_row)).split(engine.health.classifier.chunks.size):
+    for examples in torch.arange(len(shard.example_row)).split(prepared.health.classifier.chunks.size):
         clean, changed, region = shard.rebuild(examples)
         rows = shard.example_row[examples]
         batch = Batch(clean, shard.labels[rows], shard.targets[rows] if shard.targets[0] >= 0 else None)
-        before, after = (engine.judge.predict(images.to(engine.device)).cpu() for images in (clean, changed))
+        before, after = (
+            prepared.judge.predict(images.to(prepared.device)).cpu() for images in (clean, changed)
+        )
         fits = torch.stack([budget.allows(clean, changed, region) for budget in budgets], 1)
         problems = {
             "the clean image is not classified as its label": before != batch.labels,
             "the example does not fool the model": ~batch.is_goal(after),
             "the example gets another class than the stored one": batch.is_goal(after)
             & (after != shard.example_predicted[examples])
-            & (not engine.judge.random),
+            & (not prepared.judge.random),
             "the example is over a budget that it is counted for": (shard.example_fits[examples] & ~fits).any(
                 1
             ),
             "the stored count of changes is wrong": (
                 Budget().count(clean, changed) != shard.example_pixels[examples]
             )
-            | (Budget(unit="value").count(clean, changed) != shard.example_values[examples]),
+            | (VALUE.count(clean, changed) != shard.example_values[examples]),
         }
         for problem, where in problems.items():
             yield from (f"{shard.notes['sources'][row]}: {problem}." for row in rows[where].tolist())
 
 
-def _check_summary(run: Run, outcome: Verification) -> None:
+def _check_summary(run: StoredRun, outcome: Verification) -> None:
     path = run.path / SUMMARY
     if not path.exists():
         outcome.skipped.append(
@@ -152,7 +155,7 @@ def _figures(summary: dict[str, list[dict[str, object]]]) -> list[object]:
     ]
 
 
-def _check_data(run: Run, outcome: Verification) -> None:
+def _check_data(run: StoredRun, outcome: Verification) -> None:
     try:
         if (data := run.load_data()) is None:
             outcome.skipped.append(

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fewpixels.classifier.isolation import seeded
 from fewpixels.core.batch import Batch
 from fewpixels.core.errors import InputError, whole_number
 from fewpixels.core.progress import Bars
-from fewpixels.engine.isolation import seeded
-from fewpixels.training import team
+from fewpixels.training import distributed
 from fewpixels.training.augmentation import Augmentation
 from fewpixels.training.examples import Examples
 from fewpixels.training.output import Output
@@ -95,16 +95,16 @@ def fit(
         fused=True,
     )
     record, kept = _resume(task.eval(), optimizer, output)
-    team.start_alike(task)
+    distributed.start_alike(task)
 
     rows, held_out = examples.split(schedule.seed)
     # Equal batches: batch norm fails on a last one with a single image.
     per_epoch = max(1, len(rows) // schedule.batch_size)
     steps = per_epoch * schedule.epochs
-    if team.size() > 1 and len(rows) // per_epoch < 2 * team.size():
+    if distributed.size() > 1 and len(rows) // per_epoch < 2 * distributed.size():
         raise InputError(
-            f"{team.size()} processes share each batch, so it needs at least {2 * team.size()} images. "
-            "Raise --batch-size."
+            f"{distributed.size()} processes share each batch, so it needs at least "
+            f"{2 * distributed.size()} images. Raise --batch-size."
         )
     show = bars.add("Training", len(rows) * schedule.epochs, len(rows) * record.step // per_epoch)
     began, saved = time.perf_counter() - record.seconds, time.perf_counter()
@@ -117,10 +117,10 @@ def fit(
             for group in optimizer.param_groups:
                 group["lr"] = schedule.rate(progress)
             with seeded(_seed_of(schedule, record.step), device), torch.enable_grad():
-                own = team.share_of(part)
+                own = distributed.share_of(part)
                 with _own_draws(schedule, record.step, device):
                     task(schedule.augmentation(examples.batch(own, device)), progress).backward()
-                team.average(task, len(own) / len(part))
+                distributed.average(task, len(own) / len(part))
                 nn.utils.clip_grad_norm_(task.parameters(), LONGEST_GRADIENT)
                 optimizer.step()
                 optimizer.zero_grad()
@@ -151,9 +151,9 @@ def _seed_of(schedule: Schedule, step: int) -> int:
 
 def _own_draws(schedule: Schedule, step: int, device: torch.device) -> AbstractContextManager[None]:
     """Each process augments in its own way, but all must make the same draws after the step."""
-    if team.size() == 1:
+    if distributed.size() == 1:
         return nullcontext()
-    return seeded(_seed_of(schedule, step) + 40_503_001 * team.rank(), device)
+    return seeded(_seed_of(schedule, step) + 40_503_001 * distributed.rank(), device)
 
 
 @torch.no_grad()

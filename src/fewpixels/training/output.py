@@ -13,12 +13,12 @@ from filelock import FileLock, Timeout
 from torch import Tensor, nn
 
 from fewpixels import __version__
+from fewpixels.classifier.health import agree
+from fewpixels.classifier.isolation import seeded
 from fewpixels.core.errors import InputError, blamed_on
 from fewpixels.core.files import checksum, read_tensors, write_tensors
-from fewpixels.engine.health import agree
-from fewpixels.engine.isolation import seeded
 from fewpixels.models.model_file import Card, has_card, read_model_file, write_model_file
-from fewpixels.training import team
+from fewpixels.training import distributed
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Output:
 
     def save_progress(self, tensors: dict[str, Tensor], notes: dict[str, Any]) -> None:
         text = json.dumps({"identity": self.identity, "version": __version__, **notes})
-        if team.leads():
+        if distributed.leads():
             write_tensors(self.checkpoint, tensors, "notes", text)
 
     def load_progress(self) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
@@ -73,9 +73,9 @@ class Output:
             "identity": self.identity,
             "version": __version__,
             "threads": torch.get_num_threads(),
-            "processes": team.size(),
+            "processes": distributed.size(),
         }
-        if not team.leads():
+        if not distributed.leads():
             return
         trial, device = self.path.with_name(f"{self.path.name}.unchecked"), next(network.parameters()).device
         with torch.no_grad(), seeded(0, device):
@@ -109,14 +109,14 @@ def claimed(path: Path, *depends_on: Any) -> Iterator[Output]:
     """Keeps a second command away from the same file."""
     mark = path.with_name(f".{path.name}.lock")
     try:
-        lock = FileLock(mark).acquire(timeout=0) if team.leads() else nullcontext()
+        lock = FileLock(mark).acquire(timeout=0) if distributed.leads() else nullcontext()
     except Timeout:
         raise InputError(f"Another command is training {path}.") from None
     with lock:
-        team.meet()
+        distributed.meet()
         yield Output(path, hashlib.sha256(json.dumps(depends_on, default=repr).encode()).hexdigest())
         # The others go on to load the file that the first has written.
-        team.meet()
+        distributed.meet()
     # The finished file now keeps other commands from writing.
     mark.unlink(missing_ok=True)
 

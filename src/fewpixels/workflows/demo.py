@@ -5,11 +5,11 @@ from pathlib import Path
 import numpy as np
 from skimage import data as samples
 
+from fewpixels.api.evaluate import evaluate
+from fewpixels.api.run import Run
 from fewpixels.core.budget import Budget
 from fewpixels.data.dataset import DataSource, ImageData, Stored
 from fewpixels.models.loading import load_model
-from fewpixels.runs.evaluate import evaluate
-from fewpixels.runs.run import Run
 
 MODEL = "timm:resnet18.tv_in1k"
 KS = (1, 4, 16, 64)

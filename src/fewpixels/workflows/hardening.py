@@ -11,6 +11,8 @@ import torch
 from torch import nn
 
 from fewpixels import __version__
+from fewpixels.api.evaluate import evaluate
+from fewpixels.api.run import Run
 from fewpixels.attacks import Attack
 from fewpixels.checks.assess import DEFAULT_PASSES
 from fewpixels.core.budget import Budget
@@ -19,14 +21,12 @@ from fewpixels.core.progress import Bars
 from fewpixels.data.selection import Selection
 from fewpixels.models.model import Model
 from fewpixels.report.page import write_page
-from fewpixels.runs.evaluate import evaluate
-from fewpixels.runs.run import Run
-from fewpixels.training import team
+from fewpixels.training import distributed
 from fewpixels.training.examples import Examples
-from fewpixels.training.hardening import BATCH_SIZE, WHAT_TO_TRY, check_hardenable, fine_tune
+from fewpixels.training.hardening.config import HardeningConfig
+from fewpixels.training.hardening.fine_tune import BATCH_SIZE, WHAT_TO_TRY, check_hardenable, fine_tune
+from fewpixels.training.hardening.holdout import check_test_labels, divided, report_images_from
 from fewpixels.training.output import output_path
-from fewpixels.training.regimen import Regimen
-from fewpixels.training.unseen import check_test_labels, divided, report_images_from
 
 REPORT_IMAGES = 200
 
@@ -76,12 +76,12 @@ def harden(
         report_images: At most so many; 0 for no report.
         passes: For the report's attack.
     """
-    device = team.join(device)
-    regimen = Regimen(budget, method, objective, beta, inner_passes)
+    device = distributed.join(device)
+    regimen = HardeningConfig(budget, method, objective, beta, inner_passes)
     check_hardenable(model, Path(out).expanduser())
     path, seed = output_path(out), whole_number("seed", seed, 0)
     count, passes = whole_number("report_images", report_images, 0), whole_number("passes", passes)
-    with Bars(progress and team.leads()) as bars:
+    with Bars(progress and distributed.leads()) as bars:
         examples = Examples(data, limit, seed, bars, model=model)
         checked, spare = divided(examples, seed)
         shown = report_images_from(examples, spare, test, count, seed, bars, model) if count else None
@@ -92,7 +92,7 @@ def harden(
             learning_rate=learning_rate, augment=augment, seed=seed, device=device,
             allow_low_accuracy=allow_low_accuracy,
         )  # fmt: skip
-        if shown is None or not team.leads():
+        if shown is None or not distributed.leads():
             return _announced(Hardened(hardened, None, None, None, warnings))
         bars.say(f"{path.name} is written. Both models are now attacked for the report.")
     # One search serves every k.

@@ -12,9 +12,9 @@ import torch
 
 import fewpixels as fp
 from fewpixels.core.errors import WorkerDiedError
-from fewpixels.runs.executors.brief import RemoteWorker, write_brief
 from fewpixels.runs.executors.placement import placed
-from fewpixels.runs.parts import Part
+from fewpixels.runs.executors.worker_spec import RemoteWorker, worker_spec_for
+from fewpixels.runs.shard_input import ShardInput
 from tests import jobs, toys
 
 
@@ -121,11 +121,11 @@ def test_no_worker_outlives_its_driver(tmp_path, monkeypatch, stop):
 
 def remote(run, model):
     """A worker's side, without the cost of a process."""
-    brief = write_brief(
+    brief = worker_spec_for(
         run.manifest, model, [fp.attacks.resolve("saif")], jobs.CLEAN[:2], torch.get_num_threads()
     )
     worker = RemoteWorker(brief, "cpu", lambda *_: None)
-    part = Part(0, torch.arange(12), jobs.CLEAN, torch.full((12,), -1), None, None, [""] * 12)
+    part = ShardInput(0, torch.arange(12), jobs.CLEAN, torch.full((12,), -1), None, None, [""] * 12)
     try:
         return worker.outcome(part, run.manifest.recipe).result
     finally:
@@ -180,7 +180,7 @@ def test_a_worker_with_another_model_computes_nothing(tmp_path):
 def test_a_worker_that_cannot_convert_the_model_computes_nothing(tmp_path, monkeypatch):
     model = traced(tmp_path / "m.pt")
     run = fp.evaluate(model, jobs.CLEAN, fp.Budget(3), tmp_path / "run", passes=3)
-    monkeypatch.setattr("fewpixels.engine.retrace.retraced", None)
+    monkeypatch.setattr("fewpixels.classifier.graphs.retrace.retraced", None)
     assert "cannot search the model as the driver can" in str(remote(run, model))
 
 

@@ -15,7 +15,7 @@ def main() -> None:
     incoming, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    from fewpixels.runs.executors.brief import RemoteWorker
+    from fewpixels.runs.executors.worker_spec import RemoteWorker
 
     requests: SimpleQueue[Any] = SimpleQueue()
 

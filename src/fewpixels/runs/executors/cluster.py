@@ -10,11 +10,11 @@ from itertools import islice
 from typing import Any, cast
 from urllib.parse import urlsplit
 
+from fewpixels.classifier.optimise.recipes import Recipe
 from fewpixels.core.errors import InputError, WorkerDiedError, blamed_on, one_line
-from fewpixels.engine.tuning import Recipe
-from fewpixels.runs.executors.brief import Brief, RemoteWorker
 from fewpixels.runs.executors.worker import RETRIES, SECONDS_BETWEEN_REPORTS, Outcome, Progress
-from fewpixels.runs.parts import Part
+from fewpixels.runs.executors.worker_spec import RemoteWorker, WorkerSpec
+from fewpixels.runs.shard_input import ShardInput
 
 SECONDS_TO_CONNECT = 10
 SECONDS_BEFORE_A_HINT = 60
@@ -49,7 +49,7 @@ def connected(address: str) -> Iterator[dict[str, float]]:
 class Actors:
     """A failed worker is replaced here. Ray's own retries would all be spent on a node that has just gone."""
 
-    def __init__(self, brief: Brief, count: int, device: str, say: Callable[[str], None]) -> None:
+    def __init__(self, brief: WorkerSpec, count: int, device: str, say: Callable[[str], None]) -> None:
         import ray
         from ray.util.queue import Queue
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -64,7 +64,7 @@ class Actors:
             kind.remote, ray.put(brief), device, lambda number, done: inbox.put_nowait.remote((number, done))
         )
         # Each actor has one call under way: for a shard, or the one that shows that it has started.
-        self._calls: dict[Any, tuple[Any, Part | None]] = {}
+        self._calls: dict[Any, tuple[Any, ShardInput | None]] = {}
 
     def close(self) -> None:
         import ray
@@ -93,7 +93,9 @@ class Actors:
             raise answer
         return cast(Recipe, answer)
 
-    def outcomes(self, parts: Iterable[Part], recipe: Recipe, on_progress: Progress) -> Generator[Outcome]:
+    def outcomes(
+        self, parts: Iterable[ShardInput], recipe: Recipe, on_progress: Progress
+    ) -> Generator[Outcome]:
         import ray
 
         waiting, deaths = iter(parts), Counter[int]()

@@ -14,9 +14,8 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from threading import Lock
 
+from fewpixels.classifier.optimise.recipes import Recipe
 from fewpixels.core.errors import WorkerDiedError
-from fewpixels.engine.tuning import Recipe
-from fewpixels.runs.executors.brief import Brief
 from fewpixels.runs.executors.worker import (
     RETRIES,
     SECONDS_BETWEEN_REPORTS,
@@ -24,15 +23,20 @@ from fewpixels.runs.executors.worker import (
     Progress,
     Worker,
 )
-from fewpixels.runs.parts import Part
+from fewpixels.runs.executors.worker_spec import WorkerSpec
+from fewpixels.runs.shard_input import ShardInput
 
 
 class Processes:
-    def __init__(self, own: Worker, brief: Brief, devices: list[str], say: Callable[[str], None]) -> None:
+    def __init__(
+        self, own: Worker, brief: WorkerSpec, devices: list[str], say: Callable[[str], None]
+    ) -> None:
         self.recipe = own.recipe
         self._brief, self._devices, self._say = brief, devices, say
 
-    def outcomes(self, parts: Iterable[Part], recipe: Recipe, on_progress: Progress) -> Generator[Outcome]:
+    def outcomes(
+        self, parts: Iterable[ShardInput], recipe: Recipe, on_progress: Progress
+    ) -> Generator[Outcome]:
         children = [_Child(self._brief, device, self._say) for device in self._devices]
         free, waiting = list(children), iter(parts)
         busy: dict[Future[Outcome], _Child] = {}
@@ -57,13 +61,13 @@ class Processes:
 
 
 class _Child:
-    def __init__(self, brief: Brief, device: str, say: Callable[[str], None]) -> None:
+    def __init__(self, brief: WorkerSpec, device: str, say: Callable[[str], None]) -> None:
         self._brief, self._device, self._say = brief, device, say
         self._process: subprocess.Popen[bytes] | None = None
         self._closed, self._starting = False, Lock()
         self.progress: tuple[int, float] | None = None
 
-    def outcome(self, part: Part, recipe: Recipe) -> Outcome:
+    def outcome(self, part: ShardInput, recipe: Recipe) -> Outcome:
         for left in range(RETRIES, -1, -1):
             try:
                 outcome = self._ask(part, recipe)
@@ -83,7 +87,7 @@ class _Child:
         advice = " If memory ran out, use fewer workers or a smaller --shard-size." * ("SIGKILL" in death)
         return Outcome(part.number, WorkerDiedError(f"{death}, {RETRIES + 1} times.{advice}"))
 
-    def _ask(self, part: Part, recipe: Recipe) -> Outcome:
+    def _ask(self, part: ShardInput, recipe: Recipe) -> Outcome:
         with self._starting:
             if self._closed:
                 raise EOFError

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import torch
 
 from fewpixels.core.errors import InputError, whole_number
-from fewpixels.runs.executors.brief import Brief
 from fewpixels.runs.executors.cluster import Actors, connected
 from fewpixels.runs.executors.local import Processes
 from fewpixels.runs.executors.worker import Executor, Worker
+from fewpixels.runs.executors.worker_spec import WorkerSpec
 
 MAX_WORKERS = 1024
 
@@ -32,7 +32,7 @@ class Placement:
     def executor(
         self,
         own: Worker,
-        brief: Callable[[], Brief],
+        brief: Callable[[], WorkerSpec],
         device: torch.device,
         shards: int,
         say: Callable[[str], None],

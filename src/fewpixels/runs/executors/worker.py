@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from fewpixels.attacks import Attack
+from fewpixels.classifier.optimise.recipes import OptimisedModel, Recipe, optimise, recipes_for
+from fewpixels.classifier.prepared import PreparedModel
 from fewpixels.core.errors import RAISED_BY_MODEL, InputError, one_line
-from fewpixels.engine.engine import Engine
-from fewpixels.engine.tuning import Recipe, Tuned, recipes_for, tune
-from fewpixels.runs.manifest import Manifest
-from fewpixels.runs.parts import Part
-from fewpixels.runs.shard import Shard
-from fewpixels.runs.work import Work
+from fewpixels.runs.pipeline import Pipeline
+from fewpixels.runs.shard_input import ShardInput
+from fewpixels.runs.store.manifest import Manifest
+from fewpixels.runs.store.shard import Shard
 
 SECONDS_BETWEEN_REPORTS = 0.5
 # How often a shard is given to a new worker after its own has died.
@@ -34,29 +34,33 @@ class Executor(Protocol):
     def recipe(self, fixed: Recipe | None) -> Recipe:
         """What the workers search on: `fixed` if it passes its check, or else what their device suits."""
 
-    def outcomes(self, parts: Iterable[Part], recipe: Recipe, on_progress: Progress) -> Generator[Outcome]:
+    def outcomes(
+        self, parts: Iterable[ShardInput], recipe: Recipe, on_progress: Progress
+    ) -> Generator[Outcome]:
         """In any order. Parts are taken as workers come free, so only a few are in memory."""
 
 
 class Worker:
     """Also the executor that stays in this process."""
 
-    def __init__(self, manifest: Manifest, engine: Engine, attacks: list[Attack]) -> None:
-        self._manifest, self._engine, self._attacks = manifest, engine, attacks
-        self._tuned: Tuned | None = None
+    def __init__(self, manifest: Manifest, prepared: PreparedModel, attacks: list[Attack]) -> None:
+        self._manifest, self._engine, self._attacks = manifest, prepared, attacks
+        self._tuned: OptimisedModel | None = None
 
     def recipe(self, fixed: Recipe | None) -> Recipe:
         health = self._engine.health
         if self._tuned is None or self._tuned.recipe != fixed:
-            self._tuned = tune(
+            self._tuned = optimise(
                 health, [fixed] if fixed else recipes_for(health, self._manifest.settings.tuning)
             )
         return self._tuned.recipe
 
-    def outcomes(self, parts: Iterable[Part], recipe: Recipe, on_progress: Progress) -> Generator[Outcome]:
+    def outcomes(
+        self, parts: Iterable[ShardInput], recipe: Recipe, on_progress: Progress
+    ) -> Generator[Outcome]:
         return (self.outcome(part, recipe, on_progress) for part in parts)
 
-    def outcome(self, part: Part, recipe: Recipe, on_progress: Progress) -> Outcome:
+    def outcome(self, part: ShardInput, recipe: Recipe, on_progress: Progress) -> Outcome:
         reported = time.monotonic()
 
         def report(done: float) -> None:
@@ -69,7 +73,7 @@ class Worker:
             if self.recipe(recipe) != recipe or self._tuned is None:
                 raise InputError(f"The run searches on {recipe}, which fails its check on a worker.")
             settings, labelled = self._manifest.settings, self._manifest.data.labelled
-            work = Work(
+            work = Pipeline(
                 self._engine,
                 self._tuned,
                 self._attacks,

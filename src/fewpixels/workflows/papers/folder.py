@@ -12,9 +12,9 @@ from fewpixels.core.errors import InputError, blamed_on
 from fewpixels.core.files import hash_of, write_atomically
 from fewpixels.core.findings import Code
 from fewpixels.data.dataset import ImageData
-from fewpixels.report.comparison import LEGEND, Comparison, as_markdown
-from fewpixels.runs.folder import SUMMARY
-from fewpixels.runs.run import Run
+from fewpixels.report.papers.comparison import LEGEND, Comparison, as_markdown
+from fewpixels.runs.run import StoredRun
+from fewpixels.runs.store.folder import SUMMARY
 
 FORMAT = 1
 RECORD, LOCK, PAGE = "reproduction.json", ".reproduction.lock", "tables.md"
@@ -31,7 +31,7 @@ class Results:
 @dataclass(frozen=True)
 class Folder:
     path: Path
-    _opened: dict[str, Run] = field(default_factory=dict, compare=False, repr=False)
+    _opened: dict[str, StoredRun] = field(default_factory=dict, compare=False, repr=False)
 
     def model(self, name: str) -> Path:
         return self.path / "models" / f"{name}.safetensors"
@@ -42,15 +42,15 @@ class Folder:
     def summary_path(self, name: str) -> Path:
         return self.run_path(name) / SUMMARY
 
-    def run(self, name: str) -> Run | None:
+    def run(self, name: str) -> StoredRun | None:
         """Only a finished run, so that no cell rests on the easy or the first part of its images."""
         if name not in self._opened and self.summary_path(name).exists():
-            run = Run(self.run_path(name))
+            run = StoredRun(self.run_path(name))
             if run.figures.complete:
                 self._opened[name] = run
         return self._opened.get(name)
 
-    def runs(self, names: Mapping[str, str]) -> dict[str, Run]:
+    def runs(self, names: Mapping[str, str]) -> dict[str, StoredRun]:
         """The finished ones, under the same keys."""
         return {key: run for key, name in names.items() if (run := self.run(name))}
 
@@ -108,7 +108,7 @@ def fingerprint(data: ImageData) -> str:
     return hash_of([data.labels, data[0][0], data[-1][0]])
 
 
-def findings_note(runs: Iterable[tuple[str, Run]]) -> list[str]:
+def findings_note(runs: Iterable[tuple[str, StoredRun]]) -> list[str]:
     """What the health checks said of the runs behind a table."""
     names: dict[str, dict[str, None]] = {}
     for name, run in runs:

@@ -13,21 +13,21 @@ from typing import Any, NamedTuple, Self, TypedDict, TypeVar
 import torch
 from torch import Tensor, nn
 
+from fewpixels.api.evaluate import evaluate
 from fewpixels.attacks import Attack
+from fewpixels.classifier.batch_sizes import chunk_size
+from fewpixels.classifier.health import probe_loss
+from fewpixels.classifier.isolation import seeded
+from fewpixels.classifier.outputs import Model
+from fewpixels.classifier.prepared import prepare
 from fewpixels.core.budget import Budget
 from fewpixels.core.errors import InputError
 from fewpixels.core.progress import Bars
 from fewpixels.data.dataset import ImageData
-from fewpixels.engine.engine import prepared
-from fewpixels.engine.health import probe_loss
-from fewpixels.engine.isolation import seeded
-from fewpixels.engine.outputs import Model
-from fewpixels.engine.search import minimises
-from fewpixels.engine.sizes import chunk_size
 from fewpixels.models.generators import build_generator
-from fewpixels.runs.evaluate import evaluate
-from fewpixels.runs.run import Run
-from fewpixels.runs.work import LEAST_SHARED_PASSES
+from fewpixels.runs.pipeline import LEAST_SHARED_PASSES
+from fewpixels.runs.run import StoredRun
+from fewpixels.search.search import minimises
 from fewpixels.workflows.papers.folder import Folder, Results
 
 Protocol = TypeVar("Protocol")
@@ -143,7 +143,7 @@ class Bench:
         passes: int,
         images: int | None,
         targets: int | str | None = None,
-        then: Callable[[Run], object] = lambda run: None,
+        then: Callable[[StoredRun], object] = lambda run: None,
     ) -> Job:
         """`method` may be a function that gives a trained generator."""
 
@@ -199,12 +199,12 @@ def _seconds_per_pass(network: Network, device: torch.device) -> float:
     with seeded(0, torch.device("cpu")):
         count = min(chunk_size(torch.Size(network.shape).numel(), device), 4 if device.type == "cpu" else 64)
         model, images = network.build(), torch.rand(count, *network.shape)
-    with prepared(model, images[:2], 0, device) as engine:
+    with prepare(model, images[:2], 0, device) as prepared:
         images, times = images.to(device), []
         for _ in range(3):
             began = time.perf_counter()
             classes = images.new_zeros(count, dtype=torch.long)
-            engine.health.searched.classifier.gradient(images, classes, probe_loss)[1].cpu()
+            prepared.health.searched.classifier.gradient(images, classes, probe_loss)[1].cpu()
             times.append(time.perf_counter() - began)
     return statistics.median(times) / 2 / count
 

@@ -1,0 +1,1 @@
+"""`fp.attack` and `fp.evaluate`, and what they return."""

@@ -1,0 +1,50 @@
+"""The default attack: a cascade that needs no tuning."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from fewpixels.attacks.auto.local_search import LocalSearch
+from fewpixels.attacks.auto.size_search import SizeSearch
+from fewpixels.attacks.auto.vertex import STEP_PASSES, Vertex
+from fewpixels.core.errors import InputError
+from fewpixels.core.findings import Code
+from fewpixels.search.search import Search
+
+# The size search runs if it fits into this share of the passes left, or into all of them if Vertex gave up.
+SIZE_SHARE = 0.4
+# With fewer passes, a new start would cost more than the size search can gain.
+LEAST_PASSES_TO_GIVE_UP = 300
+
+
+@dataclass(frozen=True)
+class Auto:
+    """Vertex; a search for the size of change that gets past any filter; and a local search.
+
+    The last starts where the others came closest, and uses no gradients, since they can mislead.
+    """
+
+    minimises: ClassVar[bool] = True
+
+    gradient_share: float = 0.5
+    """Vertex's share of the passes. The local search gets whatever is left."""
+
+    def __post_init__(self) -> None:
+        if not 0 < self.gradient_share < 1:
+            raise InputError(f"gradient_share must lie between 0 and 1, not {self.gradient_share!r}.")
+
+    def run(self, search: Search) -> None:
+        # Any stage may have been cut off while it still gained, so the second half of each is watched.
+        late = {Code.STILL_RISING: 0.5}
+        first = Vertex(give_up=search.most_passes >= LEAST_PASSES_TO_GIVE_UP)
+        search.stage(first, self.gradient_share, late, effort="gradients")
+        search.stage(SizeSearch(), torch.where(self._gave_up(search), 1, SIZE_SHARE), effort="scores")
+        again = search.narrowed | self._gave_up(search)
+        search.stage(Vertex(), torch.where(again, self.gradient_share, 0), late, effort="gradients")
+        search.stage(LocalSearch(), watch=late | {Code.GRADIENTS_MISLEAD: 0}, effort="scores")
+
+    def _gave_up(self, search: Search) -> Tensor:
+        """Per image: whether much of Vertex's share is unspent."""
+        return search.spent + STEP_PASSES < self.gradient_share * (search.spent + search.left)

@@ -1,0 +1,1 @@
+"""Other authors' attacks, to compare with under the same judge."""

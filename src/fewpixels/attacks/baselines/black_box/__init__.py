@@ -1,0 +1,1 @@
+"""Baselines that use only the model's scores."""

@@ -1,0 +1,1 @@
+"""The user's model, checked and made ready to attack."""

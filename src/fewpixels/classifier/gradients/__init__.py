@@ -1,0 +1,1 @@
+"""Useful gradients where the model's own are missing or mislead."""

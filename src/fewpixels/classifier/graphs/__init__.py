@@ -1,0 +1,1 @@
+"""Differentiable surrogates for ONNX, TorchScript and exported graphs."""

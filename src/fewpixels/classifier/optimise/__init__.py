@@ -1,0 +1,1 @@
+"""A faster copy of the model for the search. The judge never uses it."""

@@ -1,0 +1,1 @@
+"""Decoding one file: an image, a radar chip or an array."""

@@ -1,0 +1,149 @@
+"""A folder of class folders, a plain folder of unlabelled images, or any tree of raw radar chips."""
+
+import os
+import re
+from contextlib import suppress
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+
+from fewpixels.core.errors import InputError, notes
+from fewpixels.data.dataset import Stored
+from fewpixels.data.formats.chips import chips_among, named_like_a_chip
+from fewpixels.data.formats.image_files import (
+    SUFFIXES,
+    is_array,
+    is_picture,
+    is_unread_picture,
+    read_image,
+    stored_files,
+)
+from fewpixels.data.readers.table import lists_images, read_table
+
+_SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation"}
+_IMAGE_FOLDER = re.compile(r"(?:jpeg|(?:train|test|val)[-_]?)?(?:images?|imgs?)", re.IGNORECASE)
+_LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
+
+
+def read_folder(root: Path, channels: int | None, raw: bool | None = None) -> Stored:
+    """Where chips lie beside pictures, `raw` says which are wanted."""
+    entries = [
+        entry for entry in sorted(root.iterdir(), key=lambda path: path.name) if not _is_litter(entry.name)
+    ]
+    under = {entry.name: files_under(entry) if entry.is_dir() else [entry] for entry in entries}
+    if chips := _chips_in(root, [*chain(*under.values())], raw):
+        return stored_files(chips, None, channels)
+    _refuse_unread([*chain(*under.values())])
+    # Beside pictures, arrays are more likely their masks or features.
+    is_image = is_picture if any(map(is_picture, chain(*under.values()))) else is_array
+    loose = [entry for entry in entries if is_image(entry) and not entry.is_dir()]
+    by_class = {entry.name: list(filter(is_image, under[entry.name])) for entry in entries if entry.is_dir()}
+    for name, files in by_class.items():
+        if not files and (array := next(filter(is_array, under[name]), None)):
+            raise InputError(
+                f"{root} holds both pictures and a folder of arrays, such as {array}. Keep one kind."
+            )
+    # A run folder that was put beside the classes is not one of them.
+    by_class = {
+        name: files
+        for name, files in by_class.items()
+        if files or not (root / name / "manifest.json").exists()
+    }
+    filled = [name for name, files in by_class.items() if files]
+    if not filled:
+        if not loose:
+            # Where every chip is damaged, none was recognised.
+            for file in filter(named_like_a_chip, chain(*under.values())):
+                read_image(file)
+            raise InputError(f"{root} holds no images ({', '.join(sorted(SUFFIXES))}, .npy) or radar chips.")
+        # An export's own index is not meant to label it.
+        for table in filter(lists_images, (entry for entry in entries if entry.name != "index.csv")):
+            notes.warning(
+                "fewpixels: The images in %s have no labels. For those in %s, name that file.",
+                root,
+                table.name,
+            )
+        return stored_files(loose, None, channels)
+    if loose:
+        raise InputError(
+            f"{root} holds both class folders and loose images, such as {loose[0].name}. "
+            "Move those into their class folders, or out."
+        )
+    if len(filled) > 1 and {name.lower() for name in filled} <= _SPLITS:
+        raise InputError(f"{root} holds the splits {', '.join(filled)}, not classes. Name one of them.")
+    if len(filled) == 1 and _only_wraps(root / filled[0], by_class[filled[0]]):
+        raise InputError(f"{root} holds only the split {filled[0]}, not classes. Name {root / filled[0]}.")
+    files = [file for name in filled for file in by_class[name]]
+    if any(map(_IMAGE_FOLDER.fullmatch, filled)):
+        if tables := [entry for entry in entries if lists_images(entry)]:
+            if len(tables) > 1:
+                raise InputError(f"{root} has the lists {', '.join(each.name for each in tables)}. Name one.")
+            return read_table(tables[0], channels)
+        if len(filled) == 1:
+            return read_folder(root / filled[0], channels, raw)
+    elif len(filled) == 1:
+        # The folder is a class, unless a list labels all its images.
+        for table in filter(lists_images, entries):
+            with suppress(InputError):
+                if (listed := read_table(table, channels)).labels and listed.count == len(files):
+                    return listed
+    labels = [name for name in filled for _ in by_class[name]]
+    stored = stored_files(files, labels, channels)
+    # An empty folder still takes its place in the sorted order of the classes.
+    return replace(stored, classes=list(by_class))
+
+
+def _only_wraps(folder: Path, files: list[Path]) -> bool:
+    return folder.name.lower() in _SPLITS and all(file.parent != folder for file in files)
+
+
+def _refuse_unread(files: list[Path]) -> None:
+    """Leaving a picture out in silence would change the data, unless it is another's raw file or backup."""
+    unread = list(filter(is_unread_picture, files))
+    read = list(filter(is_picture, files)) if unread else []
+    copies = {*read, *(file.with_suffix("") for file in read)}
+    if unread := [file for file in unread if file.with_suffix("") not in copies]:
+        others = f" and {len(unread) - 1:,} more" * (len(unread) > 1)
+        raise InputError(
+            f"{unread[0]}{others}: this kind of image, or this extension, is not read. Convert it to PNG, "
+            "give it its usual extension, or move it out."
+        )
+
+
+def _chips_in(root: Path, files: list[Path], raw: bool | None) -> list[Path]:
+    pictures = [file for file in files if is_picture(file)]
+    if pictures and raw is False:
+        return []
+    chips = chips_among([file for file in files if not is_picture(file)])
+    if not chips or not pictures:
+        return chips
+    # MSTAR comes with a JPEG preview beside each chip.
+    stems = {file.with_suffix("") for file in chips} | set(chips)
+    stray = [file for file in pictures if file.with_suffix("") not in stems]
+    if stray or not raw:
+        raise InputError(
+            f"{root} holds both raw chips, such as {chips[0].name}, and pictures, such as "
+            f"{(stray or pictures)[0].name}. Pass --scale none for the pictures alone. For the chips, "
+            + ("move the pictures out." if stray else "pass --scale peak.")
+        )
+    return chips
+
+
+def _is_litter(name: str) -> bool:
+    return name.startswith(".") or name.lower() in _LITTER
+
+
+def files_under(folder: Path) -> list[Path]:
+    def refuse(error: OSError) -> None:
+        raise InputError(f"{error.filename} cannot be listed: {error.strerror}.")
+
+    files, seen = [], set()
+    for parent, children, names in os.walk(folder, onerror=refuse, followlinks=True):
+        # A link back to a parent would repeat its images.
+        if (real := Path(parent).resolve()) in seen:
+            children.clear()
+            continue
+        seen.add(real)
+        children[:] = sorted(name for name in children if not _is_litter(name))
+        files += [Path(parent, name) for name in sorted(names) if not _is_litter(name)]
+    return files

@@ -1,0 +1,204 @@
+"""A list of files and labels: a CSV, or lines of text."""
+
+import csv
+import io
+import re
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import replace
+from itertools import chain, islice
+from pathlib import Path
+
+from fewpixels.core.errors import InputError, blamed_on
+from fewpixels.data.dataset import Box, Stored
+from fewpixels.data.formats.image_files import SUFFIXES, stored_files
+from fewpixels.data.readers.listed_files import Finder, composed
+
+MAX_BYTES = 2**31
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
+FILE_HEADERS = (
+    "file",
+    "filename",
+    "filepath",
+    "path",
+    "imagepath",
+    "imagefile",
+    "imagename",
+    "image",
+    "img",
+    "imageid",
+    "id",
+)
+LABEL_HEADERS = ("label", "labels", "class", "classid", "classname", "category", "target")
+_BOX_HEADERS = (("x0", "y0", "x1", "y1"), ("xmin", "ymin", "xmax", "ymax"))
+_COORDINATE = re.compile(r"-?[0-9]{1,9}(\.[0-9]*|,[0-9]{1,2})?([eE][-+]0?[0-9])?")
+_DELIMITERS = ",;\t|"
+_HEADER_WITHIN_ROWS = 20
+_IMAGE_SUFFIXES = (*SUFFIXES, ".npy")
+_SUFFIX = rf"(?:{'|'.join(map(re.escape, _IMAGE_SUFFIXES))})"
+_NAMES_AN_IMAGE = re.compile(rf"\w{_SUFFIX}\b", re.IGNORECASE)
+# A file's name and a label may both hold spaces.
+_SPACED = re.compile(rf"(.*?{_SUFFIX})\s+(\D+)|(.*{_SUFFIX})((?:\s+\S+)*)", re.IGNORECASE)
+
+Row = tuple[int, str, str | None, list[str]]
+"""Line number, file, label and box."""
+
+
+def lists_images(path: Path) -> bool:
+    """By its first lines."""
+    if path.suffix.lower() not in TABLE_SUFFIXES or not path.is_file():
+        return False
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        text = file.read(2**14)
+    lines = [line for line in text.splitlines() if line.strip()]
+    if 2 * sum(bool(_NAMES_AN_IMAGE.search(line)) for line in lines) > max(2, len(lines)):
+        return True
+    with suppress(InputError, csv.Error):
+        finder = Finder(path)
+        rows = _below_header(path, text) or _headless(path, "\n".join(lines[:_HEADER_WITHIN_ROWS]), finder)
+        return finder.folder_of(rows[0][1]) is not None
+    return False
+
+
+def read_table(path: Path, channels: int | None) -> Stored:
+    """A file that repeats, once for each of its boxes, is one image."""
+    finder = Finder(path)
+    with blamed_on(f"{path} cannot be read; save it as 'CSV UTF-8'"):
+        if path.stat().st_size > MAX_BYTES:
+            raise InputError(f"{path} is over the limit of {MAX_BYTES // 2**30} GiB for a CSV.")
+        text = path.read_text(encoding="utf-8-sig")
+        rows = _below_header(path, text)
+        rows = _headless(path, text, finder) if rows is None else rows
+    labels: dict[Path, str | None] = {}
+    corners: defaultdict[Path, dict[int, list[str]]] = defaultdict(dict)
+    folder = finder.folder_of(rows[0][1]) if rows else None
+    for line, name, label, box in rows:
+        file = finder.locate(folder or path.parent, name)
+        if file is None:
+            raise InputError(
+                f"{path}, line {line}: there is no file {name!r} in {folder or path.parent}"
+                + ("." if folder else " or a folder beside it.")
+            )
+        if label == "":
+            raise InputError(f"{path}, line {line}: {name} has no label.")
+        if composed(labels.setdefault(file, label)) != composed(label):
+            raise InputError(f"{path}, line {line}: {name} is labelled both {labels[file]!r} and {label!r}.")
+        if any(box):
+            corners[file][line] = box
+    if not labels:
+        raise InputError(f"{path} lists no images.")
+    given = [label for label in labels.values() if label is not None]
+    files = list(labels)
+
+    def boxes(row: int) -> list[Box]:
+        return [_box(cells, f"{path}, line {line}") for line, cells in corners.get(files[row], {}).items()]
+
+    return replace(stored_files(files, given or None, channels), boxes=boxes if corners else None)
+
+
+def _box(cells: list[str], place: str) -> Box:
+    if not all(map(_COORDINATE.fullmatch, cells)):
+        raise InputError(f"{place}: a box is four numbers of pixels, not {cells}.")
+    left, top, right, bottom = box = [float(cell.replace(",", ".")) for cell in cells]
+    if max(box) <= 1 and not all(number.is_integer() for number in box):
+        raise InputError(f"{place}: the box {cells} looks like fractions of the image. Give it in pixels.")
+    return left, top, right, bottom
+
+
+def _below_header(path: Path, text: str) -> list[Row] | None:
+    """None if there is no header."""
+    for delimiter in _DELIMITERS:
+        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+        for cells in islice(reader, _HEADER_WITHIN_ROWS):
+            header = ["".join(filter(str.isalnum, cell.lower())) for cell in cells]
+            if any(map(_NAMES_AN_IMAGE.search, cells)):
+                # A label may well be "image".
+                continue
+            file = _column(path, header, FILE_HEADERS)
+            if file is None:
+                continue
+            label = _column(path, header, LABEL_HEADERS)
+            unknown = [name for name in header if name and name not in (header[file], *chain(*_BOX_HEADERS))]
+            names = next((names for names in _BOX_HEADERS if set(names) <= set(header)), ())
+            if label is None and unknown:
+                raise InputError(
+                    f"{path} has no 'label' column, only {', '.join(unknown)}. Name the column of labels "
+                    "'label'; or, for unlabelled images, keep the 'file' column alone."
+                )
+            body = [(reader.line_num, [cell.strip() for cell in row] + [""] * len(header)) for row in reader]
+            body = [(line, row) for line, row in body if any(row)]
+            if body and header[file].endswith("id"):
+                # The files themselves may be in a column of any other name.
+                file = next((at for at, cell in enumerate(body[0][1]) if _NAMES_AN_IMAGE.search(cell)), file)
+            box = [header.index(name) for name in names]
+            rows: list[Row] = [
+                (line, row[file], None if label is None else row[label], [row[at] for at in box])
+                for line, row in body
+            ]
+            return rows
+    return None
+
+
+def _headless(path: Path, text: str, finder: Finder) -> list[Row]:
+    """Each line has a file; perhaps a label, before or after it; and then perhaps a box."""
+    lines = [
+        (number, line) for number, line in enumerate(text.splitlines(), 1) if line.strip(f" {_DELIMITERS}")
+    ]
+    for start, (_, first) in enumerate(lines[:_HEADER_WITHIN_ROWS]):
+        for delimiter in [*(each for each in _DELIMITERS if each in first), None, " "]:
+            cells = _cells(first, delimiter)
+            # With no header, a number is a label and never the name of 3.png.
+            places = [place for place, cell in enumerate(cells[:2]) if not cell.isdigit()]
+            place = next((each for each in places if finder.folder_of(cells[each])), None)
+            if place is None:
+                continue
+            # With no extensions to go by, a line of this form above could be a file that is missing.
+            alike = start and len(_cells(lines[start - 1][1], delimiter)) == len(cells)
+            if alike and not _NAMES_AN_IMAGE.search(first):
+                raise _no_file(path, *lines[start - 1])
+            rows = [_row(path, *line, delimiter, place, len(cells)) for line in lines[start:]]
+            counting = [[str(number + shift) for number in range(len(rows))] for shift in (0, 1)]
+            if place == 1 and len(rows) > 3 and [row[2] for row in rows] in counting:
+                raise InputError(
+                    f"{path} seems to number its files. If those are labels, add the header 'label,file'."
+                )
+            return rows
+        if _NAMES_AN_IMAGE.search(first) or re.search(rf"[\s{_DELIMITERS}][0-9]+$", first.strip()):
+            raise _no_file(path, *lines[start])
+    raise InputError(f"{path} needs a file and its label on each line, or the header 'file,label'.")
+
+
+def _no_file(path: Path, number: int, line: str) -> InputError:
+    return InputError(
+        f"{path}, line {number}: {line.strip()!r} names no file that is there. If it is a header, make it "
+        "'file,label'."
+    )
+
+
+def _cells(line: str, delimiter: str | None) -> list[str]:
+    if delimiter:
+        cells = next(csv.reader([line.rstrip(f" {delimiter}")], delimiter=delimiter, skipinitialspace=True))
+        return [cell.strip() for cell in cells]
+    label, _, rest = line.strip().partition(" ")
+    if label.isdigit() and re.fullmatch(rf".*{_SUFFIX}", rest, re.IGNORECASE):
+        return [label, rest.strip()]
+    if match := _SPACED.fullmatch(line.strip()):
+        return [match[1], match[2]] if match[1] else [match[3], *match[4].split()]
+    return line.split()
+
+
+def _row(path: Path, number: int, line: str, delimiter: str | None, place: int, width: int) -> Row:
+    cells = _cells(line, delimiter)
+    if len(cells) != width or width not in (1, 2, 6):
+        raise InputError(
+            f"{path}, line {number}: {line.strip()!r} has {len(cells)} columns. With no header, every line "
+            "must be a file, a file and its label, or those and a box. Else add the header 'file,label,...'."
+        )
+    return number, cells[place], None if width == 1 else cells[1 - place], cells[2:]
+
+
+def _column(path: Path, header: list[str], names: tuple[str, ...]) -> int | None:
+    name = next((name for name in names if name in header), None)
+    if name is not None and header.count(name) > 1:
+        raise InputError(f"{path} has more than one {name!r} column.")
+    return None if name is None else header.index(name)

@@ -1,1 +1,0 @@
-"""The wrapped model, its tuned copy, health checks and the bookkeeping of a search."""

@@ -1,0 +1,1 @@
+"""Loading ONNX, TorchScript and torch.export files."""

@@ -1,0 +1,100 @@
+"""ONNX files. onnxruntime is the judge, and a copy converted to torch gives gradients. No code is run."""
+
+import hashlib
+import os
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fewpixels.classifier.graphs.packaged import Packaged
+from fewpixels.classifier.outputs import SCORE_KEYS, Model
+from fewpixels.core.errors import InputError, blamed_on
+from fewpixels.models.graphs.signatures import read_input
+from fewpixels.models.model import Network
+
+_DTYPES = {
+    "tensor(float)": torch.float32,
+    "tensor(double)": torch.float64,
+    "tensor(float16)": torch.float16,
+    "tensor(uint8)": torch.uint8,
+}
+# The mean and deviation that bring [0, 1] to each range of ONNX's image metadata.
+_RANGES = {
+    "nominalrange_0_255": ((0.0,), (1 / 255,)),
+    "nominalrange_16_235": ((-16 / 219,), (1 / 219,)),
+    "normalized_1_1": ((0.5,), (0.5,)),
+}
+
+
+def from_onnx(path: Path) -> Network:
+    # By default onnxruntime sends usage data to Microsoft. It reads this when it is imported.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    try:
+        import onnx
+        import onnx2fx
+        import onnxruntime
+    except ImportError as error:
+        raise InputError(
+            f"{path} is ONNX, which needs the extra 'onnx': pip install onnxruntime onnx2fx ({error})."
+        ) from error
+    from fewpixels.models.graphs.onnx_rewrites import class_names, for_converting, without_zip_map
+    from fewpixels.models.graphs.unquantised import is_quantised, unquantised
+
+    onnxruntime.disable_telemetry_events()
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
+    # Its idle threads would otherwise spin on the cores that the search needs.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    with blamed_on(f"{path} cannot be loaded as ONNX"):
+        # This also refuses weights that are said to lie outside the file's folder.
+        stored = onnx.load(path, format="protobuf")
+        classes = class_names(stored)
+        content = stored.SerializeToString() if without_zip_map(stored) else path
+        session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+    if len(inputs := session.get_inputs()) != 1:
+        names = ", ".join(each.name for each in inputs)
+        raise InputError(f"{path} takes {len(inputs)} inputs ({names}). A classifier takes one, the images.")
+    shape = [side if isinstance(side, int) and side > 0 else None for side in inputs[0].shape or [None] * 4]
+    signatures, steps = read_input(path, shape, _DTYPES.get(inputs[0].type, inputs[0].type))
+    wanted = _scores_among(path, session.get_outputs())
+
+    def run(images: Tensor) -> tuple[Tensor, ...]:
+        return tuple(map(torch.from_numpy, session.run(wanted, {inputs[0].name: images.detach().numpy()})))
+
+    @cache
+    def convert() -> Model:
+        plain = for_converting(unquantised(stored) if is_quantised(stored) else stored, wanted[0])
+        twin = onnx2fx.convert(plain)
+        return lambda images: twin.forward(images)
+
+    runtime, digest = {"onnxruntime": onnxruntime.__version__}, _digest(path, stored)
+    graph = Packaged(run, signatures, digest, convert, runtime=runtime, quantised=is_quantised(stored))
+    said = {each.key.lower(): each.value.lower() for each in stored.metadata_props}
+    steps = replace(steps, bgr=said.get("image.bitmappixelformat", "").startswith("bgr"))
+    floats = signatures[0].dtype.is_floating_point
+    mean, std = _RANGES.get(said.get("image.nominalpixelrange", "") if floats else "", (None, None))
+    return Network(graph, steps, classes, mean, std, declared=True)
+
+
+def _scores_among(path: Path, outputs: list[Any]) -> list[str]:
+    """Float outputs with one row for each image. A telling name settles which."""
+    floats = [output for output in outputs if _DTYPES.get(output.type, torch.uint8).is_floating_point]
+    rows = [output for output in floats if sum(side != 1 for side in output.shape[1:]) <= 1] or floats
+    if not rows:
+        raise InputError(f"{path} returns no float scores, only {', '.join(each.type for each in outputs)}.")
+    names = [output.name for output in rows]
+    return [name for key in SCORE_KEYS for name in names if name.lower() == key][:1] or names
+
+
+def _digest(path: Path, stored: Any) -> bytes:
+    """With the weights, which may lie in a file beside it."""
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256")
+    for weight in stored.graph.initializer:
+        digest.update(weight.raw_data)
+    return digest.digest()

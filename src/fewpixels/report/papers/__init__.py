@@ -1,0 +1,1 @@
+"""The papers' tables and figures, with ours beside the published ones."""

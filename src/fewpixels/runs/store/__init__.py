@@ -1,0 +1,1 @@
+"""The run folder on disk: its manifest, its shards and their migrations."""

@@ -1,0 +1,144 @@
+"""The manifest: everything that a run's results depend on. docs/run-folder.md describes the format."""
+
+import json
+import re
+from dataclasses import asdict, dataclass, field, fields, is_dataclass, replace
+from typing import Annotated, Any
+
+import msgspec
+import torch
+from torch import Tensor
+
+from fewpixels.classifier.health import agree
+from fewpixels.classifier.optimise.recipes import Recipe, Tuning
+from fewpixels.core.budget import Budget
+from fewpixels.core.files import hash_of
+from fewpixels.core.findings import Code
+from fewpixels.core.stored import migrated
+from fewpixels.data.dataset import DataSource
+from fewpixels.models.model import ModelSource
+from fewpixels.runs.store.migrations import FORMAT, MANIFEST_STEPS, identity_of
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What the user chose. A run resumes only under the same."""
+
+    budgets: list[Budget]
+    attacks: dict[str, Any]
+    """The settings of each, under its name in the results."""
+    passes: int
+    seed: int
+    targets: str | None
+    """A class number, "random", or the hash of one target per image."""
+    region: str | None
+    """The name "otsu" or "gabor", or a hash of the masks."""
+    limit: int | None
+    tuning: Tuning
+
+
+@dataclass(frozen=True)
+class ModelRecord:
+    name: str
+    source: ModelSource | None
+    """None for a model that was not made by `load_model`."""
+    sha256: str
+    fingerprint: list[list[float]] | None
+    """Some logits on clean and on speckled images. They catch a change in a step that torch does not see."""
+    classes: int
+    operations: str | None
+    """A hash of the torch operations behind its output, with their constants."""
+    code: str | None
+    """A hash of the user's function that built it, and of the code that this names."""
+    standardisation: dict[str, list[float]] | None
+    """The `mean` and `std` that `load_model` applies, whether given or brought; None if not known."""
+
+
+@dataclass(frozen=True)
+class DataRecord:
+    source: DataSource | None
+    sha256: str
+    """Of the preprocessed images and their labels, so the files may move."""
+    images: int
+    shape: list[int]
+    labelled: bool
+    class_names: list[str] | None
+
+
+@dataclass(frozen=True)
+class Manifest:
+    settings: Settings
+    model: ModelRecord
+    data: DataRecord
+    shard_size: Annotated[int, msgspec.Meta(ge=1)]
+    recipe: Recipe
+    health: list[Code]
+    device: str
+    versions: dict[str, str]
+    attack_code: str | None
+    """A hash of the attacks' code."""
+    command: list[str] | None = None
+    """The words after `fewpixels evaluate` that repeat the run, less --out, if any can."""
+    format: int = FORMAT
+    """The one that it was stored in, and so its shards too."""
+    identity: str = field(default="", compare=False)
+    """Ties the shards to what was stored. It is set on reading, and is not stored itself."""
+
+    @property
+    def shards(self) -> int:
+        return -(-self.data.images // self.shard_size)
+
+    def to_json(self) -> str:
+        stored = {"format": self.format} | asdict(self)
+        del stored["identity"]
+        return json.dumps(stored, indent=1) + "\n"
+
+    @staticmethod
+    def from_json(text: str) -> "Manifest":
+        stored = json.loads(text)
+        current = migrated(stored, stored["format"], MANIFEST_STEPS, "The run")
+        return replace(msgspec.convert(current, Manifest), identity=identity_of(stored))
+
+    def differences(self, other: "Manifest") -> list[str]:
+        """What makes `other` a different run."""
+        names = [each.name for each in fields(Settings)]
+        found = [name for name in names if getattr(self.settings, name) != getattr(other.settings, name)]
+        if "attacks" not in found and self.attack_code != other.attack_code:
+            found.append("attack code")
+        if self.model.sha256 != other.model.sha256:
+            # The standardisation is among the model's buffers.
+            alike = self.model.standardisation == other.model.standardisation
+            known = None not in (self.model.standardisation, other.model.standardisation)
+            found.append("mean or std" if known and not alike else "weights")
+        if self.data.sha256 != other.data.sha256:
+            found.append("data")
+        if self.data.class_names != other.data.class_names:
+            found.append("class names")
+        if found:
+            return found
+        if not same_fingerprint(self.model.fingerprint, other.model.fingerprint):
+            return ["model outputs for the same images"]
+        codes = [(each.model.operations, each.model.code) for each in (self, other)]
+        return [] if codes[0] == codes[1] else ["model code"]
+
+
+def same_fingerprint(first: list[list[float]] | None, second: list[list[float]] | None) -> bool:
+    """Up to the rounding of another device."""
+    if first is None or second is None:
+        return first is second
+    one, two = torch.tensor(first), torch.tensor(second)
+    return one.shape == two.shape and agree(one, two, 5e-3)
+
+
+def settings_of(attack: object) -> Any:
+    """An attack's settings as JSON values."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return hash_of([value])
+        if is_dataclass(value):
+            return {each.name: getattr(value, each.name) for each in fields(value)}
+        return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
+
+    values = attack if is_dataclass(attack) else getattr(attack, "__dict__", {})
+    return json.loads(json.dumps(values, default=plain))

@@ -1,0 +1,158 @@
+"""The results for some of a run's images. docs/run-folder.md describes the format."""
+
+import json
+from collections import Counter
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import TypedDict
+
+import msgspec
+import torch
+from safetensors.torch import save
+from torch import Tensor
+
+from fewpixels.checks.evidence import Measured
+from fewpixels.core.errors import InputError, blamed_on
+from fewpixels.core.files import checksum, read_tensors
+from fewpixels.core.findings import Code
+from fewpixels.core.images import unpacked
+from fewpixels.core.stored import migrated
+from fewpixels.core.units import Unit
+from fewpixels.metrics.similarity import global_ssim, windowed_ssim
+from fewpixels.runs.store.migrations import SHARD_STEPS
+
+
+class DamagedShardError(InputError):
+    """A shard is cut off, altered, or from another run."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"{cause} Repeat the command that made the run, to compute it again.")
+        self.cause = cause
+
+
+class Notes(TypedDict):
+    sources: list[str]
+    findings: dict[Code, int]
+    """How many images met each fault."""
+    seconds: float
+    search_seconds: list[list[float]]
+    """Attacks x budgets."""
+    device: str
+    threads: int
+
+
+@dataclass(frozen=True)
+class Shard:
+    # One row per image.
+    indices: Tensor
+    labels: Tensor
+    targets: Tensor
+    """-1 if untargeted."""
+    clean_predicted: Tensor
+    clean_correct: Tensor
+    attacked: Tensor
+    passes: Tensor
+    """images x attacks x budgets."""
+    relaxed_changed: Tensor
+    """images x attacks x budgets: the units that SAIF's raw iterate changed to fool the image, or -1."""
+    # images x attacks x budgets, as in `Measured`.
+    gradient_passes: Tensor
+    score_passes: Tensor
+    fell_late: Tensor
+    fell_to_scores: Tensor
+    closing_in: Tensor
+    margin_closed: Tensor
+    closed_by_scores: Tensor
+
+    # One row per example. An image has several if several attacks fooled it.
+    example_row: Tensor
+    example_attack: Tensor
+    example_predicted: Tensor
+    example_pixels: Tensor
+    example_values: Tensor
+    example_fits: Tensor
+    """examples x budgets: whether the budget allows it."""
+    example_ssim: Tensor
+    """examples x 2: global and windowed. Empty until `with_ssim`."""
+
+    # The changed values of one example after another, `example_values` each.
+    edit_places: Tensor
+    edit_values: Tensor
+
+    # One row per fooled image, in order. They keep the run whole when the data moves or is decoded otherwise.
+    clean_images: Tensor
+    regions: Tensor
+    """Empty if the run has no region."""
+
+    notes: Notes
+
+    def fooled(self) -> Tensor:
+        """Bool, images x attacks x budgets."""
+        counts = torch.zeros(self.passes.shape, dtype=torch.long)
+        return counts.index_put_((self.example_row, self.example_attack), self.example_fits.long(), True) > 0
+
+    def measured(self) -> Measured:
+        names = {each.name for each in fields(Measured)} & set(_TENSORS)
+        columns = {name: getattr(self, name)[self.attacked] for name in names}
+        return Measured(self.fooled()[self.attacked], **columns, flagged=Counter(self.notes["findings"]))
+
+    def changed(self, unit: Unit) -> Tensor:
+        return unit.pick(pixels=self.example_pixels, values=self.example_values)
+
+    def passes_spent(self) -> int:
+        """A search that served several budgets is on record under each, with the very same time."""
+        times, passes = torch.tensor(self.notes["search_seconds"], dtype=torch.float64), self.passes.sum(0)
+        passes[:, 1:] *= times[:, 1:] != times[:, :-1]
+        return int(passes.sum())
+
+    def edits(self, examples: Tensor) -> tuple[Tensor, Tensor]:
+        """For each value that these examples change: which of them does, and its row among the edits."""
+        counts = self.example_values[examples]
+        owners = torch.arange(len(examples)).repeat_interleave(counts)
+        ends = self.example_values.cumsum(0)[examples]
+        return owners, torch.arange(len(owners)) + (ends - counts.cumsum(0))[owners]
+
+    def sparsest(self, changed: Tensor, among: Tensor | None = None) -> Tensor:
+        """For each image with an example in the mask `among`, in order: the one with the least `changed`."""
+        by_size = changed.argsort(stable=True)
+        by_size = by_size if among is None else by_size[among[by_size]]
+        order = by_size[self.example_row[by_size].argsort(stable=True)]
+        counts: Tensor = self.example_row[order].unique_consecutive(return_counts=True)[1]
+        return order[counts.cumsum(0) - counts]
+
+    def rebuild(self, examples: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The clean images, the adversarial images and the regions of some examples."""
+        kept = torch.searchsorted(self.example_row.unique(), self.example_row[examples])
+        clean = unpacked(self.clean_images[kept])
+        owners, edits = self.edits(examples)
+        changed = clean.clone()
+        changed.flatten(1)[owners, self.edit_places[edits].long()] = self.edit_values[edits].to(clean.dtype)
+        return clean, changed, self.regions[kept] if self.regions.numel() else None
+
+    def to_bytes(self, identity: str) -> bytes:
+        tensors = {name: getattr(self, name).contiguous().clone() for name in _TENSORS}
+        notes = json.dumps(self.notes)
+        return save(tensors, {"notes": notes, "sha256": checksum(identity + notes, tensors)})
+
+    def with_ssim(self) -> "Shard":
+        parts = (self.rebuild(part)[:2] for part in torch.arange(len(self.example_row)).split(64))
+        similarities = [torch.stack([global_ssim(*pair), windowed_ssim(*pair)], 1) for pair in parts]
+        return replace(self, example_ssim=torch.cat(similarities))
+
+    @staticmethod
+    def read(path: Path, identity: str, stored_format: int) -> "Shard":
+        try:
+            with blamed_on(f"{path} is damaged or cut off"):
+                tensors, metadata = read_tensors(path)
+                notes, stated = metadata["notes"], metadata["sha256"]
+        except InputError as error:
+            raise DamagedShardError(f"{error}.") from error
+        if stated != checksum(identity + notes, tensors):
+            raise DamagedShardError(f"{path} was altered, or does not belong to this manifest.")
+        with blamed_on(f"{path} is not a shard of format {stored_format}"):
+            current = migrated(tensors | {"notes": json.loads(notes)}, stored_format, SHARD_STEPS, path)
+            shard = msgspec.convert(current, Shard)
+        return shard if len(shard.example_ssim) == len(shard.example_row) else shard.with_ssim()
+
+
+_TENSORS = [field.name for field in fields(Shard) if field.name != "notes"]

@@ -1,0 +1,1 @@
+"""Running an attack: counting its passes, and taking its candidates to the judge."""

@@ -1,0 +1,1 @@
+"""Training a one-step generator against a classifier."""

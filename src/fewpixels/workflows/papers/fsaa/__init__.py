@@ -1,0 +1,1 @@
+"""The FSAA paper's experiments."""

@@ -1,0 +1,1 @@
+"""The SAIF paper's experiments."""
