@@ -1,4 +1,8 @@
-"""The attacks, and the one table of their names."""
+"""The built-in attacks, and the table of their names.
+
+To add one, write its file, and give it three lines here: an import, a name in `__all__` and a row of
+`METHODS`. The command line and the conformance tests read that table.
+"""
 
 import re
 from dataclasses import dataclass
@@ -25,8 +29,9 @@ from fewpixels.attacks.baselines.white_box.sigma_zero import SigmaZero
 from fewpixels.attacks.baselines.white_box.sparse_pgd import SparsePGD
 from fewpixels.attacks.baselines.white_box.sparsefool import SparseFool
 from fewpixels.attacks.baselines.white_box.strattack import StrAttack
-from fewpixels.attacks.fsaa import FSAA, Trained, method_of
+from fewpixels.attacks.fsaa import FSAA
 from fewpixels.attacks.saif import SAIF
+from fewpixels.attacks.trained import Trained, method_of
 from fewpixels.core.errors import InputError
 from fewpixels.models.model_file import read_model_file
 from fewpixels.search.search import Attack, minimises
@@ -69,29 +74,37 @@ __all__ = [
 
 @dataclass(frozen=True)
 class Method:
+    """One row of `METHODS`."""
+
     settings: type[Attack]
+    """The attack's class."""
     summary: str
+    """One line for `fewpixels attacks`."""
     gradients: str
+    """Whether it uses the model's gradients, in words for the same list."""
     sparse: bool = True
-    needs_generator: bool = False
+    """False for a method that aims at a small L2 or L-infinity norm, and is meant for `k=None`."""
     reconstruction: bool = False
-    """Built from a short description, so it is not the authors' algorithm."""
+    """Whether it is built from a short description, and so is not the authors' algorithm."""
+
+    @property
+    def needs_generator(self) -> bool:
+        """Whether it must be given a file from `fp.train_generator`."""
+        return issubclass(self.settings, Trained)
 
 
 METHODS = {
     "auto": Method(Auto, "Vertex, a search for sizes, then a local search (the default)", "first stage"),
     "vertex": Method(Vertex, "Keeps the best moves, and measures many new ones in one gradient", "yes"),
     "saif": Method(SAIF, "Frank-Wolfe on a mask and a perturbation, rounded to k", "yes"),
-    "fsaa": Method(FSAA, "One step of a trained generator; untargeted", "in training", needs_generator=True),
+    "fsaa": Method(FSAA, "One step of a trained generator; untargeted", "in training"),
     "sigma-zero": Method(SigmaZero, "Adam on the margin plus a smooth count", "yes"),
     "sparse-pgd": Method(SparsePGD, "Gradient steps on the values and on a top-k mask", "yes"),
     "sparse-rs": Method(SparseRS, "Random search over corners of the box", "no"),
     "local-search": Method(LocalSearch, "Random search, mostly near the changes that work", "no"),
     "exhaustive": Method(Exhaustive, "Every change of one unit to a corner of the box", "no"),
     "frank-wolfe": Method(FrankWolfe, "SAIF with no mask; changes every pixel", "yes", sparse=False),
-}
-# What the SAIF and FSAA papers compare with.
-BASELINES = {
+    # What the SAIF and FSAA papers compare with.
     "sparsefool": Method(SparseFool, "Crosses DeepFool's boundary with the steepest values", "yes"),
     "greedyfool": Method(GreedyFool, "Adds the steepest units, then drops the needless ones", "yes"),
     "pgd0": Method(PGD0, "Gradient steps, each projected on k units", "yes"),
@@ -102,12 +115,7 @@ BASELINES = {
     "one-pixel": Method(OnePixel, "Differential evolution on places and colours", "no"),
     "corner-search": Method(CornerSearch, "Ranks changes of one unit, then combines the best", "no"),
     "strattack": Method(StrAttack, "ADMM for faint changes in few blocks", "yes", sparse=False),
-    "tsaa-he": Method(
-        TSAAHe,
-        "One step of a generator with a quantised mask; untargeted",
-        "in training",
-        needs_generator=True,
-    ),
+    "tsaa-he": Method(TSAAHe, "One step of a generator with a quantised mask; untargeted", "in training"),
     "tsaa-peng": Method(
         TSAAPeng, "Reconstruction: Adam on the brightest pixels", "yes", sparse=False, reconstruction=True
     ),
@@ -116,15 +124,22 @@ BASELINES = {
         TRPG, "Reconstruction: Adam on the Gabor region", "yes", sparse=False, reconstruction=True
     ),
 }
-METHODS |= BASELINES
+"""Every built-in attack, by the name that `method=` and `--attack` take."""
+
+TRAINED = {name: method.settings for name, method in METHODS.items() if issubclass(method.settings, Trained)}
 
 
 def names() -> list[str]:
+    """List the names of the built-in attacks."""
     return list(METHODS)
 
 
 def resolve(method: str | Attack) -> Attack:
-    """A name gives that method with its default settings."""
+    """Turn a name into that attack, with its default settings.
+
+    Args:
+        method: One of `names()`, or an attack, which is returned as it is.
+    """
     if isinstance(method, str):
         if method not in METHODS:
             raise InputError(f"There is no attack named {method!r}. The names are {', '.join(METHODS)}.")
@@ -137,38 +152,44 @@ def resolve(method: str | Attack) -> Attack:
 
 
 def name_of(attack: Attack) -> str:
+    """Give the name of a built-in attack, or the class name of any other.
+
+    Args:
+        attack: An object with a `run(search)` method.
+    """
     known = (name for name, method in METHODS.items() if type(attack) is method.settings)
     return next(known, type(attack).__name__)
 
 
 def label(name: str) -> str:
-    """A name from a run's results, as it is shown to people."""
-    method = METHODS.get(_unnumbered(name))
+    """Give an attack's name as reports show it, which marks a reconstruction as one.
+
+    Args:
+        name: As in a run's results. A method that the run holds twice has a number, as in "laa-2".
+    """
+    method = METHODS.get(re.sub(r"-[0-9]+$", "", name))
     return f"{name} (reconstruction)" if method and method.reconstruction else name
 
 
-def _unnumbered(name: str) -> str:
-    """A run numbers a method that it holds under several settings."""
-    return re.sub(r"-[0-9]+$", "", name)
-
-
 def fallback_for(attack: Attack) -> Attack:
-    """What takes over where gradients fail. It must go on to the same small counts."""
+    """The black-box attack that takes over where gradients fail. It minimises the count if `attack` does."""
     return LocalSearch() if minimises(attack) else SparseRS()
 
 
 def check_supported(attack: Attack, shape: tuple[int, ...], targeted: bool) -> None:
-    """Refuse before anything is computed or written."""
+    """Refuse a job that the attack cannot do, before anything is computed or written."""
     if isinstance(attack, Trained):
         attack.check(shape, targeted)
 
 
-TRAINED: dict[str, type[Trained]] = {kind.method: kind for kind in (FSAA, TSAAHe)}
-
-
 def load_generator(file: str | Path) -> Trained:
-    """For whichever method it was trained."""
-    method = method_of(read_model_file(Path(file).expanduser(), "generator")[0])
+    """Load a trained generator as the attack that it was trained for, `FSAA` or `TSAAHe`.
+
+    Args:
+        file: A file that `fp.train_generator` wrote.
+    """
+    card, _ = read_model_file(Path(file).expanduser(), "generator")
+    method = method_of(card)
     if method not in TRAINED:
         raise InputError(f"{file} holds a generator for {method!r}. Upgrade fewpixels to open it.")
     return TRAINED[method](file)
