@@ -11,36 +11,58 @@ from fewpixels.core.findings import Code
 
 @dataclass(frozen=True)
 class Measured:
-    """For some attacked images. Each tensor is images x attacks x budgets."""
+    """For some attacked images. Each tensor is images x attacks x budgets. Shards store them by name."""
 
     fooled: Tensor
     gradient_passes: Tensor
+    """The passes that `auto` spent following gradients. 0 for any other attack."""
     score_passes: Tensor
-    """What a search of full strength spent with gradients, and on scores alone. Both are 0 for any other."""
+    """The passes that `auto` spent in its gradient-free stages. 0 for any other attack."""
     fell_late: Tensor
+    """Fooled only in the late part of a stage."""
     fell_to_scores: Tensor
-    """Fooled in the late part of a stage; fooled only by the stage without gradients."""
+    """Fooled only by the last, gradient-free stage."""
     closing_in: Tensor
     """Unbroken, but late in the search the margin shrank by more than is left of it."""
     margin_closed: Tensor
+    """The share of the clean image's margin that the search closed: 1 is the decision boundary."""
     closed_by_scores: Tensor
-    """The share of the clean margin that a search of full strength closed, and that its last stage did."""
+    """The share of that same margin that the last, gradient-free stage closed."""
     flagged: Counter[Code] = field(default_factory=Counter)
-    """How many images met each fault."""
+    """For each fault that the search itself reported, how many images met it."""
+
+    @property
+    def unbroken(self) -> Tensor:
+        """Images x budgets: fooled by no attack."""
+        return ~self.fooled.any(1)
+
+    @property
+    def passes(self) -> Tensor:
+        """All the passes that `auto` spent."""
+        return self.gradient_passes + self.score_passes
 
 
 @dataclass(frozen=True)
 class Evidence:
+    """All that `assess` reads."""
+
     parts: Sequence[Measured]
+    """One for each shard."""
     budgets: int
+    """How many budgets the run has."""
     values: int
-    """In one image."""
+    """C x H x W of an image."""
     passes: int
-    """The limit for each search."""
+    """The limit for each search of each image."""
     health: frozenset[Code] = frozenset()
     """Findings that concern the whole run."""
     missing: int = 0
     """Images that the run has yet to attack."""
     effort_recorded: bool = True
+    """False for a run folder from before 0.7.0, which does not say how its passes were spent."""
     command: Sequence[str] | None = None
     """The words after `fewpixels evaluate` that repeat the run, if any can."""
+
+    @property
+    def attacked(self) -> int:
+        return sum(len(part.fooled) for part in self.parts)

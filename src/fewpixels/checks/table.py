@@ -3,46 +3,67 @@
 from dataclasses import dataclass
 
 from fewpixels.core.findings import Code, Trust
+from fewpixels.core.judge import VOTES, VOTES_TO_FOOL
+
+
+@dataclass(frozen=True)
+class Threshold:
+    """A finding that a few images meet on any model is reported only above both of these."""
+
+    share: float
+    """Of the attacked images, at one budget."""
+    lower_end: float
+    """Of that share's 95% interval, so that bad luck in a small sample raises no alarm."""
 
 
 @dataclass(frozen=True)
 class Row:
     message: str
+    """What it means. Unless it concerns the whole run, it follows a count such as "20 images: "."""
     remedy: str | None = None
-    """None if it was mended."""
+    """None if fewpixels mended the fault itself."""
     trust: Trust = Trust.SOUND
+    """The best verdict that a run with this finding can have."""
     reason: str = ""
-    """For the headline, if it spoils the figures."""
+    """Completes "The figures are doubtful: " or "The figures are void: "."""
+    rerun_helps: bool = False
+    """Whether another run of `auto` can settle the figures, with no change to the model or the budget."""
+    threshold: Threshold | None = None
+    singular: str | None = None
+    """The message for one image, if it must differ."""
 
 
 _NO_GRADIENTS = "The gradient-free search took over, which needs many more passes."
 _ADD_AUTO = "Add the attack 'auto'."
 
 TABLE: dict[Code, Row] = {
-    # The figures count images that were not properly attacked.
+    # Void: some images are missing, or count as unbroken although the attack on them is known to have failed.
     Code.PARTIAL: Row(
-        "They have not been attacked yet, and are in no figure.",
-        "Repeat the run's command.",
+        "They have not been attacked yet, so the figures leave them out.",
+        "Repeat the run's command to resume it.",
         Trust.VOID,
         "the run is partial",
+        singular="It has not been attacked yet, so the figures leave it out.",
     ),
     Code.NO_ROOM: Row(
-        "The budget allows no change at all, so unbroken says nothing about the model.",
+        "The budget allows no change at all, so a failed attack says nothing about the model.",
         "Check that the region is not empty, and that eps is at least 1/255 for 8-bit images.",
         Trust.VOID,
         "some images were not really attacked",
     ),
     Code.NOT_SEARCHED: Row(
-        "No attack tried an example, so unbroken says nothing about the model.",
+        "No attack got as far as trying a change, so its failure says nothing about the model.",
         "Raise passes.",
         Trust.VOID,
         "some images were not really attacked",
+        rerun_helps=True,
     ),
     Code.JUDGE_DISAGREES: Row(
-        "The judge rejected examples that clearly succeeded in the search.",
+        "Examples that clearly fooled the model in the search did not fool your own model afterwards.",
         "Search on the model itself (tuning 'off'), and check that it keeps no state between calls.",
         Trust.VOID,
-        "the search and the judge saw different models",
+        "the search saw another model than yours",
+        rerun_helps=True,
     ),
     Code.UNSTABLE: Row(
         "An example fooled the model once but not a second time, so it was not counted.",
@@ -56,47 +77,59 @@ TABLE: dict[Code, Row] = {
         Trust.VOID,
         "the model changed during the search",
     ),
-    # The run does not show that a search of full strength had settled.
+    # Doubtful: a better search might fool images that count as unbroken.
     Code.EARLIER_SEARCH: Row(
-        "They were attacked by a release before 0.7.0, whose search missed changes that slip past a filter.",
+        "The run was made by a release before 0.7.0, whose search missed changes that slip past a filter.",
         "Run it again, in a new folder.",
         Trust.DOUBTFUL,
         "they come from an earlier, weaker search",
+        rerun_helps=True,
     ),
     Code.NO_FULL_SEARCH: Row(
-        "They withstood only attacks that can fail quietly, such as a baseline, a generator or one method "
-        "alone.",
+        "No example was found, but the only attacks were ones that can miss examples without warning, such "
+        "as a baseline, a generator or one method alone.",
         _ADD_AUTO,
         Trust.DOUBTFUL,
         "no search of full strength ran",
+        rerun_helps=True,
     ),
     Code.SHORT_SEARCH: Row(
-        "They withstood only a short search.",
+        "No example was found, but the search was too short for that to mean much.",
         "Raise passes.",
         Trust.DOUBTFUL,
         "the search was too short",
+        rerun_helps=True,
     ),
     Code.SHORT_WITHOUT_GRADIENTS: Row(
-        "They were searched with few gradients or none, and for too few passes to make up for that.",
-        "Give the model gradients, or raise passes.",
+        "No example was found, but the search had few gradients or none, and too few passes to do without.",
+        "Make the model differentiable, or raise passes.",
         Trust.DOUBTFUL,
         "the search had no gradients to follow",
+        rerun_helps=True,
     ),
     Code.MISLED: Row(
-        "The gradients led nowhere, and the search without them had already come more than half way.",
+        "No example was found, but the gradients seem to be masked: the search without them got further, and "
+        "was more than half way to another class when the passes ran out.",
         "Raise passes.",
         Trust.DOUBTFUL,
         "the gradients mislead, and the search without them was too short",
+        rerun_helps=True,
+        # On ordinary models, up to 6% of the images fall only to the gradient-free stage.
+        threshold=Threshold(share=0.1, lower_end=0.07),
     ),
     Code.STILL_RISING: Row(
-        "They fell only late in the search, or were about to fall when the passes ran out.",
+        "A longer search would probably fool more images: the attack was still finding new examples, or was "
+        "about to, when the passes ran out.",
         "Raise passes.",
         Trust.DOUBTFUL,
         "the search was still finding new examples when it ended",
+        rerun_helps=True,
+        # On ordinary models, up to 5% of the images fall late.
+        threshold=Threshold(share=0.08, lower_end=0.07),
     ),
     Code.RANDOM_OUTPUTS: Row(
-        "The model's outputs are random. A success had to hold in 25 of 32 repeats, and the noise hinders "
-        "the search.",
+        "The model's outputs are random, and the noise hinders the search. An example counted only if it "
+        f"fooled the model in {VOTES_TO_FOOL} of {VOTES} repeats.",
         "Switch the randomness off, and check that the model keeps no state between calls.",
         Trust.DOUBTFUL,
         "the model's outputs are random",
@@ -114,23 +147,24 @@ TABLE: dict[Code, Row] = {
         "the scores were flat, so the search had nothing to follow",
     ),
     Code.SCORES_JUMP: Row(
-        "The model changes class in one leap, as after a hard vote, so its scores are no guide.",
+        "The scores cannot guide a search: they jump from one class to another, as after a hard vote.",
         "Return the scores from before the vote or the threshold.",
         Trust.DOUBTFUL,
         "the scores do not show how near another class is",
     ),
-    # These explain a weak search or an odd figure. What the search achieved is judged by the rows above.
+    # These explain a weak search or an odd figure, and leave the verdict to the rows above.
     Code.MISSING_GRADIENTS: Row(
         f"Gradients are missing: the model cannot be differentiated. {_NO_GRADIENTS}",
         "Remove no_grad, detach or NumPy steps from the model.",
     ),
     Code.NOT_CONVERTED: Row(
-        f"No copy of the ONNX model both has gradients and agrees with onnxruntime. {_NO_GRADIENTS}",
+        "Gradients are missing: the ONNX model could not be converted to a PyTorch model that has them and "
+        f"agrees with onnxruntime. {_NO_GRADIENTS}",
         "Also evaluate the float model that it was exported from.",
     ),
     Code.SCRIPT_AS_IT_IS: Row(
-        "The TorchScript model could not be converted, as when it branches on the image. The search is a "
-        "little weaker inside TorchScript.",
+        "The search is a little weaker than usual, since the TorchScript model could not be converted to "
+        "plain PyTorch, as when it branches on the image.",
         "Evaluate its Python code.",
     ),
     Code.ZERO_GRADIENTS: Row(
@@ -142,12 +176,14 @@ TABLE: dict[Code, Row] = {
         "Look for a square root, logarithm or division at zero in the model.",
     ),
     Code.GRADIENTS_MISLEAD: Row(
-        "They withstood a long search with gradients, and fell to the one without. The gradients mislead, as "
-        "on many hardened models.",
+        "The gradients mislead, as on many hardened models: a long search with them failed where the "
+        "gradient-free search then succeeded.",
         "Trust no figure from a gradient attack alone.",
+        # On ordinary models, that is so for up to 6% of the images.
+        threshold=Threshold(share=0.1, lower_end=0.08),
     ),
     Code.DENSE_METHOD_CUT: Row(
-        "A dense method was cut to k, which makes a weak sparse attack.",
+        "The attack is a dense one, whose change was cut down to fit k. That makes a weak sparse attack.",
         "Leave k free for this method, or use 'auto'.",
     ),
     Code.GENERATOR_MISMATCH: Row(
@@ -159,7 +195,8 @@ TABLE: dict[Code, Row] = {
         "The only attack was a generator, which tries one example for each image.", _ADD_AUTO
     ),
     Code.ONE_UNIT_ONLY: Row(
-        "The exhaustive attack changes one unit, whatever k allows.", "Use it at k = 1, and 'auto' beyond."
+        "The exhaustive attack changes only one pixel or value, although k allows more.",
+        "Use it at k = 1, and 'auto' beyond.",
     ),
     Code.NOT_EXHAUSTED: Row(
         "The passes ran out before the exhaustive attack had tried every change.",
@@ -175,11 +212,11 @@ TABLE: dict[Code, Row] = {
         "standardisation (--mean, --std), size (--size, --fit) or --weights are not the model's own.",
     ),
     Code.LABELS_DISPLACED: Row(
-        "Nearly all clean images of some class are taken for one other class, so its label may be wrong.",
+        "A class may have the wrong label: nearly all its clean images are taken for one other class.",
         "See the report's table of classes. If the order is wrong, list the model's with --classes.",
     ),
     Code.TAKES_BGR: Row(
-        "The model takes BGR, and tensors and arrays are given to it as they are.",
+        "The colours may be swapped: the model takes BGR, and tensors and arrays reach it as they are.",
         "Put blue first, or read the images with fp.load_data.",
     ),
     Code.UNLABELLED: Row(
@@ -187,7 +224,7 @@ TABLE: dict[Code, Row] = {
         "say how stable those are, and nothing about accuracy.",
         "Give labels to measure accuracy.",
     ),
-    # These were mended.
+    # Mended, and only noted.
     Code.TRAINING_MODE: Row("The model was in training mode. It was searched and judged in evaluation mode."),
     Code.PROBABILITIES: Row("The model returns probabilities. The search used the logits behind them."),
     Code.BATCH_DEPENDENT: Row(
@@ -195,9 +232,11 @@ TABLE: dict[Code, Row] = {
     ),
     Code.ADAPTS: Row("The model changes its own state as it runs. That was put back after each call."),
     Code.QUANTISED: Row(
-        "The model is quantised. The search ran on a copy without its rounding, and the judge on the model."
+        "The model is quantised. The search ran on a surrogate without the rounding, and each example was "
+        "checked on the model itself."
     ),
     Code.STRAIGHT_THROUGH: Row(
-        "A step before the model's first layer has no gradient. The search took the gradient at that layer."
+        "A step before the model's first layer has no gradient. The search passed the gradient straight "
+        "through that step (BPDA)."
     ),
 }

@@ -5,7 +5,7 @@ from enum import StrEnum
 
 
 class Code(StrEnum):
-    """One that run folders store is never renamed."""
+    """The name of a finding. Run folders store the values, so none is ever renamed."""
 
     PARTIAL = "partial"
     NO_ROOM = "no-room"
@@ -48,44 +48,61 @@ class Code(StrEnum):
 
 
 class Trust(StrEnum):
+    """The verdict on a run's figures, from best to worst. Each member equals its string, as in "sound"."""
+
     SOUND = "sound"
-    """A search of full strength had settled on the images that it left unbroken."""
+    """A search of full strength had nearly stopped finding new examples, or no image is left unbroken.
+
+    This is no proof: robust accuracy is still an upper bound.
+    """
     DOUBTFUL = "doubtful"
-    """The run does not show that."""
+    """The search was too weak, or the model hindered it. The model may be much weaker than it looks."""
     VOID = "void"
-    """Some images count as unbroken although the attack on them is known to have failed, or are missing."""
+    """Some images are missing, or count as unbroken although the attack on them is known to have failed."""
 
 
 @dataclass(frozen=True)
 class Finding:
+    """Something about the model, the data or the search that a reader of the figures should know.
+
+    `str(finding)` gives its message and its remedy.
+    """
+
     code: Code
+    """Its name, which equals a string such as "short-search". Unlike the message, it never changes."""
     images: int | None
     """How many images it concerns; None for the whole run."""
     message: str
+    """What it means, in plain words."""
     remedy: str | None
-    """None if it was mended."""
+    """What to do about it; None if fewpixels mended the fault itself."""
     trust: Trust
-    """The best that the figures can be, given this finding."""
+    """The best verdict that the figures can have, given this finding."""
 
     @property
     def mended(self) -> bool:
+        """Whether fewpixels worked around the fault, so that there is nothing to do."""
         return self.remedy is None
 
     def __str__(self) -> str:
-        return f"{self.message} {self.remedy or ''}".strip()
+        return self.message if self.mended else f"{self.message} {self.remedy}"
 
 
 @dataclass(frozen=True)
 class Assessment:
+    """How far a run's figures can be trusted, and why."""
+
     trust: Trust
+    """The verdict, which is that of the gravest finding."""
     headline: str
     """The verdict in a sentence and, unless it is sound, what would settle it."""
     findings: list[Finding]
     """The gravest first."""
     unsettled: list[int]
-    """For each budget: unbroken images that may yet fall, though they may be too few to cast doubt."""
+    """For each budget: how many more images a better search might fool. The gate counts them as fooled."""
 
     @property
     def warnings(self) -> list[str]:
+        """Each finding as text, after the headline unless the figures are sound."""
         findings = [str(finding) for finding in self.findings]
         return findings if self.trust is Trust.SOUND else [self.headline, *findings]

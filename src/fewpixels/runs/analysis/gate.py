@@ -1,4 +1,4 @@
-"""Whether a run shows that robust accuracy is high enough."""
+"""The gate behind `--fail-under`: whether a run shows that robust accuracy is high enough."""
 
 from fewpixels.core.findings import Trust
 from fewpixels.metrics.rates import Rate
@@ -7,27 +7,33 @@ from fewpixels.runs.run import StoredRun
 
 def shortfall(run: StoredRun, percent: float) -> str | None:
     """Why the run fails a demand for so much robust accuracy at every budget; None if it passes."""
-    summary, sampled = run.figures, run.manifest.settings.limit is not None
+    summary, assessment = run.figures, run.figures.assessment
+    sampled = run.manifest.settings.limit is not None
 
-    def under(rate: Rate, lower_end: bool = False) -> bool:
-        return 100 * rate.interval[0] < percent if lower_end else 100 * rate.count < percent * rate.total
+    def is_under(rate: Rate) -> bool:
+        return 100 * rate.count < percent * rate.total
+
+    def may_be_under(rate: Rate) -> bool:
+        """A sample stands for more images, so the lower end of its interval has to pass."""
+        return 100 * rate.interval[0] < percent if sampled else is_under(rate)
 
     lowest = summary.weakest.robust
     assert lowest is not None
-    if under(lowest):
+    # A better search could only lower the figure, so this holds whatever the verdict.
+    if is_under(lowest):
         return f"robust accuracy is {lowest}, under {percent:g}%."
-    if run.trust is not Trust.SOUND:
-        return f"only sound figures pass. {summary.assessment.headline}"
-    if under(lowest, sampled):
+    if assessment.trust is not Trust.SOUND:
+        return f"only sound figures pass. {assessment.headline}"
+    if may_be_under(lowest):
         return (
             f"robust accuracy on the sample is {lowest}, and its interval reaches under {percent:g}%. "
             "Raise --limit, or leave it out."
         )
-    for row, unsettled in zip(summary.worst_case, summary.assessment.unsettled, strict=True):
+    for row, unsettled in zip(summary.worst_case, assessment.unsettled, strict=True):
         assert row.robust is not None
-        if under(Rate(row.robust.count - unsettled, row.robust.total), sampled):
+        if may_be_under(Rate(row.robust.count - unsettled, row.robust.total)):
             return (
-                f"robust accuracy is {row.robust}, but may well be under {percent:g}%: the search had not "
-                f"settled on {unsettled:,} of those images. Raise --passes, and see any warnings."
+                f"robust accuracy is {row.robust}, but may well be under {percent:g}%: a longer search might "
+                f"fool {unsettled:,} more of the images. Raise --passes, and see any warnings."
             )
     return None
