@@ -104,3 +104,13 @@ def test_a_damaged_npz_is_refused_or_unharmed(tmp_path_factory, where, flip, cut
     path.write_bytes(raw[: int(where * len(raw))] if cut else raw)
     with contextlib.suppress(fp.InputError):
         assert_holds(path, PIXELS[:, :, :5, :5])
+
+
+def test_an_npy_is_found_whatever_the_case_of_its_extension(tmp_path):
+    for name, values in (("IMAGES", PIXELS), ("LABELS", LABELS), ("one", PIXELS[0])):
+        np.save(tmp_path / name, values)
+        (tmp_path / f"{name}.npy").rename(tmp_path / f"{name}.NPY")
+    assert_holds(tmp_path)
+    assert_holds(tmp_path / "IMAGES.NPY")
+    (tmp_path / "list.csv").write_text("file,label\none,1")
+    assert fp.load_data(tmp_path / "list.csv").source(0) == str(tmp_path / "one.NPY")

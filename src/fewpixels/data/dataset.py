@@ -16,6 +16,7 @@ from fewpixels.core.images import as_images
 from fewpixels.core.preprocessing import Preprocessing
 
 NO_LABEL = -1
+_SPLIT = re.compile(r"(train|test)(?:ing)?|(?<![a-z])(?:e?val(?:id|idation)?|dev)(?![a-wz])")
 
 Kind = Literal["raw", "wide", "rendered"]
 """Radar data that needs a scale; 16-bit or float values that may take one; or pictures that take none."""
@@ -35,26 +36,32 @@ class ChipHeader:
 
 @dataclass(frozen=True)
 class Stored:
-    """What a reader finds, before labels become class numbers."""
+    """What a reader returns: images that can be read by their row, and labels as the format spells them."""
 
     count: int
     read: Callable[[int], NDArray[Any]]
-    """C x H x W, in the stored bit depth."""
+    """One image, as C x H x W in the stored bit depth."""
     source: Callable[[int], str]
+    """One image's name in messages and reports: its file, with `#row` if the file holds many."""
     labels: Sequence[str] | None
+    """A class name or number for each image, as text; None for unlabelled data."""
     classes: Sequence[str] = ()
     """Further labels that exist, though no image has them."""
     legend: Sequence[str] | None = None
     """What the format itself says that its class numbers mean."""
     kind: Kind = "rendered"
     headers: Sequence[ChipHeader] | None = None
+    """For raw radar chips."""
     boxes: Callable[[int], list[Box]] | None = None
+    """One image's bounding boxes."""
     read_as: Callable[[int, int], NDArray[Any]] | None = None
     """`read` for a model of so many channels, which decides whether a last one is alpha."""
 
     def for_channels(self, channels: int | None) -> Self:
         read_as = self.read_as
-        return self if not (read_as and channels) else replace(self, read=lambda row: read_as(row, channels))
+        if read_as is None or channels is None:
+            return self
+        return replace(self, read=lambda row: read_as(row, channels))
 
     def select(self, rows: Sequence[int]) -> Self:
         boxes = self.boxes
@@ -70,19 +77,24 @@ class Stored:
         )
 
 
-Splits = dict[str | None, Callable[[], Stored]]
-"""How to read each split of a data set."""
+@dataclass(frozen=True)
+class ReadOptions:
+    """What a reader is told besides the path."""
+
+    split: str | None = None
+    channels: int | None = None
+    """How many channels the model takes, if that is known. It settles an unclear array or alpha channel."""
+    raw: bool | None = None
+    """Where raw chips lie beside pictures: True for the chips, False for the pictures, None if unsaid."""
 
 
 def split_in(name: str) -> tuple[str | None, str]:
     """The split that a name such as x_test or Validation-images says, and the rest of it in lower case."""
-    if not (
-        match := re.search(
-            r"(train|test)(?:ing)?|(?<![a-z])(?:e?val(?:id|idation)?|dev)(?![a-wz])", name.lower()
-        )
-    ):
-        return None, name.lower()
-    return match[1] or "val", match.string[: match.start()] + " " + match.string[match.end() :]
+    name = name.lower()
+    match = _SPLIT.search(name)
+    if match is None:
+        return None, name
+    return match[1] or "val", f"{name[: match.start()]} {name[match.end() :]}"
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,7 @@ from fewpixels.core.errors import InputError, whole_number
 from fewpixels.core.preprocessing import Fit, Preprocessing, Size, fit_fields, height_and_width
 from fewpixels.core.scaling import DEFAULT_SCALE
 from fewpixels.data.class_lists import Classes, read_classes
-from fewpixels.data.dataset import Arguments, DataSource, ImageData, Numbering, Stored
-from fewpixels.data.formats import chips
+from fewpixels.data.dataset import Arguments, DataSource, ImageData, Numbering, ReadOptions, Stored
 from fewpixels.data.labels import IMAGENET_CLASSES, check_count, imagenet_names, is_number, number_labels
 from fewpixels.data.model_fit import tried_on
 from fewpixels.data.readers import dispatch
@@ -68,14 +67,12 @@ def load_data(
         None if depression is None else [whole_number("depression", each, 0) for each in np.ravel(depression)]
     )
     choosing = split is not None or angles is not None
-    if splits := {} if angles else dispatch.splits_in(path, steps.channels):
-        stored = dispatch.read_split(path, splits, split)
-    else:
-        # Preprocessing that was recorded with no scale was recorded for pictures.
-        pictures = unscaled or preprocessing is not None
-        raw = True if choosing or steps.scale else False if pictures else None
-        stored = dispatch.read(path, steps.channels, raw)
-        stored = chips.chosen(stored, split, angles, path) if choosing else stored
+    # Preprocessing that was recorded with no scale was recorded for pictures.
+    pictures = unscaled or preprocessing is not None
+    raw = True if choosing or steps.scale else False if pictures else None
+    reader = dispatch.reader_for(path)
+    stored = dispatch.read(reader, path, ReadOptions(split, steps.channels, raw), angles)
+    splits = reader.splits_in(path)
     if stored.kind == "raw":
         if unscaled:
             raise InputError(f"{path} holds raw radar data, which needs a scale.")

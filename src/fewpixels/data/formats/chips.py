@@ -6,15 +6,15 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from fewpixels.core.errors import InputError
+from fewpixels.core.errors import InputError, blamed_on
 from fewpixels.data.dataset import ChipHeader, Stored
-from fewpixels.data.formats import phoenix, sample
+from fewpixels.data.formats import matlab, phoenix, sample
 
 _CHIP_SUFFIX = re.compile(r"\.([0-9]+|mat)", re.IGNORECASE)
 
 
 def head_of(path: Path) -> bytes:
-    with path.open("rb") as file:
+    with blamed_on(f"{path} cannot be read"), path.open("rb") as file:
         return file.read(32)
 
 
@@ -22,7 +22,7 @@ def is_chip(path: Path) -> bool:
     """By content: an MSTAR chip's extension is only a number."""
     with suppress(OSError, InputError):
         head = head_of(path) if path.is_file() else b""
-        return phoenix.is_phoenix(head) or (sample.is_matlab(head) and sample.IMAGE in sample.variables(path))
+        return phoenix.is_phoenix(head) or (matlab.is_matlab(head) and sample.IMAGE in matlab.variables(path))
     return False
 
 
@@ -39,24 +39,30 @@ def named_like_a_chip(path: Path) -> bool:
 
 def header_of(path: Path) -> ChipHeader:
     head = head_of(path)
-    if not (sample.is_matlab(head) or phoenix.is_phoenix(head)):
-        raise InputError(f"{path} lies among radar chips, but is cut off or is not one. Mend or move it.")
-    return sample.read_header(path) if sample.is_matlab(head) else phoenix.read_header(path)
+    if matlab.is_matlab(head):
+        return sample.read_header(path)
+    if phoenix.is_phoenix(head):
+        return phoenix.read_header(path)
+    raise InputError(f"{path} lies among radar chips, but is cut off or is not one. Mend or move it.")
 
 
 def standard_part(header: ChipHeader) -> str | None:
     """'train' or 'test', if the chip belongs to MSTAR's standard operating conditions."""
-    standard = header.serial and phoenix.STANDARD_SERIALS.get(header.target) == header.serial.lower()
-    parts = {angle: part for part, angle in phoenix.STANDARD_DEPRESSIONS.items()}
-    return parts.get(header.depression or 0) if standard else None
+    if header.serial is None or phoenix.STANDARD_SERIALS.get(header.target) != header.serial.lower():
+        return None
+    splits = (split for split, angle in phoenix.STANDARD_DEPRESSIONS.items() if angle == header.depression)
+    return next(splits, None)
 
 
-def chosen(stored: Stored, split: str | None, depression: Collection[int] | None, path: Path) -> Stored:
-    """The chips of one part of the standard split, or at some depression angles."""
+def select(stored: Stored, split: str | None, depression: Collection[int] | None, path: Path) -> Stored:
+    """The chips of one part of the standard split, or at some depression angles. With neither, everything."""
+    if split is None and depression is None:
+        return stored
     if split not in (None, *phoenix.STANDARD_DEPRESSIONS):
         raise InputError(f"split must be 'train' (17 degrees) or 'test' (15 degrees), not {split!r}.")
     if stored.headers is None:
-        raise InputError(f"{path} has no splits, and no raw chips to choose from by split or depression.")
+        lacks = "no raw chips" if split is None else "no splits, and no raw chips"
+        raise InputError(f"{path} has {lacks} to choose from by split or depression.")
     rows = [
         row
         for row, header in enumerate(stored.headers)
@@ -64,13 +70,12 @@ def chosen(stored: Stored, split: str | None, depression: Collection[int] | None
     ]
     if not rows:
         angles = sorted({header.depression for header in stored.headers if header.depression is not None})
-        raise InputError(
-            f"No chip in {path} fits: they are at {angles} degrees."
-            + " The standard split takes only MSTAR's ten standard vehicles." * (split is not None)
-        )
+        hint = "" if split is None else " The standard split takes only MSTAR's ten standard vehicles."
+        raise InputError(f"No chip in {path} fits: they are at {angles} degrees.{hint}")
     # A class keeps its number even where the choice leaves it no chip.
-    standard = split is not None and set(stored.labels or ()) & set(phoenix.STANDARD_SERIALS)
-    classes = (
-        list(phoenix.STANDARD_SERIALS) if standard else sorted({*stored.classes, *(stored.labels or ())})
-    )
+    labels = set(stored.labels or ())
+    if split is not None and labels & phoenix.STANDARD_SERIALS.keys():
+        classes = list(phoenix.STANDARD_SERIALS)
+    else:
+        classes = sorted({*stored.classes, *labels})
     return replace(stored.select(rows), classes=classes)

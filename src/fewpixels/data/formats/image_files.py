@@ -16,9 +16,9 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from fewpixels.core.errors import InputError, blamed_on
 from fewpixels.core.images import MAX_VALUES
 from fewpixels.data.dataset import Kind, Stored
-from fewpixels.data.formats import phoenix, sample
+from fewpixels.data.formats import matlab, phoenix, sample
 from fewpixels.data.formats.chips import head_of, header_of, is_chip
-from fewpixels.data.formats.rows import channels_first, kind_of, npy_header
+from fewpixels.data.formats.rows import channels_first, kind_of, open_npy
 from fewpixels.data.formats.wide_images import read_wide_png, read_wide_ppm, read_wide_tiff
 
 SUFFIXES = frozenset(
@@ -67,11 +67,13 @@ def is_unread_picture(path: Path) -> bool:
 def stored_files(files: Sequence[Path], labels: Sequence[str] | None, channels: int | None) -> Stored:
     """Raw chips that have no `labels` take them from their headers."""
     headers = [header_of(file) for file in files] if is_chip(files[0]) or is_chip(files[-1]) else None
+    if headers and not labels:
+        labels = [header.target for header in headers]
     return Stored(
-        len(files),
-        lambda row: read_image(files[row], channels),
-        lambda row: str(files[row]),
-        labels if labels or headers is None else [header.target for header in headers],
+        count=len(files),
+        read=lambda row: read_image(files[row], channels),
+        source=lambda row: str(files[row]),
+        labels=labels,
         kind="raw" if headers else _kind_of(files[0]),
         headers=headers,
         read_as=lambda row, channels: read_image(files[row], channels),
@@ -80,43 +82,59 @@ def stored_files(files: Sequence[Path], labels: Sequence[str] | None, channels: 
 
 def _kind_of(path: Path) -> Kind:
     # An unreadable file is named when it is read.
-    with suppress(Exception):
+    with suppress(InputError):
         head = head_of(path)
         if head.startswith(_NPY_MAGIC):
-            with path.open("rb") as file:
-                return kind_of(npy_header(file, path)[1])
-        if head[:4] not in _TIFF_MAGIC:
-            return "wide" if head.startswith(b"\x89PNG") and head[24] == 16 else "rendered"
-        with tifffile.TiffFile(path) as tiff:
-            page = tiff.pages.first
-            if page.bitspersample > 8 and page.software != _SOFTWARE:
-                return "raw" if np.dtype(page.dtype).kind == "c" else "wide"
+            return kind_of(open_npy(path).dtype)
+        if _is_wide_png(head):
+            return "wide"
+        if head.startswith(_TIFF_MAGIC):
+            with blamed_on(_unreadable(path)), tifffile.TiffFile(path) as tiff:
+                page = tiff.pages.first
+                if page.bitspersample > 8 and page.software != _SOFTWARE:
+                    return "raw" if np.dtype(page.dtype).kind == "c" else "wide"
     return "rendered"
+
+
+def _is_wide_png(head: bytes) -> bool:
+    bit_depth = head[24:25]
+    return head.startswith(b"\x89PNG") and bit_depth == bytes([16])
 
 
 def read_image(path: Path, channels: int | None = None) -> NDArray[Any]:
     """C x H x W in the file's own bit depth, upright. Alpha is dropped unless `channels` counts it."""
     if path.exists() and not path.is_file():
         raise InputError(f"{path} is not a plain file.")
-    with blamed_on(f"{path} cannot be read as an image"), path.open("rb") as file, warnings.catch_warnings():
-        # Pillow warns of odd metadata and of size, which is checked here.
-        warnings.simplefilter("ignore")
-        head = file.read(32)
-        if not head:
-            raise InputError(f"{path} is an empty file.")
-        if phoenix.is_phoenix(head) or sample.is_matlab(head):
-            return sample.read_chip(path) if sample.is_matlab(head) else phoenix.read_chip(path)
+    head = head_of(path)
+    if not head:
+        raise InputError(f"{path} is an empty file.")
+    # The libraries warn of odd metadata and of size, which is checked here.
+    with warnings.catch_warnings(action="ignore"):
+        if phoenix.is_phoenix(head):
+            return phoenix.read_chip(path)
+        if matlab.is_matlab(head):
+            return sample.read_chip(path)
         if head.startswith(_NPY_MAGIC):
-            return _read_npy(file, path, channels)
-        pixels = read_wide_tiff(path, channels) if head[:4] in _TIFF_MAGIC else None
-        if pixels is not None:
-            return pixels
+            return _read_npy(path, channels)
+        # Pillow and tifffile parse lazily, so any use of what they return may meet the damage.
+        with blamed_on(_unreadable(path)):
+            return _read_picture(path, head, channels)
+
+
+def _read_picture(path: Path, head: bytes, channels: int | None) -> NDArray[Any]:
+    if head.startswith(_TIFF_MAGIC) and (pixels := read_wide_tiff(path, channels)) is not None:
+        return pixels
+    with path.open("rb") as file:
         image = _opened(file, path)
-        if head.startswith(b"\x89PNG") and head[24] == 16 and not image.mode.startswith("I"):
+        if _is_wide_png(head) and not image.mode.startswith("I"):
             return read_wide_png(path, image, channels)
         if image.format == "PPM" and (pixels := read_wide_ppm(file, path, image)) is not None:
             return pixels
         return pixels_of(ImageOps.exif_transpose(image), channels)
+
+
+def _unreadable(path: Path) -> str:
+    return f"{path} cannot be read as an image"
 
 
 def pixels_of(image: Image.Image, channels: int | None) -> NDArray[Any]:
@@ -132,15 +150,14 @@ def pixels_of(image: Image.Image, channels: int | None) -> NDArray[Any]:
     return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
 
 
-def _read_npy(file: BinaryIO, path: Path, channels: int | None) -> NDArray[Any]:
-    file.seek(0)
-    shape, dtype, fortran = npy_header(file, path)
-    if len(shape) not in (2, 3) or not 0 < math.prod(shape) <= MAX_VALUES:
+def _read_npy(path: Path, channels: int | None) -> NDArray[Any]:
+    rows = open_npy(path)
+    if len(rows.shape) not in (2, 3) or min(rows.shape) < 1 or math.prod(rows.shape) > MAX_VALUES:
         raise InputError(
-            f"{path} has the shape {shape}, but one image has 2 or 3 axes and at most {MAX_VALUES:,} values."
+            f"{path} has the shape {rows.shape}, but one image has 2 or 3 axes and at most {MAX_VALUES:,} "
+            "values."
         )
-    values = np.fromfile(file, dtype, math.prod(shape)).reshape(shape, order="F" if fortran else "C")
-    return channels_first(values.astype(dtype.newbyteorder("=")), channels)
+    return channels_first(rows.read_all(), channels)
 
 
 def _opened(file: BinaryIO, path: Path) -> Image.Image:
@@ -150,7 +167,7 @@ def _opened(file: BinaryIO, path: Path) -> Image.Image:
     try:
         image = Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN])
     except UnidentifiedImageError:
-        raise InputError(f"{path} cannot be read as an image: it is damaged, or of another kind.") from None
+        raise InputError(f"{_unreadable(path)}: it is damaged, or of another kind.") from None
     except Image.DecompressionBombError:
         raise InputError(f"{path} {too_large}.") from None
     if image.width * image.height > MAX_PIXELS:
@@ -160,15 +177,15 @@ def _opened(file: BinaryIO, path: Path) -> Image.Image:
 
 def write_image(pixels: NDArray[Any], stem: Path) -> Path:
     """Save C x H x W without loss: as PNG where that can hold it, or else as TIFF."""
-    last = pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0)
+    channels_last = pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0)
     as_png = pixels.dtype == np.uint8 and len(pixels) <= 4
     path = stem.with_name(stem.name + (".png" if as_png else ".tiff"))
     if as_png:
-        Image.fromarray(last).save(path)
+        Image.fromarray(channels_last).save(path)
     else:
         tifffile.imwrite(
             path,
-            last,
+            channels_last,
             photometric="rgb" if len(pixels) == 3 else "minisblack",
             planarconfig=None if len(pixels) == 1 else "contig",
             software=_SOFTWARE,

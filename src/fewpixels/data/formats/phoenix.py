@@ -1,7 +1,6 @@
 """MSTAR target chips, in the Phoenix format."""
 
 import hashlib
-import math
 import re
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fewpixels.core.errors import InputError, blamed_on
+from fewpixels.core.errors import InputError
 from fewpixels.core.images import MAX_VALUES
 from fewpixels.data.dataset import ChipHeader
 
@@ -28,7 +27,8 @@ STANDARD_SERIALS = {
 }
 STANDARD_DEPRESSIONS = {"train": 17, "test": 15}
 
-_START, _END = b"[PhoenixHeaderVer", b"[EndofPhoenixHeader]"
+_START = b"[PhoenixHeaderVer"
+_END = b"[EndofPhoenixHeader]"
 _MOST_HEADER_BYTES = 2**14
 _VALUE = np.dtype(">f4")
 
@@ -41,28 +41,34 @@ def read_header(path: Path) -> ChipHeader:
     fields = _fields(path)
     if not fields.get("TargetType"):
         raise InputError(f"{path} has no TargetType in its header, so it has no class.")
-    with blamed_on(f"{path} has a damaged DesiredDepression"):
-        angle = fields.get("DesiredDepression")
+    angle = fields.get("DesiredDepression")
+    try:
         depression = round(float(angle)) if angle else None
+    except (ValueError, OverflowError):
+        raise InputError(f"{path} has a damaged DesiredDepression: {str(angle)[:40]!r}.") from None
     return ChipHeader(class_name(fields["TargetType"]), fields.get("TargetSerNum") or None, depression)
 
 
 def class_name(target_type: str) -> str:
     """The name in common use: BMP2 for bmp2_tank, and ZSU234 for zsu23-4_gun."""
     letters = re.sub(r"[^A-Z0-9]", "", target_type.upper())
-    known = next((name for name in STANDARD_SERIALS if letters.startswith(name)), None)
-    return known or {"SLICEY": "SLICY"}.get(letters, target_type.upper())
+    for name in STANDARD_SERIALS:
+        if letters.startswith(name):
+            return name
+    return "SLICY" if letters == "SLICEY" else target_type.upper()
 
 
 def read_chip(path: Path) -> NDArray[Any]:
     """The magnitudes, 1 x rows x columns, as stored."""
     fields = _fields(path)
     start, rows, columns = (
-        _whole(path, fields, key) for key in ("PhoenixHeaderLength", "NumberOfRows", "NumberOfColumns")
+        _integer(path, fields, key) for key in ("PhoenixHeaderLength", "NumberOfRows", "NumberOfColumns")
     )
     if not 0 < rows * columns <= MAX_VALUES:
         raise InputError(f"{path} claims {rows:,} x {columns:,} pixels; a chip has 1 to {MAX_VALUES:,}.")
-    length, size = 2 * rows * columns * _VALUE.itemsize, path.stat().st_size
+    # A block of magnitudes, and then one of phases.
+    length = 2 * rows * columns * _VALUE.itemsize
+    size = path.stat().st_size
     if size < start + length:
         raise InputError(f"{path} is cut off: it has {size:,} of {start + length:,} bytes.")
     expected = fields.get("Chip_MD5_CheckSum", "").lower()
@@ -74,8 +80,7 @@ def read_chip(path: Path) -> NDArray[Any]:
         blocks = file.read(length)
     if expected and hashlib.md5(blocks, usedforsecurity=False).hexdigest() != expected:
         raise InputError(f"{path} fails its checksum. It is damaged, or was copied as text.")
-    shape = 1, rows, columns
-    return np.frombuffer(blocks, _VALUE, math.prod(shape)).astype(np.float32).reshape(shape)
+    return np.frombuffer(blocks, _VALUE, rows * columns).astype(np.float32).reshape(1, rows, columns)
 
 
 def _fields(path: Path) -> dict[str, str]:
@@ -85,14 +90,14 @@ def _fields(path: Path) -> dict[str, str]:
         raise InputError(f"{path} is cut off or damaged: it has no whole Phoenix header.")
     pairs = (line.partition("=") for line in text.decode("latin-1").split("\n"))
     fields = {key.strip(): value.strip() for key, equals, value in pairs if equals}
-    if _whole(path, fields, "native_header_length"):
+    if _integer(path, fields, "native_header_length"):
         raise InputError(f"{path} is a full scene or clutter, not a target chip.")
-    if _whole(path, fields, "PhoenixHeaderLength") < len(text + end):
+    if _integer(path, fields, "PhoenixHeaderLength") < len(text + end):
         raise InputError(f"{path} has a longer header than it states. It is damaged, or was copied as text.")
     return fields
 
 
-def _whole(path: Path, fields: dict[str, str], key: str) -> int:
+def _integer(path: Path, fields: dict[str, str], key: str) -> int:
     if not re.fullmatch(r"[0-9]{1,18}", fields.get(key, "")):
         raise InputError(f"{path} has a damaged header: {key} is {fields.get(key, 'missing')[:40]!r}.")
     return int(fields[key])

@@ -8,12 +8,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fewpixels.core.errors import InputError
+from fewpixels.core.errors import InputError, blamed_on
 from fewpixels.core.images import MAX_IMAGES, MAX_VALUES
 from fewpixels.data.dataset import Kind, Stored
 
@@ -23,41 +23,51 @@ MAX_RATIO = 300
 _RATIO_FROM_BYTES = 2**28
 PIECE_BYTES = 2**20
 
+Order = Literal["C", "F"]
+
 
 @dataclass(frozen=True, eq=False)
 class Rows:
+    """An array in a file, at `offset`. A row is one index of its first axis."""
+
     file: Path | IO[bytes]
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     offset: int = 0
-    fortran: bool = False
+    order: Order = "C"
 
     @property
     def nbytes(self) -> int:
         return self.dtype.itemsize * math.prod(self.shape)
 
-    def read(self, row: int | slice) -> NDArray[Any]:
+    def read(self, row: int) -> NDArray[Any]:
         # Mapped anew each time, so that the rows read so far do not stay in memory.
-        whole = np.memmap(self.file, self.dtype, "r", self.offset, self.shape, "F" if self.fortran else "C")
+        whole = np.memmap(self.file, self.dtype, "r", self.offset, self.shape, self.order)
         return np.array(whole[row], dtype=self.dtype.newbyteorder("="))
 
+    def read_all(self) -> NDArray[Any]:
+        if not isinstance(self.file, Path):
+            self.file.seek(0)
+        values = np.fromfile(self.file, self.dtype, math.prod(self.shape), offset=self.offset)
+        return values.reshape(self.shape, order=self.order).astype(self.dtype.newbyteorder("="))
 
-def in_place(
-    path: Path, shape: Sequence[int], dtype: np.dtype[Any], offset: int, fortran: bool = False
-) -> Rows:
-    rows = Rows(path, tuple(shape), dtype, offset, fortran)
+
+def in_place(path: Path, shape: Sequence[int], dtype: np.dtype[Any], offset: int, order: Order = "C") -> Rows:
+    """An array that is read from where it lies in `path`."""
+    rows = Rows(path, tuple(shape), dtype, offset, order)
     if path.stat().st_size < offset + rows.nbytes:
         raise InputError(f"{path} is cut off: its values do not fill the shape {rows.shape}.")
     return rows
 
 
 def unpacked(
-    path: Path, pieces: Iterable[bytes], shape: Sequence[int], dtype: np.dtype[Any], fortran: bool = False
+    path: Path, pieces: Iterable[bytes], shape: Sequence[int], dtype: np.dtype[Any], order: Order = "C"
 ) -> Rows:
     """The values in `pieces`, which come from `path`, copied to a temporary file."""
     # It has no name, so it goes away even if the process is killed.
     file = tempfile.TemporaryFile()  # noqa: SIM115
-    weakref.finalize(rows := Rows(file, tuple(shape), dtype, 0, fortran), file.close)
+    rows = Rows(file, tuple(shape), dtype, 0, order)
+    weakref.finalize(rows, file.close)
     if rows.nbytes > min(MAX_BYTES, shutil.disk_usage(tempfile.gettempdir()).free):
         raise InputError(
             f"{path} unpacks to {rows.nbytes / 2**30:.1f} GiB, which is over the limit of "
@@ -82,14 +92,22 @@ def pieces_of(stream: IO[bytes]) -> Iterable[bytes]:
     return iter(partial(stream.read, PIECE_BYTES), b"")
 
 
-def npy_header(stream: IO[bytes], path: Path) -> tuple[tuple[int, ...], np.dtype[Any], bool]:
-    """The shape, the type and whether the order is Fortran's. The stream is left at the values."""
-    first = np.lib.format.read_magic(stream) == (1, 0)
-    read = np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0
-    shape, fortran, dtype = read(stream)
+def open_npy(path: Path) -> Rows:
+    with blamed_on(f"{path} cannot be read as an .npy"), path.open("rb") as file:
+        shape, dtype, order = npy_header(file, path)
+        offset = file.tell()
+    return in_place(path, shape, dtype, offset, order)
+
+
+def npy_header(stream: IO[bytes], path: Path) -> tuple[tuple[int, ...], np.dtype[Any], Order]:
+    """The shape, the type and the order. The stream is left at the values."""
+    if np.lib.format.read_magic(stream) == (1, 0):
+        shape, fortran, dtype = np.lib.format.read_array_header_1_0(stream)
+    else:
+        shape, fortran, dtype = np.lib.format.read_array_header_2_0(stream)
     if dtype.kind not in "uifc":
         raise InputError(f"{path}: the images must be one array of numbers, not of {dtype}.")
-    return shape, dtype, fortran
+    return shape, dtype, "F" if fortran else "C"
 
 
 def check_shape(shape: Sequence[int], path: Path) -> None:
@@ -113,7 +131,9 @@ def stored_rows(rows: Rows, path: Path, labels: Sequence[str] | None, channels: 
 
 
 def kind_of(dtype: np.dtype[Any]) -> Kind:
-    return "raw" if dtype.kind == "c" else "rendered" if dtype == np.uint8 else "wide"
+    if dtype.kind == "c":
+        return "raw"
+    return "rendered" if dtype == np.uint8 else "wide"
 
 
 def channels_first(pixels: NDArray[Any], channels: int | None) -> NDArray[Any]:

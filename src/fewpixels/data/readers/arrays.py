@@ -4,17 +4,17 @@ import re
 import zipfile
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fewpixels.core.batch import from_one_hot
 from fewpixels.core.errors import InputError, blamed_on
-from fewpixels.data.dataset import Splits, Stored, split_in
-from fewpixels.data.formats.image_files import stored_files
-from fewpixels.data.formats.rows import check_shape, in_place, npy_header, pieces_of, stored_rows, unpacked
+from fewpixels.data.dataset import ReadOptions, Stored, split_in
+from fewpixels.data.formats.image_files import is_array, is_picture, stored_files
+from fewpixels.data.formats.rows import check_shape, npy_header, open_npy, pieces_of, stored_rows, unpacked
 
 IMAGE_KEYS = ("images", "x", "data", "imgs", "image", "img", "inputs", "pixel_values", "arr_0")
 LABEL_KEYS = ("labels", "y", "targets", "label", "target", "fine_label", "arr_1")
@@ -30,39 +30,84 @@ class _Name(NamedTuple):
 
     split: str | None
     role: str | None
+    """One of IMAGE_KEYS or LABEL_KEYS."""
     rest: str
 
 
-def splits_in_npz(path: Path, channels: int | None) -> Splits:
-    """The key is None for arrays whose names say no split."""
-    with blamed_on(_unreadable(path)), zipfile.ZipFile(path) as archive:
-        names = archive.namelist()
-    if not (images := _images_among(names)):
-        raise _unclear(path, names)
-    return {split: partial(_read_npz, path, name, channels) for split, name in images.items()}
+def is_npy(path: Path) -> bool:
+    return is_array(path) and path.is_file()
 
 
-def splits_among_npy(folder: Path, channels: int | None) -> Splits:
-    """Empty for a folder that is more likely one array for each image."""
-    names = [file.name for file in folder.glob("*.npy")]
-    if len(names) > MOST_ARRAYS:
-        return {}
-    return {split: partial(read_npy, folder / name, channels) for split, name in _images_among(names).items()}
-
-
-def read_npy(path: Path, channels: int | None) -> Stored:
+def read_npy(path: Path, options: ReadOptions) -> Stored:
     """One image, or many. Their labels are in a file beside it, such as labels.npy or y_test.npy."""
-    with blamed_on(f"{path} cannot be read as an .npy"), path.open("rb") as file:
-        shape, dtype, fortran = npy_header(file, path)
-        rows = in_place(path, shape, dtype, file.tell(), fortran)
-    beside = _labels_for(path.name, [each.name for each in path.parent.glob("*.npy")], path.parent)
-    if len(shape) == 2 or (len(shape) == 3 and not beside and _is_one_image(path, shape, channels)):
+    rows, channels = open_npy(path), options.channels
+    shape = rows.shape
+    labels_name = _labels_for(path.name, _npy_names_in(path.parent), path.parent)
+    if len(shape) == 2 or (len(shape) == 3 and not labels_name and _is_one_image(path, shape, channels)):
         return stored_files([path], None, channels)
     check_shape(shape, path)
-    if beside is None:
+    if labels_name is None:
         return stored_rows(rows, path, None, channels)
-    with blamed_on(f"{(other := path.with_name(beside))} cannot be read as labels"), other.open("rb") as file:
-        return stored_rows(rows, path, _column(file, other.stat().st_size, shape[0], other), channels)
+    labels_path = path.with_name(labels_name)
+    with blamed_on(f"{labels_path} cannot be read as labels"), labels_path.open("rb") as file:
+        labels = _read_labels(file, labels_path.stat().st_size, labels_path)
+    return stored_rows(rows, path, _as_text(labels, shape[0], labels_path), channels)
+
+
+def is_npy_folder(path: Path) -> bool:
+    # Beside pictures, arrays are more likely features that were computed from them.
+    return bool(splits_in_npy_folder(path)) and not any(map(is_picture, path.rglob("*")))
+
+
+def splits_in_npy_folder(folder: Path) -> dict[str | None, str]:
+    """Empty for a folder that is more likely one array for each image."""
+    names = _npy_names_in(folder)
+    return _images_by_split(names) if len(names) <= MOST_ARRAYS else {}
+
+
+def read_npy_folder(folder: Path, options: ReadOptions) -> Stored:
+    return read_npy(folder / splits_in_npy_folder(folder)[options.split], options)
+
+
+def is_npz(path: Path) -> bool:
+    return path.suffix.lower() == ".npz" and path.is_file()
+
+
+def splits_in_npz(path: Path) -> dict[str | None, str]:
+    names = _members_of(path)
+    if not (splits := _images_by_split(names)):
+        raise _unclear(path, names)
+    return splits
+
+
+def read_npz(path: Path, options: ReadOptions) -> Stored:
+    names = _members_of(path)
+    images_name = _images_by_split(names)[options.split]
+    labels_name = _labels_for(images_name, names, path)
+    if labels_name is None and any(_parsed(name).role is None for name in names):
+        raise _unclear(path, names)
+    labels = None
+    with blamed_on(f"{path} cannot be read as an .npz"), zipfile.ZipFile(path) as archive:
+        with archive.open(images_name) as member:
+            shape, dtype, order = npy_header(member, path)
+            check_shape(shape, path)
+            rows = unpacked(path, pieces_of(member), shape, dtype, order)
+        if labels_name is not None:
+            with archive.open(labels_name) as member:
+                labels = _read_labels(member, archive.getinfo(labels_name).file_size, path)
+    stored = stored_rows(
+        rows, path, None if labels is None else _as_text(labels, shape[0], path), options.channels
+    )
+    return replace(stored, source=lambda row: f"{path}#{options.split}-{row}") if options.split else stored
+
+
+def _members_of(npz: Path) -> list[str]:
+    with blamed_on(f"{npz} cannot be read as an .npz"), zipfile.ZipFile(npz) as archive:
+        return archive.namelist()
+
+
+def _npy_names_in(folder: Path) -> list[str]:
+    return [file.name for file in folder.glob("*.[nN][pP][yY]")]
 
 
 def _is_one_image(path: Path, shape: tuple[int, ...], channels: int | None) -> bool:
@@ -77,43 +122,46 @@ def _is_one_image(path: Path, shape: tuple[int, ...], channels: int | None) -> b
 
 
 def _parsed(name: str) -> _Name:
-    split, rest = split_in(name.removesuffix(".npy"))
+    split, rest = split_in(name.lower().removesuffix(".npy"))
     role = _ROLE.search(rest)
-    return _Name(split, role and role[0], re.sub(r"[\W_]", "", _ROLE.sub("", rest, 1)))
+    return _Name(split, role[0] if role else None, re.sub(r"[\W_]", "", _ROLE.sub("", rest, 1)))
 
 
 def _with_role(names: Iterable[str], roles: tuple[str, ...]) -> dict[str, _Name]:
     """In the order of the roles."""
-    parsed = {name: _parsed(name) for name in sorted(names)}
-    return {name: each for role in roles for name, each in parsed.items() if each.role == role}
+    by_name = {name: _parsed(name) for name in sorted(names)}
+    return {name: parsed for role in roles for name, parsed in by_name.items() if parsed.role == role}
 
 
-def _images_among(names: list[str]) -> dict[str | None, str]:
-    found: dict[str | None, str] = {}
+def _images_by_split(names: list[str]) -> dict[str | None, str]:
+    """The name of each split's array of images. The key is None for one whose name says no split."""
+    images: dict[str | None, str] = {}
     for name, parsed in _with_role(names, IMAGE_KEYS).items():
         if not parsed.rest:
-            found.setdefault(parsed.split, name)
-    if {None, "test"} <= found.keys() and _parsed(found[None]).role not in ("images", "x"):
-        del found[None]
-    return found
+            images.setdefault(parsed.split, name)
+    # A vague name such as "data" gives way to the test images.
+    if {None, "test"} <= images.keys() and _parsed(images[None]).role not in ("images", "x"):
+        del images[None]
+    return images
 
 
-def _labels_for(images: str, names: list[str], source: Path) -> str | None:
-    """Those that are named alike; or else the only ones that belong to no other images."""
-    own, labels = _parsed(images), _with_role(set(names) - {images}, LABEL_KEYS)
-    for name, each in labels.items():
-        if (each.split, each.rest) == (own.split, own.rest):
+def _labels_for(images_name: str, names: list[str], source: Path) -> str | None:
+    """The array of labels that is named like the images; or else the only one that belongs to no others."""
+    images = _parsed(images_name)
+    candidates = _with_role(set(names) - {images_name}, LABEL_KEYS)
+    for name, labels in candidates.items():
+        if (labels.split, labels.rest) == (images.split, images.rest):
             return name
-    taken = {(each.split, each.rest) for each in _with_role(names, IMAGE_KEYS).values()}
+    taken = {(other.split, other.rest) for other in _with_role(names, IMAGE_KEYS).values()}
     free = [
         name
-        for name, each in labels.items()
-        if (each.split, each.rest) not in taken
-        and (None in (each.split, own.split) or each.split == own.split)
+        for name, labels in candidates.items()
+        if (labels.split, labels.rest) not in taken
+        and (None in (labels.split, images.split) or labels.split == images.split)
     ]
     if len(free) > 1:
         raise InputError(
-            f"In {source}, the labels of {images} could be {' or '.join(free)}. Name the two alike."
+            f"In {source}, the labels of {images_name} could be {' or '.join(free)}. Name the two alike."
         )
     return free[0] if free else None
 
@@ -126,32 +174,21 @@ def _unclear(path: Path, names: list[str]) -> InputError:
     )
 
 
-def _read_npz(path: Path, images: str, channels: int | None) -> Stored:
-    with blamed_on(_unreadable(path)), zipfile.ZipFile(path) as archive:
-        labels = _labels_for(images, names := archive.namelist(), path)
-        if labels is None and any(_parsed(name).role is None for name in names):
-            raise _unclear(path, names)
-        with archive.open(images) as member:
-            shape, dtype, fortran = npy_header(member, path)
-            check_shape(shape, path)
-            rows = unpacked(path, pieces_of(member), shape, dtype, fortran)
-        column = None
-        if labels is not None:
-            with archive.open(labels) as member:
-                column = _column(member, archive.getinfo(labels).file_size, shape[0], path)
-    stored, split = stored_rows(rows, path, column, channels), _parsed(images).split
-    return replace(stored, source=lambda row: f"{path}#{split}-{row}") if split else stored
-
-
-def _column(stream: IO[bytes], size: int, count: int, path: Path) -> list[str]:
+def _read_labels(stream: IO[bytes], size: int, path: Path) -> NDArray[Any]:
     if size > MAX_LABEL_BYTES:
         raise InputError(f"{path} has labels over the limit of {MAX_LABEL_BYTES // 2**30} GiB.")
-    labels = from_one_hot(np.lib.format.read_array(stream, allow_pickle=False))
+    return np.asarray(np.lib.format.read_array(stream, allow_pickle=False))
+
+
+def _as_text(labels: NDArray[Any], count: int, path: Path) -> list[str]:
+    if labels.dtype.kind not in "buifSU":
+        raise InputError(f"{path}: the labels must be class numbers or names, not {labels.dtype}.")
+    labels = from_one_hot(labels)
     if labels.shape not in ((count,), (count, 1)):
         raise InputError(f"There are {count} images, but {path} has labels of shape {labels.shape}.")
-    column: list[str] = (labels.astype(int) if labels.dtype == bool else labels).ravel().astype(str).tolist()
-    return column
-
-
-def _unreadable(path: Path) -> str:
-    return f"{path} cannot be read as an .npz"
+    if labels.dtype == bool:
+        labels = labels.astype(int)
+    try:
+        return list(labels.ravel().astype(str).tolist())
+    except UnicodeDecodeError:
+        raise InputError(f"{path} has labels in bytes that are not ASCII. Save them as str.") from None

@@ -1,10 +1,10 @@
 """CIFAR-10 and CIFAR-100, in the binary and the Python format."""
 
 import codecs
+import math
 import pickle
 from bisect import bisect_right
 from dataclasses import replace
-from functools import partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewpixels.core.errors import InputError, blamed_on
-from fewpixels.data.dataset import Splits, Stored
+from fewpixels.data.dataset import ReadOptions, Stored
 
 CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
 _SHAPE = (3, 32, 32)
@@ -22,6 +22,7 @@ _RECORDS = {
     100: np.dtype([("coarse", np.uint8), ("label", np.uint8), ("image", np.uint8, _SHAPE)]),
 }
 _RECORDS_AT_ONCE = 1000
+# For each split, the first pattern that matches is taken.
 _PATTERNS = {
     "test": ("test_batch.bin", "test_batch", "test.bin", "test"),
     "train": ("data_batch_[0-9].bin", "data_batch_[0-9]", "train.bin", "train"),
@@ -36,59 +37,72 @@ _ALLOWED = {
 }
 
 
+def recognises(path: Path) -> bool:
+    return is_batch(path) if path.is_file() else bool(splits_in(path))
+
+
 def is_batch(path: Path) -> bool:
     name = path.name.lower()
     return name.endswith(".bin") or name.startswith(("test_batch", "data_batch_")) or name in _PATTERNS
 
 
-def splits_in(folder: Path) -> Splits:
-    splits: Splits = {}
+def splits_in(folder: Path) -> dict[str | None, list[Path]]:
+    """The batch files of each split."""
+    splits: dict[str | None, list[Path]] = {}
     for split, patterns in _PATTERNS.items():
-        found = ([file for file in sorted(folder.glob(each)) if file.is_file()] for each in patterns)
-        if files := next(filter(None, found), None):
-            splits[split] = partial(_read_batches, files)
+        for pattern in patterns:
+            if files := sorted(filter(Path.is_file, folder.glob(pattern))):
+                splits.setdefault(split, files)
     return splits
 
 
-def _read_batches(paths: list[Path]) -> Stored:
-    parts = [read_batch(path) for path in paths]
-    starts = [0, *accumulate(part.count for part in parts)]
+def read(path: Path, options: ReadOptions) -> Stored:
+    if path.is_file():
+        return _read_batch(path)
+    return _joined([_read_batch(file) for file in splits_in(path)[options.split]])
+
+
+def _joined(batches: list[Stored]) -> Stored:
+    starts = [0, *accumulate(batch.count for batch in batches)]
 
     def locate(row: int) -> tuple[Stored, int]:
         number = bisect_right(starts, row) - 1
-        return parts[number], row - starts[number]
+        return batches[number], row - starts[number]
 
-    def read(row: int) -> NDArray[Any]:
-        part, place = locate(row)
-        return part.read(place)
+    def read_row(row: int) -> NDArray[Any]:
+        batch, row_in_batch = locate(row)
+        return batch.read(row_in_batch)
 
     def source(row: int) -> str:
-        part, place = locate(row)
-        return part.source(place)
+        batch, row_in_batch = locate(row)
+        return batch.source(row_in_batch)
 
-    labels = [label for part in parts for label in part.labels or ()]
-    return Stored(starts[-1], read, source, labels, legend=parts[0].legend)
+    labels = [label for batch in batches for label in batch.labels or ()]
+    return Stored(starts[-1], read_row, source, labels, legend=batches[0].legend)
 
 
-def read_batch(path: Path) -> Stored:
-    with blamed_on(f"{path} cannot be read as a CIFAR batch"):
-        stored, classes = _read_binary(path) if path.suffix.lower() == ".bin" else _read_pickled(path)
-        legend = CLASSES if classes == 10 else _fine_names(path.parent)
+def _read_batch(path: Path) -> Stored:
+    stored, classes = _read_binary(path) if path.suffix.lower() == ".bin" else _read_pickled(path)
     if not stored.labels or not set(stored.labels) <= set(map(str, range(classes))):
         raise InputError(f"{path} is not a CIFAR-{classes} batch: its labels are not 0 to {classes - 1}.")
-    return replace(stored, legend=legend)
+    return replace(stored, legend=CLASSES if classes == 10 else _fine_names(path.parent))
 
 
 def _fine_names(folder: Path) -> list[str] | None:
+    """CIFAR-100's class names, if they lie beside its batches."""
     names = None
     if (listed := folder / "fine_label_names.txt").is_file():
-        names = listed.read_text(encoding="utf-8-sig").split()
-    elif (folder / "meta").is_file():
-        names = [str(name) for name in _unpickled(folder / "meta")["fine_label_names"]]
-    return names if names and len(names) == 100 else None
+        with blamed_on(f"{listed} cannot be read"):
+            names = listed.read_text(encoding="utf-8-sig").split()
+    elif (meta := folder / "meta").is_file():
+        names = _unpickled(meta).get("fine_label_names")
+        if not isinstance(names, list | tuple):
+            raise InputError(f"{meta} is not CIFAR-100's: it has no list named fine_label_names.")
+    return [str(name) for name in names] if names and len(names) == 100 else None
 
 
 def _read_binary(path: Path) -> tuple[Stored, int]:
+    """The batch, and its number of classes."""
     size = path.stat().st_size
     fitting = [classes for classes, record in _RECORDS.items() if size and size % record.itemsize == 0]
     if not fitting:
@@ -101,27 +115,41 @@ def _read_binary(path: Path) -> tuple[Stored, int]:
     count = size // record.itemsize
 
     def records(first: int, most: int) -> NDArray[Any]:
-        return np.fromfile(path, record, min(most, count - first), offset=first * record.itemsize)
+        with blamed_on(f"{path} cannot be read as a CIFAR batch"):
+            return np.fromfile(path, record, min(most, count - first), offset=first * record.itemsize)
 
     starts = range(0, count, _RECORDS_AT_ONCE)
     labels = [str(label) for first in starts for label in records(first, _RECORDS_AT_ONCE)["label"].tolist()]
-    return Stored(
-        count, lambda row: records(row, 1)["image"][0], lambda row: f"{path}#{row}", labels
-    ), classes
+    stored = Stored(count, lambda row: records(row, 1)["image"][0], lambda row: f"{path}#{row}", labels)
+    return stored, classes
 
 
 def _read_pickled(path: Path) -> tuple[Stored, int]:
     batch = _unpickled(path)
     key, classes = ("fine_labels", 100) if "fine_labels" in batch else ("labels", 10)
-    labels = [str(label) for label in batch[key]]
-    images = batch["data"].reshape(len(labels), *_SHAPE)
-    return Stored(len(images), lambda row: images[row], lambda row: f"{path}#{row}", labels), classes
+    labels, values = batch.get(key), batch.get("data")
+    if isinstance(labels, np.ndarray):
+        labels = labels.tolist()
+    if not (
+        isinstance(labels, list | tuple)
+        and isinstance(values, np.ndarray)
+        and values.dtype.kind in "uif"
+        and values.size == len(labels) * math.prod(_SHAPE)
+    ):
+        raise InputError(
+            f"{path} is not a CIFAR batch, which has {key!r}, and 3,072 values for each in 'data'."
+        )
+    images = values.reshape(len(labels), *_SHAPE)
+    names = [str(label) for label in labels]
+    return Stored(len(images), lambda row: images[row], lambda row: f"{path}#{row}", names), classes
 
 
 def _unpickled(path: Path) -> dict[str, Any]:
-    with path.open("rb") as file:
+    with blamed_on(f"{path} cannot be read as a CIFAR batch"), path.open("rb") as file:
         content = _ArraysOnly(file, encoding="latin1").load()
-    return {key.decode() if isinstance(key, bytes) else key: value for key, value in content.items()}
+    if not isinstance(content, dict):
+        raise InputError(f"{path} is not a CIFAR batch: it holds {type(content).__name__}, not a dict.")
+    return {key.decode("latin1") if isinstance(key, bytes) else key: value for key, value in content.items()}
 
 
 class _ArraysOnly(pickle.Unpickler):

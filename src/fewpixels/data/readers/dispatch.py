@@ -1,71 +1,84 @@
-"""Picking the reader for a path, and the split."""
+"""The table of readers, and the choice of one reader and one split for a path.
 
+To add a format, write a module in this folder with the functions of a `Reader`, and add a row to `READERS`.
+`svhn.py` is an example with splits, and `single_image.py` one without.
+"""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fewpixels.core.errors import InputError
-from fewpixels.data.dataset import Splits, Stored
+from fewpixels.data.dataset import ReadOptions, Stored
 from fewpixels.data.formats import chips
-from fewpixels.data.formats.image_files import is_picture, read_image, stored_files
-from fewpixels.data.readers import arrays, cifar, idx, svhn
-from fewpixels.data.readers.folders import read_folder
-from fewpixels.data.readers.table import TABLE_SUFFIXES, read_table
-
-# Where torchvision puts a data set under the folder that it is given.
-_DOWNLOADS = ("raw", "*MNIST/raw", "cifar-10-batches-*", "cifar-100-python", "cifar-100-binary")
+from fewpixels.data.formats.image_files import read_image
+from fewpixels.data.readers import arrays, cifar, downloads, folders, idx, single_image, svhn, table
 
 
-def splits_in(path: Path, channels: int | None) -> Splits:
-    """Empty unless it is an .npz, or a folder in which a data set's files are named for their splits."""
-    if path.is_file():
-        return arrays.splits_in_npz(path, channels) if path.suffix.lower() == ".npz" else {}
-    if own := cifar.splits_in(path) or idx.splits_in(path) or svhn.splits_in(path):
-        return own
-    places = [each for pattern in _DOWNLOADS for each in sorted(path.glob(pattern))]
-    found = {each: splits for each in places if (splits := cifar.splits_in(each) or idx.splits_in(each))}
-    if len(found) > 1:
-        raise InputError(f"{path} holds several data sets. Name one, such as {min(found)}.")
-    if found:
-        return next(iter(found.values()))
-    # Beside pictures, arrays are more likely features that were computed from them.
-    splits = arrays.splits_among_npy(path, channels)
-    return {} if splits and any(map(is_picture, path.rglob("*"))) else splits
+@dataclass(frozen=True)
+class Reader:
+    """One way of storing a data set."""
+
+    name: str
+    """What it reads, for the message that lists the known formats."""
+    recognises: Callable[[Path], bool]
+    """Whether this file or folder is in its format. It is asked about other formats too, so keep it cheap."""
+    read: Callable[[Path, ReadOptions], Stored]
+    """Opens the images, to be read one at a time. It raises `InputError` for a damaged file."""
+    splits_in: Callable[[Path], Collection[str | None]] = lambda path: ()
+    """The splits at this path, such as "train" and "test". None stands for images that belong to no split.
+
+    If there are any, `read` is given one of them as `options.split`.
+    """
 
 
-def read_split(path: Path, splits: Splits, split: str | None) -> Stored:
-    """With no `split`, the images that a model is measured on."""
-    wanted = (None, "test", "val") if split is None else (split,)
-    if (name := next((each for each in wanted if each in splits), "")) == "":
-        held = " and ".join(filter(None, splits))
-        raise InputError(
-            f"{path} has no split {split or 'test'!r}"
-            + (f", only {held}. Choose with --split." if held else ". Leave out --split.")
-        )
-    return splits[name]()
+# The first reader that recognises a path reads it. A chip may have any name, so chips come first; and the
+# last row takes every folder.
+READERS = (
+    Reader("a radar chip", chips.is_chip, single_image.read),
+    Reader("a CSV or list of files", table.is_table, table.read),
+    Reader("an .npy", arrays.is_npy, arrays.read_npy),
+    Reader("an .npz", arrays.is_npz, arrays.read_npz, arrays.splits_in_npz),
+    Reader("an image", single_image.recognises, single_image.read),
+    Reader("CIFAR", cifar.recognises, cifar.read, cifar.splits_in),
+    Reader("MNIST", idx.recognises, idx.read, idx.splits_in),
+    Reader("SVHN", svhn.recognises, svhn.read, svhn.splits_in),
+    Reader("torchvision's download folder", downloads.recognises, downloads.read, downloads.splits_in),
+    Reader("a folder of .npy", arrays.is_npy_folder, arrays.read_npy_folder, arrays.splits_in_npy_folder),
+    Reader("a folder of images or chips", Path.is_dir, folders.read),
+)
 
 
-def read(path: Path, channels: int | None, raw: bool | None) -> Stored:
-    suffix = path.suffix.lower()
+def reader_for(path: Path) -> Reader:
     if not path.exists():
         raise InputError(f"{path} does not exist.")
-    if path.is_dir():
-        return read_folder(path, channels, raw)
-    if chips.is_chip(path):
-        return stored_files([path], None, channels)
-    if suffix in TABLE_SUFFIXES:
-        return read_table(path, channels)
-    if suffix == ".npy":
-        return arrays.read_npy(path, channels)
-    if idx.is_idx(path):
-        return idx.read_idx(path)
-    if is_picture(path):
-        return stored_files([path], None, channels)
-    if cifar.is_batch(path):
-        return cifar.read_batch(path)
-    if path.is_file() and svhn.is_svhn(path):
-        return svhn.read_svhn(path)
+    for reader in READERS:
+        if reader.recognises(path):
+            return reader
     if chips.named_like_a_chip(path):
+        # It is probably a damaged chip, and reading it names the damage.
         read_image(path)
-    raise InputError(
-        f"{path} is not a folder, an image, a radar chip, a CSV, NumPy arrays, or the images of CIFAR, MNIST "
-        "or SVHN."
-    )
+    known = ", ".join(reader.name for reader in READERS)
+    raise InputError(f"{path} is not in a format that fewpixels reads: {known}.")
+
+
+def splits_in(path: Path, _channels: None = None) -> Collection[str | None]:
+    return reader_for(path).splits_in(path)
+
+
+def read(reader: Reader, path: Path, options: ReadOptions, depression: Collection[int] | None) -> Stored:
+    """The images of one split. Raw chips are chosen by their headers instead, and by `depression`."""
+    if splits := reader.splits_in(path):
+        stored = reader.read(path, replace(options, split=_chosen_split(path, splits, options.split)))
+        return chips.select(stored, None, depression, path)
+    return chips.select(reader.read(path, options), options.split, depression, path)
+
+
+def _chosen_split(path: Path, splits: Collection[str | None], split: str | None) -> str | None:
+    """By default, the images that a model is measured on."""
+    for name in (None, "test", "val") if split is None else (split,):
+        if name in splits:
+            return name
+    if named := " and ".join(filter(None, splits)):
+        raise InputError(f"{path} has no split {split or 'test'!r}, only {named}. Choose with --split.")
+    raise InputError(f"{path} has no split {split!r}. Leave out --split.")

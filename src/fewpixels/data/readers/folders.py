@@ -4,11 +4,10 @@ import os
 import re
 from contextlib import suppress
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
 
 from fewpixels.core.errors import InputError, notes
-from fewpixels.data.dataset import Stored
+from fewpixels.data.dataset import ReadOptions, Stored
 from fewpixels.data.formats.chips import chips_among, named_like_a_chip
 from fewpixels.data.formats.image_files import (
     SUFFIXES,
@@ -18,92 +17,104 @@ from fewpixels.data.formats.image_files import (
     read_image,
     stored_files,
 )
-from fewpixels.data.readers.table import lists_images, read_table
+from fewpixels.data.readers import table
 
 _SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation"}
 _IMAGE_FOLDER = re.compile(r"(?:jpeg|(?:train|test|val)[-_]?)?(?:images?|imgs?)", re.IGNORECASE)
 _LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
 
 
-def read_folder(root: Path, channels: int | None, raw: bool | None = None) -> Stored:
-    """Where chips lie beside pictures, `raw` says which are wanted."""
-    entries = [
-        entry for entry in sorted(root.iterdir(), key=lambda path: path.name) if not _is_litter(entry.name)
-    ]
-    under = {entry.name: files_under(entry) if entry.is_dir() else [entry] for entry in entries}
-    if chips := _chips_in(root, [*chain(*under.values())], raw):
-        return stored_files(chips, None, channels)
-    _refuse_unread([*chain(*under.values())])
+def read(root: Path, options: ReadOptions) -> Stored:
+    entries = sorted(
+        (entry for entry in root.iterdir() if not _is_litter(entry.name)), key=lambda entry: entry.name
+    )
+    under = {entry.name: files_under(entry) for entry in entries if entry.is_dir()}
+    all_files = [file for entry in entries for file in under.get(entry.name, [entry])]
+    if chips := _chips_in(root, all_files, options.raw):
+        return stored_files(chips, None, options.channels)
+    _refuse_unread(all_files)
+
     # Beside pictures, arrays are more likely their masks or features.
-    is_image = is_picture if any(map(is_picture, chain(*under.values()))) else is_array
-    loose = [entry for entry in entries if is_image(entry) and not entry.is_dir()]
-    by_class = {entry.name: list(filter(is_image, under[entry.name])) for entry in entries if entry.is_dir()}
-    for name, files in by_class.items():
-        if not files and (array := next(filter(is_array, under[name]), None)):
+    is_image = is_picture if any(map(is_picture, all_files)) else is_array
+    loose = [entry for entry in entries if entry.name not in under and is_image(entry)]
+    by_class = {}
+    for name, files in under.items():
+        images = list(filter(is_image, files))
+        if not images and (array := next(filter(is_array, files), None)):
             raise InputError(
                 f"{root} holds both pictures and a folder of arrays, such as {array}. Keep one kind."
             )
-    # A run folder that was put beside the classes is not one of them.
-    by_class = {
-        name: files
-        for name, files in by_class.items()
-        if files or not (root / name / "manifest.json").exists()
-    }
-    filled = [name for name, files in by_class.items() if files]
-    if not filled:
-        if not loose:
-            # Where every chip is damaged, none was recognised.
-            for file in filter(named_like_a_chip, chain(*under.values())):
-                read_image(file)
-            raise InputError(f"{root} holds no images ({', '.join(sorted(SUFFIXES))}, .npy) or radar chips.")
+        # A run folder that was put beside the classes is not one of them.
+        if images or not (root / name / "manifest.json").exists():
+            by_class[name] = images
+
+    if any(by_class.values()):
+        if loose:
+            raise InputError(
+                f"{root} holds both class folders and loose images, such as {loose[0].name}. "
+                "Move those into their class folders, or out."
+            )
+        return _read_subfolders(root, by_class, entries, options)
+    if not loose:
+        # Where every chip is damaged, none was recognised.
+        for file in filter(named_like_a_chip, all_files):
+            read_image(file)
+        raise InputError(f"{root} holds no images ({', '.join(sorted(SUFFIXES))}, .npy) or radar chips.")
+    for entry in entries:
         # An export's own index is not meant to label it.
-        for table in filter(lists_images, (entry for entry in entries if entry.name != "index.csv")):
+        if entry.name != "index.csv" and table.lists_images(entry):
             notes.warning(
                 "fewpixels: The images in %s have no labels. For those in %s, name that file.",
                 root,
-                table.name,
+                entry.name,
             )
-        return stored_files(loose, None, channels)
-    if loose:
-        raise InputError(
-            f"{root} holds both class folders and loose images, such as {loose[0].name}. "
-            "Move those into their class folders, or out."
-        )
+    return stored_files(loose, None, options.channels)
+
+
+def _read_subfolders(
+    root: Path, by_class: dict[str, list[Path]], entries: list[Path], options: ReadOptions
+) -> Stored:
+    """Each subfolder is a class, unless it is a split, or holds the images that a list in `root` labels."""
+    filled = [name for name, files in by_class.items() if files]
     if len(filled) > 1 and {name.lower() for name in filled} <= _SPLITS:
         raise InputError(f"{root} holds the splits {', '.join(filled)}, not classes. Name one of them.")
     if len(filled) == 1 and _only_wraps(root / filled[0], by_class[filled[0]]):
         raise InputError(f"{root} holds only the split {filled[0]}, not classes. Name {root / filled[0]}.")
     files = [file for name in filled for file in by_class[name]]
     if any(map(_IMAGE_FOLDER.fullmatch, filled)):
-        if tables := [entry for entry in entries if lists_images(entry)]:
-            if len(tables) > 1:
-                raise InputError(f"{root} has the lists {', '.join(each.name for each in tables)}. Name one.")
-            return read_table(tables[0], channels)
+        lists = list(filter(table.lists_images, entries))
+        if len(lists) > 1:
+            raise InputError(f"{root} has the lists {', '.join(file.name for file in lists)}. Name one.")
+        if lists:
+            return table.read(lists[0], options)
         if len(filled) == 1:
-            return read_folder(root / filled[0], channels, raw)
+            return read(root / filled[0], options)
     elif len(filled) == 1:
         # The folder is a class, unless a list labels all its images.
-        for table in filter(lists_images, entries):
+        for file in filter(table.lists_images, entries):
             with suppress(InputError):
-                if (listed := read_table(table, channels)).labels and listed.count == len(files):
+                listed = table.read(file, options)
+                if listed.labels and listed.count == len(files):
                     return listed
     labels = [name for name in filled for _ in by_class[name]]
-    stored = stored_files(files, labels, channels)
     # An empty folder still takes its place in the sorted order of the classes.
-    return replace(stored, classes=list(by_class))
+    return replace(stored_files(files, labels, options.channels), classes=list(by_class))
 
 
 def _only_wraps(folder: Path, files: list[Path]) -> bool:
+    """Whether it is named like a split, and has its images in subfolders."""
     return folder.name.lower() in _SPLITS and all(file.parent != folder for file in files)
 
 
 def _refuse_unread(files: list[Path]) -> None:
     """Leaving a picture out in silence would change the data, unless it is another's raw file or backup."""
     unread = list(filter(is_unread_picture, files))
-    read = list(filter(is_picture, files)) if unread else []
-    copies = {*read, *(file.with_suffix("") for file in read)}
+    if not unread:
+        return
+    pictures = list(filter(is_picture, files))
+    copies = {*pictures, *(file.with_suffix("") for file in pictures)}
     if unread := [file for file in unread if file.with_suffix("") not in copies]:
-        others = f" and {len(unread) - 1:,} more" * (len(unread) > 1)
+        others = f" and {len(unread) - 1:,} more" if len(unread) > 1 else ""
         raise InputError(
             f"{unread[0]}{others}: this kind of image, or this extension, is not read. Convert it to PNG, "
             "give it its usual extension, or move it out."
@@ -111,6 +122,7 @@ def _refuse_unread(files: list[Path]) -> None:
 
 
 def _chips_in(root: Path, files: list[Path], raw: bool | None) -> list[Path]:
+    """The chips to read; none if the pictures beside them are to be read instead."""
     pictures = [file for file in files if is_picture(file)]
     if pictures and raw is False:
         return []
@@ -134,6 +146,8 @@ def _is_litter(name: str) -> bool:
 
 
 def files_under(folder: Path) -> list[Path]:
+    """At any depth, in sorted order, without hidden files and litter."""
+
     def refuse(error: OSError) -> None:
         raise InputError(f"{error.filename} cannot be listed: {error.strerror}.")
 

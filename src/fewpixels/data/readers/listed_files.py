@@ -11,24 +11,33 @@ from fewpixels.data.dataset import split_in
 from fewpixels.data.formats.image_files import SUFFIXES, is_array
 
 
-class Finder:
+class FileFinder:
     """A table may have backslashes, another letter case, accents stored apart, or no extensions."""
 
     def __init__(self, table: Path) -> None:
-        self._table, self._entries, self._resolved = table, cache(_by_plain_name), cache(Path.resolve)
+        self._table = table
+        self._entries = cache(_by_plain_name)
+        self._resolved = cache(Path.resolve)
 
     def folder_of(self, name: str) -> Path | None:
         """What the paths start from: the table's own folder, one beside the table, or the one above."""
-        own = self._table.parent
-        if self.locate(own, name):
-            return own
-        beside = [each for each in sorted(own.iterdir()) if each.is_dir() and not each.name.startswith(".")]
+        home = self._table.parent
+        if self.locate(home, name):
+            return home
+        beside = [
+            entry for entry in sorted(home.iterdir()) if entry.is_dir() and not entry.name.startswith(".")
+        ]
         # An archive often unpacks to train/train.
-        inner = [each / last for each in beside for last in {each.name, "images"}]
-        found = [each for each in (*beside, *inner, own.parent) if self.locate(each, name)]
+        inner = [folder / child for folder in beside for child in {folder.name, "images"}]
+        found = [folder for folder in (*beside, *inner, home.parent) if self.locate(folder, name)]
         split = split_in(self._table.stem)[0]
-        named = [each for each in found if split and split_in(os.path.relpath(each, own))[0] == split]
-        found = named or [each for each in found if each == own / "images"] or found
+        of_split = [
+            folder for folder in found if split and split_in(os.path.relpath(folder, home))[0] == split
+        ]
+        if of_split:
+            found = of_split
+        elif home / "images" in found:
+            found = [home / "images"]
         if len(found) > 1:
             raise InputError(
                 f"{self._table} lists {name}, which is in both {found[0]} and {found[1]}. Move the table "
@@ -51,14 +60,14 @@ class Finder:
 
 
 def _by_plain_name(folder: Path) -> dict[str, list[Path]]:
+    """The folder's entries by their caseless names, and its images also by their names with no extension."""
     entries: defaultdict[str, list[Path]] = defaultdict(list)
     # Arrays come last, since a picture of the same name goes first.
     for entry in sorted(folder.iterdir() if folder.is_dir() else (), key=is_array):
         entries[_caseless(entry.name)].append(entry)
-        if entry.suffix.lower() in SUFFIXES or (
-            entry.suffix == ".npy" and not entries[_caseless(entry.stem)]
-        ):
-            entries[_caseless(entry.stem)].append(entry)
+        stem = _caseless(entry.stem)
+        if entry.suffix.lower() in SUFFIXES or (is_array(entry) and not entries[stem]):
+            entries[stem].append(entry)
     return entries
 
 
@@ -67,4 +76,5 @@ def _caseless(name: str) -> str:
 
 
 def composed(label: str | None) -> str:
+    """In one Unicode form, since macOS stores accents apart from their letters."""
     return unicodedata.normalize("NFC", label or "")
