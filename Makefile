@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-oldest lint peers
+.PHONY: install demo test test-quick test-oldest lint docs peers
 
 install: .venv/installed
 
@@ -16,6 +16,9 @@ demo: install
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
+test-quick: install
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
+
 # The tests again, with every dependency at the lower bound in pyproject.toml.
 test-oldest:
 	$(PYTHON) -m venv .venv-oldest
@@ -28,6 +31,10 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The manual, into site/. A broken link, anchor or docstring is an error.
+docs: install
+	$(BIN)/mkdocs build --strict
 
 # For benchmarks/peers.py. Their own requirements pin old packages and a dashboard, which it does not need.
 peers: install

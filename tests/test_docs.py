@@ -1,4 +1,4 @@
-"""Every example in the README and the manual runs, on toy files of the names that it uses."""
+"""The README and the manual: examples run, on toy files of the names that they use, and links hold."""
 
 import re
 import shlex
@@ -56,12 +56,18 @@ def project(tmp_path_factory):
         Image.fromarray((image * 255).round().byte().permute(1, 2, 0).numpy()).save(path)
         rows.append(f"{path.relative_to(root)},{label},2,2,9,9")
     (root / "test.csv").write_text("\n".join(rows))
-    for copy in ("train", "test", "chips/train", "chips/test"):
+    for copy in ("train", "test", "chips/train"):
         shutil.copytree(root / "photos", root / copy)
     for number, (chip, label) in enumerate(zip(*radar.bars(24), strict=True)):
         target, serial = (("t72_tank", "132"), ("btr70_transport", "c71"))[label]
         header = {"target": target, "serial": serial, "depression": 17 if number < 16 else 15}
         radar.write_chip(root / f"MSTAR/HB{number}.000", np.asarray(chip[0]), **header)
+    (root / "cifar10").mkdir()
+    for seed, batch in enumerate(("data_batch_1.bin", "test_batch.bin")):
+        # A record is a label and 3,072 values.
+        records = np.random.default_rng(seed).integers(0, 256, (30, 3073), dtype=np.uint8)
+        records[:, 0] = np.arange(30) % 10
+        records.tofile(root / "cifar10" / batch)
     # Other images than those in train/.
     for path in (root / "test").glob("*/*.png"):
         Image.open(path).point(lambda level: level + 9).save(path)
@@ -72,18 +78,20 @@ def project(tmp_path_factory):
 
 
 def run_command(line):
-    program, *words = shlex.split(line.replace("MODEL", "model.onnx"), comments=True)
+    program, *words = shlex.split(line, comments=True)
     if program == "pip":
         # tests/test_package.py installs it.
-        assert words == ["install", ".[onnx]"]
+        assert words == ["install", "."]
+    elif program == "make":
+        assert re.search(rf"^{words[0]}:", (ROOT / "Makefile").read_text(), re.MULTILINE), line
     elif words[0] == "reproduce":
         # These need the real data sets, and tests/workflows runs them on toys.
         typer.main.get_command(app).commands["reproduce"].commands[words[1]].make_context(words[1], words[2:])
     else:
         # One epoch teaches nothing.
-        untrained = ["--allow-low-accuracy"] * ("net.safetensors" in words[1:3])
-        # The gate passes no short search.
-        shorter = [] if "--fail-under" in words else SHORTER.get(words[0], [])
+        untrained = ["--allow-low-accuracy"] if "net.safetensors" in words[1:3] else []
+        # The gate passes no shorter search than this.
+        shorter = ["--passes", "1000"] if "--fail-under" in words else SHORTER.get(words[0], [])
         outcome = CliRunner().invoke(app, words + shorter + untrained, catch_exceptions=False)
         assert program == "fewpixels" and outcome.exit_code == 0, (line, outcome.output)
 
@@ -111,6 +119,9 @@ def test_the_examples_run(page, project, tmp_path, monkeypatch):
         "data": (torch.cat([images, 0.9 * images]), labels.repeat(2)),
     }
     names |= {"build": build, "images": images, "labels": labels}
+    if page.name == "README.md":
+        # It shows the tutorial's classifier.
+        run_command("fewpixels train classifier chip cifar10/ --out net.safetensors")
     for language, code in BLOCK.findall(page.read_text()):
         if language == "sh":
             for line in code.splitlines():
