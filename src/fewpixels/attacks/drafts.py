@@ -1,4 +1,4 @@
-"""For methods with no k of their own: a pace that fits the passes, and the draft that is cut to k."""
+"""For methods with no k of their own. They build a draft, an example of any size, which is then cut to k."""
 
 import math
 from collections.abc import Callable
@@ -8,21 +8,21 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from fewpixels.attacks.common.cut import Cut
+from fewpixels.attacks.common.cut import cut_dense, cut_sparse
 from fewpixels.attacks.common.moves import leading
 from fewpixels.core.findings import Code
 from fewpixels.search.search import Search
 from fewpixels.search.top_k import top
 
-# A method that adds units has added twice k when this share of its passes is spent.
+# A method that adds units has 2k in use when this share of its passes is spent.
 PACE = 0.7
-# A success after this share of a method's passes counts as late.
+# Many successes after this share of a method's passes suggest that more passes would find more.
 LATE = 0.75
 
 
 @dataclass(frozen=True)
-class Part:
-    """One function of a method, as a stage."""
+class FunctionStage:
+    """A function of the search, as an attack that `search.stage` can run."""
 
     minimises: ClassVar[bool] = True
 
@@ -32,46 +32,53 @@ class Part:
         self.function(search)
 
 
-def cut_after(search: Search, *parts: Callable[[Search], None], dense: bool = False) -> None:
-    """Run the parts, which share the passes and leave a `search.draft`, and then cut that to k."""
-    reserve = max(1, min(search.most_passes // 8, 2 * search.k.bit_length() + 2))
-    for number, part in enumerate(parts):
+Part = FunctionStage
+
+
+def cut_after(search: Search, *stages: Callable[[Search], None], dense: bool = False) -> None:
+    """Run a method that has no k of its own, and then cut its result down to k units.
+
+    Args:
+        search: What the attack's `run` was given.
+        *stages: Functions that take the search, and leave an example of any size in `search.draft`. They run
+            in turn, with equal shares of the passes, less a few that the cut needs.
+        dense: Whether the changes are many and faint. Those that the cut keeps are then pushed to the ends
+            of their range, and the result has a warning.
+    """
+    for_the_cut = max(1, min(search.most_passes // 8, 2 * search.k.bit_length() + 2))
+    for number, stage in enumerate(stages):
         passes = max(1, search.most_passes)
         # The half keeps a share from rounding down to a pass less.
-        share = (passes - reserve + 0.5) / passes / (len(parts) - number)
-        search.stage(Part(part), share, None if number or dense else {Code.STILL_RISING: LATE})
-    search.stage(Cut(dense))
+        share = (passes - for_the_cut + 0.5) / passes / (len(stages) - number)
+        # A dense method holds its successes back, and a later stage only improves on the first one's.
+        watch = {Code.STILL_RISING: LATE} if number == 0 and not dense else None
+        search.stage(FunctionStage(stage), share, watch)
+    search.stage(FunctionStage(cut_dense if dense else cut_sparse))
 
 
-def pace(search: Search) -> tuple[Tensor, int]:
+def units_due(search: Search) -> tuple[Tensor, int]:
     """The fewest units that each image should have in use by now, and a bound on that which the host knows.
 
     It grows geometrically, so it stays below a method's own count unless the passes are short.
     """
     units = search.clean.shape[2]
-    reach = min(2 * search.k, units)
-    counts = (reach ** (search.progress / PACE)).clamp(max=units).long()
-    return counts, min(math.ceil(reach ** (search.most_progress / PACE)), units)
+    goal = min(2 * search.k, units)
+    counts = (goal ** (search.progress / PACE)).clamp(max=units).long()
+    return counts, min(math.ceil(goal ** (search.most_progress / PACE)), units)
 
 
-def best_units(scores: Tensor, counts: Tensor, bound: int) -> Tensor:
+def top_mask(scores: Tensor, counts: Tensor, bound: int) -> Tensor:
     """N x U: true on each image's `counts` highest scores above 0, and on `bound` at most."""
     best, units = top(scores, min(bound, scores.shape[1]))
     chosen = leading(counts, units.shape[1]) & (best > 0)
     return torch.zeros_like(scores, dtype=torch.bool).scatter_(1, units, chosen)
 
 
-def draft_faintest(search: Search, examples: Tensor, least: Tensor) -> Tensor:
-    """After a pass on `examples`: draft the success of least L2 norm, or the latest if there is none.
+def draft_least_l2(search: Search, examples: Tensor, least_l2: Tensor) -> Tensor:
+    """After a pass on `examples`, draft the success of least L2 norm, or the latest try if there is none.
 
-    `least` is that norm so far, or infinite, and the new one is returned.
+    `least_l2` is that norm so far, which is infinite before a success. Returns its new value.
     """
-    size = (examples - search.clean).norm(dim=(1, 2)).where(search.clear, torch.inf)
-    search.draft = torch.where((size <= least).view(-1, 1, 1), examples, search.draft)
-    return torch.minimum(size, least)
-
-
-def projection(change: Tensor, search: Search) -> tuple[Tensor, Tensor]:
-    """The change clipped to the box, and how much nearer than no change at all each of its units comes."""
-    clipped = change.clamp(search.lower - search.clean, search.upper - search.clean)
-    return clipped, (clipped * (2 * change - clipped)).sum(1)
+    l2 = (examples - search.clean).norm(dim=(1, 2)).where(search.clear, torch.inf)
+    search.draft = torch.where((l2 <= least_l2).view(-1, 1, 1), examples, search.draft)
+    return torch.minimum(l2, least_l2)

@@ -1,41 +1,41 @@
-"""Every change of one unit to a corner of its box. A yardstick at k = 1, and not a proof."""
+"""Every change of one unit to a corner of its box."""
 
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import ClassVar
 
 import torch
-from torch import Tensor
 
 from fewpixels.attacks.common.moves import AT_ONCE, count_moves, numbered
 from fewpixels.core.findings import Code
 from fewpixels.search.search import Search
 
 
-@dataclass
-class _Plan:
-    order: Tensor
-    """The units, by the largest change that they allow."""
-    movable: Tensor
-
-
 @dataclass(frozen=True)
 class Exhaustive:
-    """Two passes for each value, or 2^C for each pixel. The largest changes come first."""
+    """Try every change of one unit to a corner of its box, largest first. It needs no gradients.
+
+    That takes two passes for each value, or 2^C for each pixel. It is a yardstick at k = 1, and not a proof,
+    since an example may lie inside the box.
+    """
 
     minimises: ClassVar[bool] = True
 
     def run(self, search: Search) -> None:
-        clean = search.clean
-        room = torch.maximum(search.upper - clean, clean - search.lower).sum(1)
-        plan = _Plan(room.argsort(dim=1, descending=True, stable=True), room.count_nonzero(1).unsqueeze(1))
-        needed = count_moves(search, plan.movable.squeeze(1).cpu())
-        # Whole steps, so that one image's end does not cut a step of the others short.
-        search.warn(Code.NOT_EXHAUSTED, search.spend_at_most(needed + -needed % AT_ONCE) < needed)
+        largest_change = torch.maximum(search.upper - search.clean, search.clean - search.lower).sum(1)
+        state = SimpleNamespace(
+            order=largest_change.argsort(dim=1, descending=True, stable=True),
+            movable=largest_change.count_nonzero(1).unsqueeze(1),
+        )
+        moves = count_moves(search, state.movable.squeeze(1).cpu())
+        # Rounded up to whole steps, so that one image's end does not cut a step of the others short.
+        passes = search.spend_at_most(moves + -moves % AT_ONCE)
+        search.warn(Code.NOT_EXHAUSTED, passes < moves)
         if search.k > 1:
             search.warn(Code.ONE_UNIT_ONLY)
 
         tried = 0
-        for _ in search.steps(plan):
-            numbers = tried + torch.arange(min(AT_ONCE, search.passes_left), device=clean.device)
+        for _ in search.steps(state):
+            numbers = tried + torch.arange(min(AT_ONCE, search.passes_left), device=search.clean.device)
+            search.propose_each(*numbered(search, state.order, state.movable, numbers))
             tried += len(numbers)
-            search.propose_each(*numbered(search, plan.order, plan.movable, numbers))

@@ -1,4 +1,4 @@
-"""The one-pixel attack: differential evolution on the places and colours of k units.
+"""The one-pixel attack.
 
 Su, Vargas and Sakurai, "One Pixel Attack for Fooling Deep Neural Networks", IEEE TEVC 23(5), 2019.
 docs/baselines.md lists the departures.
@@ -6,22 +6,27 @@ docs/baselines.md lists the departures.
 
 from dataclasses import dataclass
 
-from fewpixels.attacks.common.evolution import LEAST_MEMBERS, evolve, members_for, random_genes
+from fewpixels.attacks.common.evolution import LEAST_MEMBERS, evolve, population_size, random_genes
 from fewpixels.core.errors import positive_number, whole_number
 from fewpixels.search.search import Search
 
 
 @dataclass(frozen=True)
 class OnePixel:
+    """Differential evolution on the places and colours of k units (Su et al., 2019).
+
+    It needs no gradients.
+    """
+
     population: int = 400
-    """At most: a short pass limit gets a smaller one."""
+    """The most members for each image. A short pass limit gets fewer."""
     weight: float = 0.5
-    """Of the difference of two members, which is added to a third."""
+    """The F of a mutant, a + F * (b - c)."""
 
     def __post_init__(self) -> None:
         whole_number("population", self.population, LEAST_MEMBERS)
         positive_number("weight", self.weight)
 
     def run(self, search: Search) -> None:
-        genes = random_genes(search, members_for(search, self.population, search.k), search.k)
-        evolve(search, genes, self.weight, lambda genes: genes)
+        genes = random_genes(search, population_size(search, self.population, search.k), search.k)
+        evolve(search, genes, self.weight, express=lambda genes: genes)

@@ -1,7 +1,7 @@
-"""Sparse-RS: random search over k units at corners of the box. It needs no gradients.
+"""Sparse-RS.
 
 Croce et al., "Sparse-RS: a versatile framework for query-efficient sparse black-box adversarial attacks",
-AAAI 2022. docs/methods.md lists the departures from the paper.
+AAAI 2022. docs/methods.md lists the departures.
 """
 
 from dataclasses import dataclass
@@ -9,35 +9,27 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fewpixels.attacks.common.box import box_at
 from fewpixels.attacks.common.moves import shuffled
 from fewpixels.core.errors import positive_share
 from fewpixels.core.losses import Loss, check_loss
 from fewpixels.search.search import Search
 
-# Once this share of the passes is spent, the swapped share is `alpha` over the next divisor.
-MILESTONES = (0.005, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8)
-DIVISORS = (2, 4, 5, 6, 8, 10, 12, 15, 20)
-
-
-@dataclass
-class _Best:
-    units: Tensor
-    values: Tensor
-    loss: Tensor
-    pool: Tensor
-    """Every unit in random order, movable ones first. From column k on, these are the unused ones."""
-    spare: Tensor
-    """How many unused units can move."""
+# The paper's schedule: alpha is divided by 2 at first, and by these once such a share of the passes is spent.
+DIVISORS = {0.005: 4, 0.02: 5, 0.05: 6, 0.1: 8, 0.2: 10, 0.4: 12, 0.6: 15, 0.8: 20}
 
 
 @dataclass(frozen=True)
 class SparseRS:
-    """Swap some of the k units for fresh ones, and keep the swap unless the loss rose. One pass a step."""
+    """Random search over k units at corners of the box (Croce et al., 2022). It needs no gradients.
+
+    A step costs one pass. It swaps some units for unused ones, and keeps the swap unless the loss rose.
+    """
 
     alpha: float = 0.3
-    """Sets the share of the units that a step swaps, which then decays."""
+    """Sets the share of the units that a step swaps, which falls from alpha / 2 to alpha / 20."""
     loss: Loss | None = None
-    """By default the margin, or cross-entropy if targeted."""
+    """The loss to minimise. By default "cw" (the margin), or "ce" (cross-entropy) if targeted."""
 
     def __post_init__(self) -> None:
         positive_share("alpha", self.alpha)
@@ -45,46 +37,54 @@ class SparseRS:
             check_loss(self.loss)
 
     def run(self, search: Search) -> None:
-        k, device = search.k, search.clean.device
         loss_name = self.loss or ("ce" if search.targeted else "cw")
-        slots = torch.arange(k, device=device)
+        k, state = search.k, _State(search)
+        columns = torch.arange(k, device=search.clean.device)
 
-        pool, movable = shuffled(search)
-        units = pool[:, :k].clone()
-        worst = torch.full((len(pool),), torch.inf, device=device)
-        best = _Best(units, _corners(search, units), worst, pool, movable - k)
+        for _ in search.steps(state):
+            # Choose a share of the units in use, by a random rank. Those that cannot move rank last.
+            share = decayed(self.alpha, search.progress).unsqueeze(1)
+            movable = (k + state.spare).clamp(max=k)
+            rank = (search.random(k) + (columns >= movable)).argsort(dim=1, stable=True).argsort(dim=1)
+            chosen = rank < (share * movable).long().clamp(min=1)
 
-        for _ in search.steps(best):
-            share = swapped_share(self.alpha, search.progress)
-            usable = (k + best.spare).clamp(max=k)
-            rank = (search.random(k) + (slots >= usable)).argsort(dim=1, stable=True).argsort(dim=1)
-            chosen = rank < (share.unsqueeze(1) * usable).long().clamp(min=1)
-            # Neighbours in the shuffled pool are distinct. With none to spare, a unit is only recoloured.
-            swapped = chosen & (rank < best.spare)
-            start = (search.random(1) * best.spare).long()
-            places = torch.where(swapped, k + (start + rank) % best.spare.clamp(min=1), slots)
-            drawn = best.pool.gather(1, places)
-            units = torch.where(swapped, drawn, best.units)
-            values = torch.where(chosen.unsqueeze(1), _corners(search, units), best.values)
+            # Swap them for a run of the pool, whose units are distinct. With none to spare, only recolour.
+            swapped = chosen & (rank < state.spare)
+            start = (search.random(1) * state.spare).long()
+            in_pool = torch.where(swapped, k + (start + rank) % state.spare.clamp(min=1), columns)
+            drawn = state.pool.gather(1, in_pool)
+            units = torch.where(swapped, drawn, state.units)
+            values = torch.where(chosen.unsqueeze(1), _random_corners(search, units), state.values)
 
             loss = search.propose(values, units, loss_name)
-            accept = (loss <= best.loss).unsqueeze(1)
-            best.pool.scatter_(1, places, torch.where(accept, best.units, drawn))
-            best.units = torch.where(accept, units, best.units)
-            best.values = torch.where(accept.unsqueeze(2), values, best.values)
-            best.loss = torch.minimum(loss, best.loss)
+            accept = (loss <= state.loss).unsqueeze(1)
+            state.pool.scatter_(1, in_pool, torch.where(accept, state.units, drawn))
+            state.units = torch.where(accept, units, state.units)
+            state.values = torch.where(accept.unsqueeze(2), values, state.values)
+            state.loss = torch.minimum(loss, state.loss)
 
 
-def swapped_share(alpha: float, progress: Tensor) -> Tensor:
-    divisor = torch.full_like(progress, DIVISORS[0])
-    for milestone, later in zip(MILESTONES, DIVISORS[1:], strict=True):
-        divisor.masked_fill_(progress > milestone, later)
+class _State:
+    def __init__(self, search: Search) -> None:
+        # From column k on, the pool holds the unused units. The first `spare` of them can move.
+        self.pool, movable = shuffled(search)
+        self.spare = movable - search.k
+        self.units = self.pool[:, : search.k].clone()
+        self.values = _random_corners(search, self.units)
+        self.loss = torch.full_like(search.progress, torch.inf)
+
+
+def decayed(alpha: float, progress: Tensor) -> Tensor:
+    """Per image: the share of the units to swap, once that share of the passes is spent."""
+    divisor = torch.full_like(progress, 2)
+    for milestone, value in DIVISORS.items():
+        divisor.masked_fill_(progress > milestone, value)
     return alpha / divisor
 
 
-def _corners(search: Search, units: Tensor) -> Tensor:
-    """A random corner for each unit; the opposite one where that would change nothing."""
-    lower, clean, upper = (search.at(part, units) for part in (search.lower, search.clean, search.upper))
+def _random_corners(search: Search, units: Tensor) -> Tensor:
+    """A corner for each unit; the opposite one where that would change nothing."""
+    lower, clean, upper = box_at(search, units)
     up = search.random(*clean.shape[1:]) < 0.5
-    idle = (torch.where(up, upper, lower) == clean).all(1, keepdim=True)
-    return torch.where(up ^ idle, upper, lower)
+    unchanged = (torch.where(up, upper, lower) == clean).all(1, keepdim=True)
+    return torch.where(up ^ unchanged, upper, lower)

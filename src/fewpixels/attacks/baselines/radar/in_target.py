@@ -6,6 +6,7 @@ built from one sentence in the FSAA paper. The algorithms and defaults are ours;
 """
 
 import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
@@ -15,35 +16,25 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fewpixels.attacks.common.adam import adam_step
-from fewpixels.attacks.drafts import cut_after, draft_faintest
+from fewpixels.attacks.common.box import clip, unblocked
+from fewpixels.attacks.drafts import cut_after, draft_least_l2
 from fewpixels.core.errors import positive_number, positive_share, whole_number
 from fewpixels.data.segmentation import brightest, segment, target_by
 from fewpixels.search.search import Search
 
-# An image that is not yet fooled has its penalty halved so many times over the steps.
+# An image that is not yet fooled has the weight of its norm halved so many times over the steps.
 HALVINGS = 10
 
 
-@dataclass
-class _Iterate:
-    u: Tensor
-    mean: Tensor
-    square: Tensor
-    weight: Tensor
-    least: Tensor
-
-
 @dataclass(frozen=True)
-class _InTarget:
-    """Adam on the margin plus a norm. The result is the success of least L2 norm."""
+class _InTarget(ABC):
+    """Adam on a variable u, for the margin plus a norm. The result is the success of least L2 norm."""
 
     minimises: ClassVar[bool] = True
 
-    steps: int = 100
-    rate: float = 0.01
-    """As a share of eps. It is raised if the passes allow fewer steps."""
-    weight: float = 1.0
-    """Of the norm beside the margin."""
+    steps: int
+    rate: float
+    weight: float
 
     def __post_init__(self) -> None:
         whole_number("steps", self.steps)
@@ -53,74 +44,101 @@ class _InTarget:
     def run(self, search: Search) -> None:
         cut_after(search, self._descend, dense=True)
 
-    def _target(self, images: Tensor) -> Tensor:
-        raise NotImplementedError
-
-    def _change(self, u: Tensor) -> tuple[Tensor, Tensor | float]:
-        """As a share of eps, and its derivative."""
-        raise NotImplementedError
-
-    def _norm_slope(self, change: Tensor) -> Tensor:
-        raise NotImplementedError
-
     def _descend(self, search: Search) -> None:
-        search.confine(self._target(search.clean.view(-1, *search.image_shape)))
+        search.confine(self._segment(search.clean.view(-1, *search.image_shape)))
         eps, steps = search.budget.eps, max(1, min(self.steps, search.most_passes // 2))
-        never = torch.full_like(search.clean[:, 0, 0], torch.inf)
-        u, mean, square = (torch.zeros_like(search.clean) for _ in range(3))
-        it = _Iterate(u, mean, square, torch.full_like(never, self.weight), never)
+        rate = self.rate * math.sqrt(self.steps / steps)
+        state = _State(search, self.weight)
 
-        for step in search.steps(it, cost=2, most=steps):
-            example, derivative = self._example(search, it)
-            slope = search.attempt(example, loss="cw", offer=False).gradient * ~search.clear.view(-1, 1, 1)
-            it.least = draft_faintest(search, example, it.least)
-            slope = slope + it.weight.view(-1, 1, 1) * self._norm_slope(example - search.clean)
-            # A value that is pressed against its end must not wander off beyond it.
-            slope = slope * torch.where(slope > 0, example > search.lower, example < search.upper)
-            rate = self.rate * math.sqrt(self.steps / steps)
-            adam_step(it.u, eps * slope * derivative, it.mean, it.square, rate, step)
-            it.weight = torch.where(it.least.isinf(), it.weight * 0.5 ** (HALVINGS / steps), it.weight)
-            search.draft = self._example(search, it)[0].where(it.least.isinf().view(-1, 1, 1), search.draft)
+        for step in search.steps(state, cost=2, most=steps):
+            delta, derivative = self._delta(state.u)
+            example = clip(search, search.clean + eps * delta)
+            gradient = search.attempt(example, loss="cw", offer=False).gradient
+            state.least_l2 = draft_least_l2(search, example, state.least_l2)
 
-    def _example(self, search: Search, it: _Iterate) -> tuple[Tensor, Tensor | float]:
-        change, derivative = self._change(it.u)
-        return (search.clean + search.budget.eps * change).clamp(search.lower, search.upper), derivative
+            # The margin counts only until the model is fooled.
+            gradient = gradient * ~search.clear.view(-1, 1, 1)
+            gradient = gradient + state.weight * self._norm_gradient(example - search.clean)
+            gradient = eps * unblocked(search, example, gradient) * derivative
+            adam_step(state.u, gradient, state.m, state.v, rate, step)
+
+            unbroken = state.least_l2.isinf().view(-1, 1, 1)
+            state.weight = torch.where(unbroken, state.weight * 0.5 ** (HALVINGS / steps), state.weight)
+            latest = clip(search, search.clean + eps * self._delta(state.u)[0])
+            search.draft = torch.where(unbroken, latest, search.draft)
+
+    @abstractmethod
+    def _segment(self, images: Tensor) -> Tensor:
+        """The mask of the target."""
+
+    @abstractmethod
+    def _delta(self, u: Tensor) -> tuple[Tensor, Tensor | float]:
+        """The change as a share of eps, and its derivative by u."""
+
+    @abstractmethod
+    def _norm_gradient(self, delta: Tensor) -> Tensor:
+        """The gradient of the norm that prices a change."""
+
+
+class _State:
+    def __init__(self, search: Search, weight: float) -> None:
+        self.u, self.m, self.v = (torch.zeros_like(search.clean) for _ in range(3))
+        self.weight = torch.full_like(search.clean[:, :1, :1], weight)
+        self.least_l2 = torch.full_like(search.clean[:, 0, 0], torch.inf)
 
 
 @dataclass(frozen=True)
 class TRPG(_InTarget):
-    """A reconstruction: eps * tanh(u) in the Gabor region, priced by its L2 norm."""
+    """Adam on eps * tanh(u) in a radar chip's Gabor region, for the margin plus the L2 norm.
+
+    This is a reconstruction in the style of Meng et al. (2022), and not their algorithm. It is meant for
+    `k=None`.
+    """
 
     steps: int = 50
+    """The most steps to take, of two passes each."""
     rate: float = 0.02
+    """Adam's rate, as a share of eps. It is raised if the passes allow fewer steps."""
+    weight: float = 1.0
+    """The weight of the norm beside the margin. It falls until the model is fooled."""
 
-    def _target(self, images: Tensor) -> Tensor:
+    def _segment(self, images: Tensor) -> Tensor:
         return segment(images, "gabor")
 
-    def _change(self, u: Tensor) -> tuple[Tensor, Tensor]:
-        change = u.tanh()
-        return change, 1 - change.square()
+    def _delta(self, u: Tensor) -> tuple[Tensor, Tensor]:
+        delta = u.tanh()
+        return delta, 1 - delta.square()
 
-    def _norm_slope(self, change: Tensor) -> Tensor:
-        return F.normalize(change.flatten(1)).view_as(change)
+    def _norm_gradient(self, delta: Tensor) -> Tensor:
+        return F.normalize(delta.flatten(1)).view_as(delta)
 
 
 @dataclass(frozen=True)
 class TSAAPeng(_InTarget):
-    """A reconstruction: a free change of the brightest pixels, priced by its squared L2 norm."""
+    """Adam on a change of a radar chip's brightest pixels, for the margin plus the squared L2 norm.
 
+    This is a reconstruction in the style of Peng et al. (2021), and not their algorithm. It is meant for
+    `k=None`.
+    """
+
+    steps: int = 100
+    """The most steps to take, of two passes each."""
+    rate: float = 0.01
+    """Adam's rate, as a share of eps. It is raised if the passes allow fewer steps."""
+    weight: float = 1.0
+    """The weight of the norm beside the margin. It falls until the model is fooled."""
     share: float = 0.045
-    """Of the smoothed image, that is taken for the target."""
+    """The share of the smoothed image that is taken for the target."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         positive_share("share", self.share)
 
-    def _target(self, images: Tensor) -> Tensor:
+    def _segment(self, images: Tensor) -> Tensor:
         return target_by(partial(brightest, share=self.share), images)
 
-    def _change(self, u: Tensor) -> tuple[Tensor, float]:
+    def _delta(self, u: Tensor) -> tuple[Tensor, float]:
         return u, 1.0
 
-    def _norm_slope(self, change: Tensor) -> Tensor:
-        return 2 * change
+    def _norm_gradient(self, delta: Tensor) -> Tensor:
+        return 2 * delta

@@ -1,4 +1,4 @@
-"""A reconstruction of LAA: differential evolution on a cluster of pixels in the Otsu target region.
+"""A reconstruction of LAA.
 
 In the style of Du et al., "Local aggregative attack on SAR image classification models", IAEAC 2022, and
 built from one sentence in the FSAA paper. The algorithm and its defaults are ours; see docs/baselines.md.
@@ -9,23 +9,25 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fewpixels.attacks.common.evolution import CHANNEL, LEAST_MEMBERS, evolve, members_for, random_genes
+from fewpixels.attacks.common.evolution import CHANNEL, LEAST_MEMBERS, evolve, population_size, random_genes
 from fewpixels.core.errors import whole_number
 from fewpixels.data.segmentation import segment
 from fewpixels.search.search import Search
 
-WEIGHT = 0.5
-
 
 @dataclass(frozen=True)
 class LAA:
-    """A reconstruction. A member is a centre, and each unit's offset from it and colour."""
+    """Differential evolution on a cluster of pixels in a radar chip's Otsu region. It needs no gradients.
+
+    This is a reconstruction in the style of Du et al. (2022), and not their algorithm.
+    """
 
     count: int = 30
-    """The units that it changes where k is free. Otherwise it changes k."""
+    """The units that it changes if `k` is None. Otherwise it changes k."""
     reach: int = 5
-    """The largest offset, in pixels."""
+    """The largest offset from the cluster's centre, in pixels."""
     population: int = 100
+    """The most members for each image. A short pass limit gets fewer."""
 
     def __post_init__(self) -> None:
         whole_number("count", self.count)
@@ -35,13 +37,15 @@ class LAA:
     def run(self, search: Search) -> None:
         search.confine(segment(search.clean.view(-1, *search.image_shape), "otsu"))
         count = min(search.budget.k or self.count, search.k)
-        genes = random_genes(search, members_for(search, self.population, count), 1 + count)
-        genes[:, :, 1:, :CHANNEL] = search.random(genes.shape[1], count, CHANNEL)
+        # A member is a centre, and then its units. Their row and column are within a window on that centre.
+        members = population_size(search, self.population, count)
+        genes = random_genes(search, members, 1 + count)
+        genes[:, :, 1:, :CHANNEL] = search.random(members, count, CHANNEL)
         window = (2 * self.reach + 1) / genes.new_tensor(search.image_shape[1:])
 
         def express(genes: Tensor) -> Tensor:
             centre, units = genes[:, :, :1], genes[:, :, 1:]
-            places = centre[..., :CHANNEL] + (units[..., :CHANNEL].clamp(1e-3, 0.999) - 0.5) * window
-            return torch.cat([places, units[..., CHANNEL:]], 3)
+            offsets = (units[..., :CHANNEL].clamp(1e-3, 0.999) - 0.5) * window
+            return torch.cat([centre[..., :CHANNEL] + offsets, units[..., CHANNEL:]], 3)
 
-        evolve(search, genes, WEIGHT, express)
+        evolve(search, genes, weight=0.5, express=express)

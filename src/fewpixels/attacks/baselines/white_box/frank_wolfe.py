@@ -1,9 +1,8 @@
-"""The dense Frank-Wolfe attack: SAIF's ablation with no mask (its equations 8 to 11)."""
+"""The dense Frank-Wolfe attack: the SAIF paper's ablation with no mask, its equations 8 to 11."""
 
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
 from fewpixels.core.errors import whole_number
 from fewpixels.core.findings import Code
@@ -15,22 +14,17 @@ from fewpixels.search.top_k import top
 MOST_HALVINGS = 8
 
 
-@dataclass
-class _Iterate:
-    image: Tensor
-    loss: Tensor
-    gradient: Tensor
-    trial: Tensor
-    t: Tensor
-    r: Tensor
-
-
 @dataclass(frozen=True)
 class FrankWolfe:
-    """Bounded by eps alone, so meant for `k=None`. Under a k it proposes its k most useful units."""
+    """SAIF with no mask. It is bounded by eps alone, and so is meant for `k=None`.
+
+    Under a k it proposes the k units that lower the loss most. A step costs three passes.
+    """
 
     steps: int | None = None
+    """The most steps to take. By default, as many as the passes allow."""
     loss: Loss = "ce"
+    """The loss to minimise: "ce" (cross-entropy) or "cw" (the Carlini-Wagner margin)."""
 
     def __post_init__(self) -> None:
         check_loss(self.loss)
@@ -38,28 +32,37 @@ class FrankWolfe:
             whole_number("steps", self.steps)
 
     def run(self, search: Search) -> None:
-        clean = search.clean
-        cut = search.k < clean.shape[2]
+        cut = search.k < search.clean.shape[2]
         if cut:
             search.warn(Code.DENSE_METHOD_CUT)
-        zeros = clean.new_zeros(len(clean), 1, 1)
-        it = _Iterate(clean, zeros + torch.inf, torch.zeros_like(clean), clean, t=zeros - 1, r=zeros)
+        state = _State(search)
 
-        for _ in search.steps(it, cost=3, most=self.steps):
-            loss, gradient, _ = search.gradient(it.trial, self.loss)
-            better = loss.view(-1, 1, 1) < it.loss
-            it.image = torch.where(better, it.trial, it.image)
-            it.gradient = torch.where(better, gradient, it.gradient)
-            it.t, it.r = it.t + better, it.r + ~better
-            stuck = it.r > MOST_HALVINGS
-            it.loss = torch.where(better, loss.view(-1, 1, 1), it.loss).masked_fill(stuck, torch.inf)
-            it.r = it.r * ~stuck
+        for _ in search.steps(state, cost=3, most=self.steps):
+            # Keep the trial if it lowered the loss. Otherwise the step size halves.
+            loss, gradient, _ = search.gradient(state.trial, self.loss)
+            loss = loss.view(-1, 1, 1)
+            better = loss < state.loss
+            state.x = torch.where(better, state.trial, state.x)
+            state.g = torch.where(better, gradient, state.g)
+            state.t, state.r = state.t + better, state.r + ~better
+            stuck = state.r > MOST_HALVINGS
+            state.loss = torch.where(better, loss, state.loss).masked_fill(stuck, torch.inf)
+            state.r = state.r.masked_fill(stuck, 0)
 
-            vertex = torch.where(it.gradient < 0, search.upper, search.lower)
-            vertex = torch.where(it.gradient == 0, it.image, vertex)
-            it.trial = it.image.lerp(vertex, 0.5**it.r * (it.t.clamp(min=0) + 1).rsqrt())
+            v = torch.where(state.g < 0, search.upper, search.lower).where(state.g != 0, state.x)
+            eta = 0.5**state.r * (state.t.clamp(min=0) + 1).rsqrt()
+            state.trial = state.x.lerp(v, eta)
             if cut:
-                _, units = top(((search.clean - it.trial) * it.gradient).sum(1), search.k)
-                search.propose(search.at(it.trial, units), units)
+                _, units = top(((search.clean - state.trial) * state.g).sum(1), search.k)
+                search.propose(search.at(state.trial, units), units)
             else:
-                search.propose(it.trial)
+                search.propose(state.trial)
+
+
+class _State:
+    def __init__(self, search: Search) -> None:
+        zeros = torch.zeros_like(search.clean[:, :1, :1])
+        self.x = self.trial = search.clean
+        self.loss, self.g = zeros + torch.inf, torch.zeros_like(search.clean)
+        self.t = zeros - 1  # Steps kept. The first only measures the clean image.
+        self.r = zeros  # Halvings of the step size.

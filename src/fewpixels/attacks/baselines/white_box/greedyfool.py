@@ -1,18 +1,20 @@
-"""GreedyFool: add the units of steepest gradient until the model is fooled, then drop the needless ones.
+"""GreedyFool, with no visibility map, as in the authors' variant for transfer.
 
 Dong et al., "GreedyFool: Distortion-Aware Sparse Adversarial Attack", NeurIPS 2020.
 docs/baselines.md lists the departures.
 """
 
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
+from fewpixels.attacks.common.box import clip
 from fewpixels.attacks.common.cut import draft_sizes
 from fewpixels.attacks.common.moves import leading
-from fewpixels.attacks.drafts import best_units, cut_after, pace
+from fewpixels.attacks.drafts import cut_after, top_mask, units_due
 from fewpixels.core.errors import whole_number
 from fewpixels.search.search import Search
 
@@ -20,78 +22,75 @@ from fewpixels.search.search import Search
 ONE_AT_A_TIME = 128 / 255
 
 
-@dataclass
-class _Growing:
-    image: Tensor
-    chosen: Tensor
-
-
-@dataclass
-class _Pruning:
-    order: Tensor
-    """The changed units, smallest change first."""
-    count: Tensor
-    block: Tensor
-    """How many units a trial drops."""
-    levels: Tensor
-    """How many amplitudes it tries."""
-    place: Tensor
-    level: Tensor
-
-
 @dataclass(frozen=True)
 class GreedyFool:
-    """With no visibility map, as in the authors' variant for transfer."""
+    """Add the steepest units until the model is fooled, then drop the needless ones (Dong et al., 2020).
+
+    A step that adds costs two passes, and a trial that drops costs one.
+    """
 
     minimises: ClassVar[bool] = True
 
     amplitudes: int = 10
-    """Tried for each dropped unit, faintest first. 0 skips the pruning."""
+    """How many amplitudes of the other units are tried, faintest first, when one is dropped. 0 drops none."""
 
     def __post_init__(self) -> None:
         whole_number("amplitudes", self.amplitudes, least=0)
 
     def run(self, search: Search) -> None:
-        cut_after(search, _grow, *[self._prune] * (self.amplitudes > 0))
+        stages = [_grow, self._prune] if self.amplitudes else [_grow]
+        cut_after(search, *stages)
 
     def _prune(self, search: Search) -> None:
-        sizes = draft_sizes(search)
-        count = sizes.count_nonzero(1)
-        left = search.spend_at_most(search.left * (count > 1)).to(count.device).clamp(min=1)
-        order = sizes.masked_fill(sizes == 0, torch.inf).argsort(dim=1, stable=True)[:, : int(count.max())]
-        levels = (left // count.clamp(min=1)).clamp(1, self.amplitudes)
-        it = _Pruning(
-            order, count, -(-count // left), levels, torch.zeros_like(count), torch.ones_like(count)
-        )
-
-        for _ in search.steps(it):
-            dropped = leading(it.place + it.block, it.order.shape[1]) & ~leading(it.place, it.order.shape[1])
-            kept = torch.ones_like(search.clean[:, 0]).scatter_(1, it.order, (~dropped).to(sizes.dtype))
+        """The paper's second stage: drop each change if the rest fool the model at some amplitude."""
+        state = _Pruning(search, self.amplitudes)
+        for _ in search.steps(state):
+            width = state.order.shape[1]
+            dropped = leading(state.position + state.block, width) & ~leading(state.position, width)
+            kept = torch.ones_like(search.clean[:, 0], dtype=torch.bool).scatter_(1, state.order, ~dropped)
             rest = (search.draft - search.clean) * kept.unsqueeze(1)
-            amplitude = search.budget.eps * it.level / it.levels / _largest(rest).flatten()
-            trial = search.clean.addcmul(rest, amplitude.view(-1, 1, 1)).clamp(search.lower, search.upper)
+            scale = search.budget.eps * state.level / state.levels / _largest(rest).flatten()
+            trial = clip(search, search.clean.addcmul(rest, scale.view(-1, 1, 1)))
             search.probe(trial)
             search.draft = torch.where(search.clear.view(-1, 1, 1), trial, search.draft)
-            onward = search.clear | (it.level == it.levels)
-            it.place, it.level = it.place + onward * it.block, it.level * ~onward + 1
-            search.finish(it.place >= it.count)
+
+            move_on = search.clear | (state.level == state.levels)
+            state.position = torch.where(move_on, state.position + state.block, state.position)
+            state.level = (state.level + 1).masked_fill(move_on, 1)
+            search.finish(state.position >= state.count)
+
+
+class _Pruning:
+    def __init__(self, search: Search, amplitudes: int) -> None:
+        sizes = draft_sizes(search)
+        self.count = sizes.count_nonzero(1)
+        # The changed units, smallest change first, and the position among them of the next to be dropped.
+        order = sizes.masked_fill(sizes == 0, torch.inf).argsort(dim=1, stable=True)
+        self.order = order[:, : int(self.count.max())]
+        self.position = torch.zeros_like(self.count)
+        # A single change cannot be pruned.
+        passes = search.spend_at_most(search.left.masked_fill(self.count <= 1, 0))
+        passes = passes.to(sizes.device).clamp(min=1)
+        # If the passes are short, it tries fewer levels of amplitude, and then drops a block at a time.
+        self.levels = (passes // self.count.clamp(min=1)).clamp(1, amplitudes)
+        self.level = torch.ones_like(self.count)
+        self.block = (self.count + passes - 1) // passes
 
 
 def _grow(search: Search) -> None:
+    """The paper's first stage: choose more units, and move all the chosen ones by up to eps / 2."""
     eps = search.budget.eps
-    it = _Growing(search.clean, torch.zeros_like(search.clean[:, 0], dtype=torch.bool))
-    for step in search.steps(it, cost=2, until_fooled=True):
-        gradient = search.attempt(it.image, loss="cw").gradient
-        steepness = gradient.abs().sum(1)
+    state = SimpleNamespace(image=search.clean, chosen=torch.zeros_like(search.clean[:, 0], dtype=torch.bool))
+    for step in search.steps(state, cost=2, until_fooled=True):
+        g = search.attempt(state.image, loss="cw").gradient
+        steepness = g.abs().sum(1)
         if eps < ONE_AT_A_TIME:
-            it.chosen |= best_units(steepness, torch.full_like(search.left, step + 1), step + 1)
-        due, bound = pace(search)
-        more = (due - it.chosen.sum(1)).clamp(min=int(eps >= ONE_AT_A_TIME))
-        it.chosen |= best_units(steepness * ~it.chosen, more, bound)
-        gradient = gradient * it.chosen.unsqueeze(1)
-        search.draft = it.image = (it.image - eps / 2 * gradient / _largest(gradient)).clamp(
-            search.lower, search.upper
-        )
+            state.chosen |= top_mask(steepness, torch.full_like(search.left, step + 1), step + 1)
+        due, bound = units_due(search)
+        missing = (due - state.chosen.sum(1)).clamp(min=0 if eps < ONE_AT_A_TIME else 1)
+        state.chosen |= top_mask(steepness * ~state.chosen, missing, bound)
+        g = g * state.chosen.unsqueeze(1)
+        search.draft = state.image = clip(search, state.image - eps / 2 * g / _largest(g))
 
 
 def _largest(values: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The homotopy attack: accelerated proximal gradient on the loss plus a falling price for each unit.
+"""The homotopy attack. It minimises phi = loss + lambda * count, in runs between which lambda falls.
 
 Zhu, Chen and Wang, "Sparse and Imperceptible Adversarial Attack via a Homotopy Algorithm", ICML 2021.
 docs/baselines.md lists the departures.
@@ -10,50 +10,43 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from fewpixels.attacks.drafts import best_units, cut_after, pace, projection
+from fewpixels.attacks.common.box import clip_delta, project, unblocked
+from fewpixels.attacks.drafts import cut_after, top_mask, units_due
 from fewpixels.core.errors import positive_number, positive_share, whole_number
 from fewpixels.core.losses import Loss
 from fewpixels.search.search import Search
 
-# A run at one price has so many steps, or fewer, to leave so many runs.
-RUN_STEPS, LEAST_RUNS = 100, 40
+# A run at one lambda has RUN_STEPS, or fewer, to leave LEAST_RUNS.
+RUN_STEPS = 100
+LEAST_RUNS = 40
+# The step size by which the first lambda is set.
 FIRST_STEP = 1e-3
-# By the end of the passes, the price has fallen to this share at least.
-LAST_PRICE = 1e-6
-DESCENT, MEMORY, SHRINK, LEAST_TRUST = 0.3, 0.9, 0.5, 1e-3
-
-
-@dataclass
-class _Iterate:
-    change: Tensor
-    before: Tensor
-    """The change before that, for the momentum."""
-    point: Tensor
-    gradient: Tensor
-    """The last extrapolated point, and the gradient there."""
-    price: Tensor
-    """The paper's lambda."""
-    most: Tensor
-    """Units that this run may use."""
-    allowed: Tensor
-    average: Tensor
-    """Of the objective over this run."""
-    trust: Tensor
-    """The share of the step size that is left after the refused steps."""
-    streak: Tensor
+# By the end of the passes, lambda has fallen to this share at least.
+LAST_LAMBDA = 1e-6
+# A step is accepted if it lowers phi by this multiple of its squared length.
+DESCENT = 0.3
+# The decay of the running average of phi.
+MEMORY = 0.9
+# A refused step multiplies the step size by BACKTRACK, down to LEAST_SCALE of it.
+BACKTRACK = 0.5
+LEAST_SCALE = 1e-3
 
 
 @dataclass(frozen=True)
 class Homotopy:
-    """A step takes the gradient at an extrapolated point (two passes), and tries one proximal step (one)."""
+    """Accelerated proximal gradient on the loss plus a falling price for each unit (Zhu et al., 2021).
+
+    A step costs three passes: two for the gradient at an extrapolated point, and one to try a step from it.
+    """
 
     minimises: ClassVar[bool] = True
 
     first_price: float = 3.0
-    """As a multiple of the price at which a first small step changes nothing."""
+    """The first price, lambda, as a multiple of the one at which a small first step changes nothing."""
     decay: float = 0.98
+    """The factor on the price between runs. A short pass limit gets a smaller one."""
     growth: int = 1
-    """Units that a run may add, or more if the passes are short."""
+    """The units that a run may add. A short pass limit gets more."""
     faint: float = 0.8
     """If the mean change is under this share of eps, the next run only refines the units in use."""
 
@@ -67,61 +60,81 @@ class Homotopy:
         cut_after(search, self._follow)
 
     def _follow(self, search: Search) -> None:
-        length, eps = min(RUN_STEPS, max(1, search.most_passes // 3 // LEAST_RUNS)), search.budget.eps
-        loss: Loss = "ce" if search.targeted else "cw"
-        none, zero = torch.zeros_like(search.clean), torch.zeros_like(search.clean[:, 0, 0])
-        it = _Iterate(none, none, none, none, zero, zero.long(), none[:, 0] == 0, zero, zero + 1, zero)
-        bound, decay = 0, min(self.decay, LAST_PRICE ** (3 * length / max(3, search.most_passes)))
+        steps_per_run = min(RUN_STEPS, max(1, search.most_passes // 3 // LEAST_RUNS))
+        decay = min(self.decay, LAST_LAMBDA ** (3 * steps_per_run / max(3, search.most_passes)))
+        loss_name: Loss = "ce" if search.targeted else "cw"
+        state = _State(search)
 
-        for step in search.steps(it, cost=3, until_fooled=True):
-            momentum = (it.streak / (it.streak + 3)).view(-1, 1, 1)
-            point = projection(it.change + momentum * (it.change - it.before), search)[0]
-            value, gradient, _ = search.gradient(search.clean + point, loss)
+        for step in search.steps(state, cost=3, until_fooled=True):
+            momentum = (state.streak / (state.streak + 3)).view(-1, 1, 1)
+            y = clip_delta(search, state.delta + momentum * (state.delta - state.last_delta))
+            loss, g, _ = search.gradient(search.clean + y, loss_name)
             if step == 0:
-                gain = projection(-FIRST_STEP * gradient, search)[1].amax(1)
-                it.price = self.first_price * gain / (2 * FIRST_STEP)
-            if step % length == 0:
-                bound = max(bound + self.growth, self._next_run(search, it, decay))
-                it.trust = (it.trust / SHRINK ** min(length - 1, 20)).clamp(max=1)
-            here = value + it.price * _used(point).sum(1)
-            it.average = torch.where(it.average.isinf(), here, it.average)
+                _, gain = project(search, -FIRST_STEP * g)
+                state.lam = self.first_price * gain.amax(1) / (2 * FIRST_STEP)
+            if step % steps_per_run == 0:
+                self._start_run(search, state, decay, steps_per_run)
+            phi = loss + state.lam * _support(y).sum(1)
+            state.mean_phi = torch.where(state.mean_phi.isinf(), phi, state.mean_phi)
 
-            # Barzilai and Borwein's step, but at first long enough for a value to move by eps.
-            moved, turned = point - it.point, gradient - it.gradient
-            secant = (moved * turned).sum((1, 2)).abs() / turned.square().sum((1, 2)).clamp(min=1e-30)
-            usable = gradient * torch.where(
-                gradient > 0, search.clean + point > search.lower, search.clean + point < search.upper
-            )
-            steepest = (usable.abs().amax(1) * it.allowed).amax(1).clamp(min=1e-12)
-            size = it.trust * torch.maximum(secant, eps / steepest)
-            trial, gain = projection(point - size.view(-1, 1, 1) * gradient, search)
-            worth = (gain - 2 * (size * it.price).unsqueeze(1)) * it.allowed
-            trial = trial * best_units(worth, it.most, bound).unsqueeze(1)
+            # The proximal map keeps the units that gain more than their price.
+            alpha = _step_size(search, state, y, g)
+            trial, gain = project(search, y - alpha.view(-1, 1, 1) * g)
+            profit = (gain - 2 * (alpha * state.lam).unsqueeze(1)) * state.allowed
+            trial = trial * top_mask(profit, state.most_units, state.bound).unsqueeze(1)
 
             # If it succeeds, the image leaves with this draft.
             search.draft = search.clean + trial
-            there = search.probe(search.clean + trial, loss) + it.price * _used(trial).sum(1)
-            stride = (trial - point).square().sum((1, 2)) / size.clamp(min=1)
-            accept = search.clear | (there <= torch.maximum(here, it.average) - DESCENT * stride)
-            it.before, it.change = it.change, torch.where(accept.view(-1, 1, 1), trial, it.change)
-            it.point, it.gradient = point, gradient
-            it.average = torch.where(accept, there.lerp(it.average, MEMORY), it.average)
-            it.trust = torch.where(accept, it.trust / SHRINK**0.5, it.trust * SHRINK).clamp(LEAST_TRUST, 1)
-            it.streak = (it.streak + 1) * accept
-            search.draft = search.clean + it.change
+            trial_phi = search.probe(search.clean + trial, loss_name) + state.lam * _support(trial).sum(1)
+            length = (trial - y).square().sum((1, 2)) / alpha.clamp(min=1)
+            accept = search.clear | (trial_phi <= torch.maximum(phi, state.mean_phi) - DESCENT * length)
+            state.advance(accept, trial, trial_phi)
+            state.last_y, state.last_g = y, g
+            search.draft = search.clean + state.delta
 
-    def _next_run(self, search: Search, it: _Iterate, decay: float) -> int:
-        """Returns a bound on the units that the pace asks for."""
-        used = _used(it.change)
-        mean = it.change.abs().sum((1, 2)) / it.change.count_nonzero((1, 2))
-        refine = (mean <= self.faint * search.budget.eps) & it.allowed.all(1)
-        it.allowed = used | ~refine.unsqueeze(1)
-        due, bound = pace(search)
-        it.most = torch.maximum(used.sum(1) + self.growth, due)
-        it.price = it.price * decay
-        it.average = torch.full_like(it.average, torch.inf)
-        return bound
+    def _start_run(self, search: Search, state: "_State", decay: float, steps_per_run: int) -> None:
+        support = _support(state.delta)
+        mean_change = state.delta.abs().sum((1, 2)) / state.delta.count_nonzero((1, 2))
+        # Two runs in a row never refine.
+        refine = (mean_change <= self.faint * search.budget.eps) & state.allowed.all(1)
+        state.allowed = support | ~refine.unsqueeze(1)
+        due, bound = units_due(search)
+        state.most_units = torch.maximum(support.sum(1) + self.growth, due)
+        state.bound = max(state.bound + self.growth, bound)
+        state.lam = state.lam * decay
+        state.mean_phi = torch.full_like(state.mean_phi, torch.inf)
+        state.scale = (state.scale / BACKTRACK ** min(steps_per_run - 1, 20)).clamp(max=1)
 
 
-def _used(change: Tensor) -> Tensor:
-    return (change != 0).any(1)
+class _State:
+    def __init__(self, search: Search) -> None:
+        self.delta = self.last_delta = torch.zeros_like(search.clean)
+        self.last_y = self.last_g = self.delta  # The last extrapolated point, and the gradient there.
+        zeros = torch.zeros_like(search.clean[:, 0, 0])
+        self.lam = self.mean_phi = zeros
+        self.streak = zeros  # Steps accepted in a row, which set the momentum.
+        self.scale = zeros + 1  # What the refused steps have left of the step size.
+        # The units that this run may use, how many of them, and a bound on that which the host knows.
+        self.allowed = torch.ones_like(search.clean[:, 0], dtype=torch.bool)
+        self.most_units = zeros.long()
+        self.bound = 0
+
+    def advance(self, accept: Tensor, trial: Tensor, phi: Tensor) -> None:
+        """Move to the trial where it is accepted. Elsewhere, shorten the step and drop the momentum."""
+        self.last_delta, self.delta = self.delta, torch.where(accept.view(-1, 1, 1), trial, self.delta)
+        self.mean_phi = torch.where(accept, phi.lerp(self.mean_phi, MEMORY), self.mean_phi)
+        self.scale = torch.where(accept, self.scale / BACKTRACK**0.5, self.scale * BACKTRACK)
+        self.scale = self.scale.clamp(LEAST_SCALE, 1)
+        self.streak = torch.where(accept, self.streak + 1, 0)
+
+
+def _step_size(search: Search, state: _State, y: Tensor, g: Tensor) -> Tensor:
+    """Barzilai and Borwein's, but before any refusal long enough for a value to move by eps."""
+    dy, dg = y - state.last_y, g - state.last_g
+    secant = (dy * dg).sum((1, 2)).abs() / dg.square().sum((1, 2)).clamp(min=1e-30)
+    steepness = unblocked(search, search.clean + y, g).abs().amax(1) * state.allowed
+    return state.scale * torch.maximum(secant, search.budget.eps / steepness.amax(1).clamp(min=1e-12))
+
+
+def _support(delta: Tensor) -> Tensor:
+    return (delta != 0).any(1)

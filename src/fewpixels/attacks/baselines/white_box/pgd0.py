@@ -1,52 +1,51 @@
-"""PGD0: gradient steps, each followed by the exact projection on k units within the box.
+"""PGD0.
 
 Croce and Hein, "Sparse and Imperceivable Adversarial Attacks", ICCV 2019.
 docs/baselines.md lists the departures.
 """
 
 from dataclasses import dataclass
+from types import SimpleNamespace
 
-import torch
-from torch import Tensor
-
-from fewpixels.attacks.drafts import projection
+from fewpixels.attacks.common.box import project
 from fewpixels.core.errors import positive_number, whole_number
 from fewpixels.search.search import Search
 from fewpixels.search.top_k import top
 
-# A start is shortened to leave so many of them, down to so many steps.
-LEAST_STARTS, LEAST_STEPS = 5, 20
-
-
-@dataclass
-class _Iterate:
-    change: Tensor
-    """Before the projection."""
+# Under a short limit it restarts sooner, to leave LEAST_STARTS, but not before LEAST_STEPS.
+LEAST_STARTS = 5
+LEAST_STEPS = 20
 
 
 @dataclass(frozen=True)
 class PGD0:
-    """The L0 attack, which under an eps is the L0 + L-infinity one."""
+    """Gradient steps, each followed by the exact projection on k units (Croce and Hein, 2019).
+
+    Under an eps it is the paper's L0 + L-infinity attack. A step costs two passes.
+    """
 
     rate: float = 0.153
-    """The mean step of a value, as a share of eps. It gives the authors' step on CIFAR-10."""
+    """The mean step of a value, as a share of eps. The default is the authors' step on CIFAR-10."""
     restart_after: int = 100
+    """The steps after which it starts again from a random point. A short pass limit gets fewer."""
 
     def __post_init__(self) -> None:
         positive_number("rate", self.rate)
         whole_number("restart_after", self.restart_after)
 
     def run(self, search: Search) -> None:
-        length = min(self.restart_after, max(LEAST_STEPS, search.most_passes // 2 // LEAST_STARTS))
-        it = _Iterate(torch.zeros_like(search.clean))
-        for step in search.steps(it, cost=2):
-            if step % length == 0:
+        steps_per_start = min(self.restart_after, max(LEAST_STEPS, search.most_passes // 2 // LEAST_STARTS))
+        state = SimpleNamespace()
+        for step in search.steps(state, cost=2):
+            if step % steps_per_start == 0:
                 draws = search.random(*search.clean.shape[1:]).to(search.clean.dtype)
-                it.change = search.lower.lerp(search.upper, draws) - search.clean
-            clipped, gain = projection(it.change, search)
-            units = top(gain, search.k)[1]
-            kept = search.at(clipped, units)
-            gradient = search.attempt(search.at(search.clean, units) + kept, units).gradient
-            size = gradient.abs().mean((1, 2), keepdim=True).clamp(min=1e-30)
-            it.change = gradient / size * (-self.rate * search.budget.eps)
-            it.change.scatter_add_(2, units.unsqueeze(1).expand_as(kept), kept)
+                state.delta = search.lower.lerp(search.upper, draws) - search.clean
+            clipped, gain = project(search, state.delta)
+            _, units = top(gain, search.k)
+            projected = search.at(clipped, units)
+            g = search.attempt(search.at(search.clean, units) + projected, units).gradient
+
+            # The step is dense, and the projected change is added to it on its k units.
+            mean_size = g.abs().mean((1, 2), keepdim=True).clamp(min=1e-30)
+            state.delta = g / mean_size * (-self.rate * search.budget.eps)
+            state.delta.scatter_add_(2, units.unsqueeze(1).expand_as(projected), projected)

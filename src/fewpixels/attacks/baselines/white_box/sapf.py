@@ -1,4 +1,7 @@
-"""SAPF: a change is magnitudes times a binary mask, and ADMM finds the mask.
+"""SAPF. The change is e * G: magnitudes times a binary mask.
+
+A binary mask is a point of the unit box that lies on the sphere through its corners. So ADMM gives G three
+copies y: for the box, for the sphere and for the penalty on groups. Their duals are u.
 
 Fan et al., "Sparse Adversarial Attack via Perturbation Factorization", ECCV 2020.
 docs/baselines.md lists the departures.
@@ -12,40 +15,35 @@ import torch
 from skimage.segmentation import slic
 from torch import Tensor
 
+from fewpixels.attacks.common.box import clip, clip_delta
 from fewpixels.core.errors import positive_number, whole_number
 from fewpixels.search.search import Search
 from fewpixels.search.top_k import top
 
-# The authors' schedule: up to six solves of three phases, with so many steps in each of the first two.
-MOST_SOLVES, PHASE_STEPS = 6, 2000
-# A shorter one keeps its shape, and drops the first solves to leave the others so many steps.
+# The authors' schedule has up to six solves, each of three phases.
+MOST_SOLVES = 6
+# Their first two phases have so many steps, and the third has half as many.
+PHASE_STEPS = 2000
+# A shorter schedule keeps that shape, and drops the first solves to leave the others so many steps.
 LEAST_STEPS = 250
-# For the box, the sphere, the groups and the count.
-FIRST_RHOS, LAST_RHOS = (5e-3, 5e-3, 5e-3, 1e-4), (20, 20, 100, 0.01)
-
-
-@dataclass
-class _Iterate:
-    """In the paper's letters, the change is e * G."""
-
-    e: Tensor
-    mask: Tensor
-    duals: Tensor
-    """N x 3 x U: for the box, the sphere and the groups."""
-    count_dual: Tensor
-    groups: Tensor
-    aim: Tensor
+# ADMM's first and last penalties: for the box, the sphere, the groups, and the constraint that G sums to k.
+RHOS = (5e-3, 20), (5e-3, 20), (5e-3, 100), (1e-4, 0.01)
 
 
 @dataclass(frozen=True)
 class SAPF:
-    """A solve fits the magnitudes, then the mask, then the magnitudes again. Each step is two passes."""
+    """Fit dense magnitudes, find a mask of k units by ADMM, and fit them again (Fan et al., 2020).
+
+    That is one solve, and it makes up to six. Untargeted, it aims at the runner-up class. A step costs two
+    passes.
+    """
 
     last_weight: float = 100.0
-    """Of the margin beside the squared L2 norm, in the last solve. It grows tenfold with each."""
+    """The weight of the margin beside the squared L2 norm, in the last solve. It grows tenfold with each."""
     group_weight: float = 1e-3
+    """The weight of the penalty that keeps the mask to few superpixels."""
     groups: int = 150
-    """About so many superpixels."""
+    """About how many superpixels an image is cut into."""
 
     def __post_init__(self) -> None:
         positive_number("last_weight", self.last_weight)
@@ -53,75 +51,93 @@ class SAPF:
         whole_number("groups", self.groups)
 
     def run(self, search: Search) -> None:
-        aim = search.aim()
+        state = _State(search, self.groups)
         steps = search.most_passes // 2
         solves = min(MOST_SOLVES, max(1, steps // LEAST_STEPS))
-        length = max(1, steps // solves)
-        phase, free = min(PHASE_STEPS, max(1, 2 * (length - 2) // 5)), search.k == search.clean.shape[2]
-        groups, none = self._superpixels(search), torch.zeros_like(search.clean)
-        it, group_count = _Iterate(none, none, none, none, groups, aim), int(groups.max()) + 1
+        steps_per_solve = max(1, steps // solves)
+        phase_steps = min(PHASE_STEPS, max(1, 2 * (steps_per_solve - 2) // 5))
+        any_count = search.k == search.clean.shape[2]
 
-        for step in search.steps(it, cost=2, most=solves * length):
-            solve, now = divmod(step, length)
-            if now == 0:
-                it.e, it.mask = torch.zeros_like(search.clean), torch.ones_like(search.clean[:, :1])
-                it.duals, it.count_dual = it.mask.repeat(1, 3, 1) * 0, torch.zeros_like(it.mask[:, :, :1])
-            if now == 2 * phase:
-                movable = (search.lower < search.upper).any(1)
-                units = top(it.mask[:, 0].masked_fill(~movable, -torch.inf), search.k)[1]
-                it.mask = torch.zeros_like(it.mask).scatter_(2, units.unsqueeze(1), 1)
-            image = (search.clean + it.e * it.mask).clamp(search.lower, search.upper)
-            slope = search.attempt(image, loss="cw", rival=it.aim, offer=now >= 2 * phase or free).gradient
-            weight = self.last_weight / 10 ** (solves - 1 - solve) * ~search.clear.view(-1, 1, 1)
+        for step in search.steps(state, cost=2, most=solves * steps_per_solve):
+            solve, n = divmod(step, steps_per_solve)
+            if n == 0:
+                state.start_solve(search)
+            if n == 2 * phase_steps:
+                state.round_mask(search)
+            phase, authors_step = _place_in_schedule(n, phase_steps, steps_per_solve)
+            rate = max(0.1 * 0.9 ** (authors_step / 50), 1e-3)
 
-            # The authors' step number at this point of the phase.
-            number = PHASE_STEPS * (
-                now % phase / phase if now < 2 * phase else (now - 2 * phase) / (length - 2 * phase) / 2
+            image = clip(search, search.clean + state.e * state.G)
+            offer = phase == "refit" or any_count
+            g = search.attempt(image, loss="cw", rival=state.target, offer=offer).gradient
+            # The margin counts only until the model is fooled.
+            weight = torch.where(search.clear, 0, self.last_weight / 10 ** (solves - 1 - solve)).view(
+                -1, 1, 1
             )
-            rate = max(0.1 * 0.9 ** (number / 50), 1e-3)
-            if now < phase:
-                # A short phase has no time to come back from far beyond the boundary.
+            if phase == "fit":
+                # A short phase has no time to come back, so a step goes at most twice as far as the boundary.
                 gap = (search.tolerance - search.margin).view(-1, 1, 1).clamp(min=0)
                 weight = weight.minimum(
-                    2 * gap / rate / slope.square().sum((1, 2), keepdim=True).clamp(min=1e-12)
+                    2 * gap / rate / g.square().sum((1, 2), keepdim=True).clamp(min=1e-12)
                 )
-            slope = 2 * it.e * it.mask + weight * slope
-            if phase <= now < 2 * phase:
-                by_mask = (slope * it.e).sum(1, keepdim=True)
-                self._admm(it, by_mask, search.k, rate * PHASE_STEPS / phase, number, group_count)
+            g = 2 * state.e * state.G + weight * g
+
+            if phase == "mask":
+                g_mask = (g * state.e).sum(1, keepdim=True)
+                self._admm_step(state, g_mask, search.k, rate * PHASE_STEPS / phase_steps, authors_step)
             else:
-                it.e = (it.e - rate * slope * it.mask).clamp(
-                    search.lower - search.clean, search.upper - search.clean
-                )
+                state.e = clip_delta(search, state.e - rate * g * state.G)
 
-    def _admm(self, it: _Iterate, slope: Tensor, k: int, rate: float, number: float, groups: int) -> None:
-        """A binary mask is a point of the unit box that lies on the sphere through its corners."""
-        *rhos, count_rho = (
-            min(first * 1.01**number, last) for first, last in zip(FIRST_RHOS, LAST_RHOS, strict=True)
-        )
-        rho, units = torch.cat([it.mask.new_full((1, 1, 1), each) for each in rhos], 1), it.mask.shape[2]
-        box, sphere, grouped = (it.mask + it.duals / rho).unbind(1)
-        radius = (sphere - 0.5).norm(dim=1, keepdim=True).clamp(min=1e-12)
-        norms = grouped.new_zeros(len(box), groups).scatter_add_(1, it.groups, grouped.square()).sqrt()
-        shrink = (1 - self.group_weight / (rhos[2] * norms.clamp(min=1e-12))).clamp(min=0)
-        copies = torch.stack(
-            [
-                box.clamp(0, 1),
-                0.5 + (sphere - 0.5) * math.sqrt(units) / 2 / radius,
-                grouped * shrink.gather(1, it.groups),
-            ],
-            1,
-        )
-        # The penalties are solved for, since a gradient step on them diverges on large images.
-        pull = it.mask / rate - slope + (rho * copies - it.duals).sum(1, keepdim=True)
-        pull, stiffness = pull - it.count_dual + count_rho * k, 1 / rate + sum(rhos)
-        total = pull.sum(2, keepdim=True) / (stiffness + count_rho * units)
-        it.mask = (pull - count_rho * total) / stiffness
-        it.duals, it.count_dual = it.duals + rho * (it.mask - copies), it.count_dual + count_rho * (total - k)
+    def _admm_step(self, state: "_State", g: Tensor, k: int, rate: float, authors_step: float) -> None:
+        *rhos, rho_k = (min(first * 1.01**authors_step, last) for first, last in RHOS)
+        rho = torch.cat([state.G.new_full((1, 1, 1), value) for value in rhos], 1)
+        units = state.G.shape[2]
 
-    def _superpixels(self, search: Search) -> Tensor:
-        """N x U group numbers. SLIC takes one image at a time."""
-        images = search.clean.view(-1, *search.image_shape).cpu().numpy()
-        labels = torch.from_numpy(np.stack([slic(image, self.groups, channel_axis=0) for image in images]))
-        labels = search.budget.by_unit(labels.unsqueeze(1).expand(images.shape))[:, 0]
-        return labels.long().to(search.clean.device)
+        y_box, y_sphere, y_groups = (state.G + state.u / rho).unbind(1)
+        radius = (y_sphere - 0.5).norm(dim=1, keepdim=True).clamp(min=1e-12)
+        y_sphere = 0.5 + (y_sphere - 0.5) * math.sqrt(units) / 2 / radius
+        squares = g.new_zeros(len(g), state.group_count).scatter_add_(1, state.groups, y_groups.square())
+        shrinkage = (1 - self.group_weight / (rhos[2] * squares.sqrt().clamp(min=1e-12))).clamp(min=0)
+        y = torch.stack([y_box.clamp(0, 1), y_sphere, y_groups * shrinkage.gather(1, state.groups)], 1)
+
+        # A gradient step on the penalties diverges on large images, so the new G solves
+        # diagonal * G + rho_k * sum(G) = right_side.
+        diagonal = 1 / rate + sum(rhos)
+        right_side = state.G / rate - g + (rho * y - state.u).sum(1, keepdim=True) - state.u_k + rho_k * k
+        total = right_side.sum(2, keepdim=True) / (diagonal + rho_k * units)
+        state.G = (right_side - rho_k * total) / diagonal
+        state.u = state.u + rho * (state.G - y)
+        state.u_k = state.u_k + rho_k * (total - k)
+
+
+class _State:
+    def __init__(self, search: Search, groups: int) -> None:
+        self.target = search.aim()
+        self.groups = _superpixels(search, groups)
+        self.group_count = int(self.groups.max()) + 1
+
+    def start_solve(self, search: Search) -> None:
+        self.e = torch.zeros_like(search.clean)
+        self.G = torch.ones_like(search.clean[:, :1])
+        self.u = torch.zeros_like(self.G.expand(-1, 3, -1))
+        self.u_k = torch.zeros_like(self.G[:, :, :1])
+
+    def round_mask(self, search: Search) -> None:
+        immovable = (search.lower == search.upper).all(1)
+        _, units = top(self.G[:, 0].masked_fill(immovable, -torch.inf), search.k)
+        self.G = torch.zeros_like(self.G).scatter_(2, units.unsqueeze(1), 1)
+
+
+def _place_in_schedule(n: int, phase_steps: int, steps_per_solve: int) -> tuple[str, float]:
+    """The phase of a solve's step n, and the number that the step would have in the authors' longer phase."""
+    if n < 2 * phase_steps:
+        return "fit" if n < phase_steps else "mask", PHASE_STEPS * (n % phase_steps / phase_steps)
+    return "refit", PHASE_STEPS / 2 * ((n - 2 * phase_steps) / (steps_per_solve - 2 * phase_steps))
+
+
+def _superpixels(search: Search, groups: int) -> Tensor:
+    """N x U group numbers. SLIC takes one image at a time."""
+    images = search.clean.view(-1, *search.image_shape).cpu().numpy()
+    labels = torch.from_numpy(np.stack([slic(image, groups, channel_axis=0) for image in images]))
+    labels = search.budget.by_unit(labels.unsqueeze(1).expand(images.shape))[:, 0]
+    return labels.long().to(search.clean.device)

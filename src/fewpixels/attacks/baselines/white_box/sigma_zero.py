@@ -1,7 +1,7 @@
-"""Sigma-zero: Adam on the margin plus a smooth count of the changes, with a threshold that adapts.
+"""Sigma-zero.
 
 Cinà et al., "σ-zero: Gradient-based Optimization of ℓ0-norm Adversarial Examples", ICLR 2025.
-docs/methods.md lists the departures from the paper.
+docs/methods.md lists the departures.
 """  # noqa: RUF002
 
 import math
@@ -16,27 +16,23 @@ from fewpixels.core.errors import InputError, positive_number
 from fewpixels.search.search import Search
 
 
-@dataclass
-class _Iterate:
-    delta: Tensor
-    """The change, in multiples of eps."""
-    mean: Tensor
-    square: Tensor
-    tau: Tensor
-
-
 @dataclass(frozen=True)
 class SigmaZero:
-    """It minimises the count. Iterates over k are not finds, so under a k it runs until it gets there."""
+    """Adam on the margin plus a smooth count of the changes, with an adaptive threshold (Cinà et al., 2025).
+
+    It minimises the count, so under a k it runs until an iterate gets there. A step costs two passes.
+    """
 
     minimises: ClassVar[bool] = True
 
     rate: float = 1.0
+    """Adam's first rate, as a share of eps. It anneals to a tenth of that."""
     sigma: float = 1e-3
-    """The smaller, the closer the smooth count is to the true one."""
+    """A change d counts as d^2 / (d^2 + sigma). The smaller it is, the closer that is to the true count."""
     threshold: float = 0.3
-    """Changes below this share of eps are dropped, at first."""
+    """The first value of the paper's tau: changes below this share of eps are dropped."""
     threshold_rate: float = 0.01
+    """The paper's t: tau rises by this share of the rate after a success, and falls by it after a failure."""
 
     def __post_init__(self) -> None:
         for name in ("rate", "sigma", "threshold_rate"):
@@ -46,25 +42,33 @@ class SigmaZero:
 
     def run(self, search: Search) -> None:
         eps, units = search.budget.eps, search.clean.shape[2]
-        delta, mean, square = (torch.zeros_like(search.clean) for _ in range(3))
-        it = _Iterate(delta, mean, square, torch.full_like(delta[:, :1, :1], self.threshold))
+        state = _State(search, self.threshold)
 
-        for step in search.steps(it, cost=2):
-            rate = self._annealed(search)
-            _, gradient, fooled = search.attempt(search.clean.add(it.delta, alpha=eps), loss="cw")
+        for step in search.steps(state, cost=2):
+            eta = self._annealed_rate(search)
+            _, gradient, fooled = search.attempt(search.clean.add(state.delta, alpha=eps), loss="cw")
             fooled = fooled.view(-1, 1, 1)
 
-            size = it.delta.abs()
+            # The margin counts until the model is fooled. A unit is counted by its largest change.
+            size = state.delta.abs()
             largest = size.amax(1, keepdim=True)
-            count_slope = it.delta * (size == largest) / (largest.square() + self.sigma).square()
-            gradient = gradient.mul_(eps * ~fooled).add_(count_slope, alpha=2 * self.sigma / units)
+            count_gradient = state.delta * (size == largest) / (largest.square() + self.sigma).square()
+            gradient = gradient.mul_(eps * ~fooled).add_(count_gradient, alpha=2 * self.sigma / units)
             gradient /= gradient.abs().amax((1, 2), keepdim=True).clamp(min=1e-12)
 
-            adam_step(it.delta, gradient, it.mean, it.square, rate, step)
-            it.delta.clamp_((search.lower - search.clean) / eps, (search.upper - search.clean) / eps)
+            adam_step(state.delta, gradient, state.m, state.v, eta, step)
+            state.delta.clamp_((search.lower - search.clean) / eps, (search.upper - search.clean) / eps)
 
-            it.tau = (it.tau + self.threshold_rate * self._annealed(search) * (2 * fooled - 1)).clamp(0, 1)
-            it.delta.mul_(it.delta.abs().amax(1, keepdim=True) >= it.tau)
+            tau_step = self.threshold_rate * self._annealed_rate(search)
+            state.tau = (state.tau + torch.where(fooled, tau_step, -tau_step)).clamp(0, 1)
+            state.delta.mul_(state.delta.abs().amax(1, keepdim=True) >= state.tau)
 
-    def _annealed(self, search: Search) -> Tensor:
+    def _annealed_rate(self, search: Search) -> Tensor:
         return self.rate * (0.1 + 0.45 * (1 + (math.pi * search.progress.view(-1, 1, 1)).cos()))
+
+
+class _State:
+    def __init__(self, search: Search, tau: float) -> None:
+        # The change, as a share of eps, and Adam's moments.
+        self.delta, self.m, self.v = (torch.zeros_like(search.clean) for _ in range(3))
+        self.tau = torch.full_like(search.clean[:, :1, :1], tau)

@@ -1,7 +1,7 @@
-"""Sparse-PGD: signed steps on the magnitudes, and normalised steps on the scores that choose the k units.
+"""Sparse-PGD. The change is p * m, where the mask m is 1 on the k highest scores q.
 
 Zhong et al., "Towards Efficient Training and Evaluation of Robust Models against l0 Bounded Adversarial
-Perturbations", ICML 2024. docs/methods.md lists the departures from the paper.
+Perturbations", ICML 2024. docs/methods.md lists the departures.
 """
 
 import math
@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
 import torch
-from torch import Tensor
 
+from fewpixels.attacks.common.box import clip
 from fewpixels.core.errors import InputError, positive_number, whole_number
 from fewpixels.search.search import Search
 from fewpixels.search.top_k import top
@@ -18,25 +18,15 @@ from fewpixels.search.top_k import top
 Variant = Literal["both", "projected", "unprojected"]
 
 
-@dataclass
-class _Iterate:
-    values: Tensor
-    """The clean image plus the paper's p."""
-    q: Tensor
-    mask: Tensor
-    unchanged: Tensor
-    """For how many steps the mask has stayed the same."""
-    normal: Tensor
-    barred: Tensor
-    """Minus infinity for the units that cannot move, and 0 for the rest."""
-
-
 @dataclass(frozen=True)
 class SparsePGD:
-    """Every iterate is within k. Two passes a step."""
+    """Signed steps on the values, and normalised steps on scores that choose k units (Zhong et al., 2024).
+
+    Every iterate is within k. A step costs two passes.
+    """
 
     variant: Variant = "both"
-    """`projected` moves only the chosen units' values, and `unprojected` all. `both` gives each half."""
+    """With "projected" only the chosen units' values move, and with "unprojected" all. "both" runs each."""
     alpha: float = 0.25
     """The step of the values, as a share of eps."""
     beta: float = 0.25
@@ -56,39 +46,41 @@ class SparsePGD:
             search.stage(replace(self, variant="unprojected"), 0.5)
             search.stage(replace(self, variant="projected"))
             return
-        it, eps, count = _start(search), search.budget.eps, search.clean.shape[2]
-        places = torch.arange(count, device=it.q.device)
+        state, count = _State(search), search.clean.shape[2]
+        all_units = torch.arange(count, device=search.clean.device)
 
-        for _ in search.steps(it, cost=2):
-            _, units = top(it.q + it.barred, search.k)
-            mask = torch.zeros_like(it.q).scatter_(1, units, 1)
-            it.unchanged = (it.unchanged + 1) * (it.mask.gather(1, units) > 0).all(1, keepdim=True)
-            it.mask = mask
-            ascent = search.attempt(search.at(it.values, units), units).gradient.neg_()
+        for _ in search.steps(state, cost=2):
+            _, units = top(state.q + state.barred, search.k)
+            same_mask = (state.m.gather(1, units) > 0).all(1, keepdim=True)
+            state.steps_unchanged = torch.where(same_mask, state.steps_unchanged + 1, 0)
+            state.m = torch.zeros_like(state.q).scatter_(1, units, 1)
+            g = search.attempt(search.at(state.values, units), units).gradient.neg_()  # The paper ascends.
 
-            soft = it.q.sigmoid()
-            towards = (ascent * (it.values - search.clean)).sum(1) * soft * (1 - soft)
-            weights = mask if self.variant == "projected" else soft
-            it.values.add_((ascent * weights.unsqueeze(1)).sign_(), alpha=self.alpha * eps)
-            it.values.clamp_(search.lower, search.upper)
-            norm = towards.norm(dim=1, keepdim=True)
-            it.q.addcmul_(towards, (norm >= 2e-10) / (norm + 1e-10), value=self.beta * math.sqrt(count))
+            # For the gradients, the choice of the top k is taken to be a sigmoid.
+            sigmoid = state.q.sigmoid()
+            g_q = (g * (state.values - search.clean)).sum(1) * sigmoid * (1 - sigmoid)
+            g_p = g * (state.m if self.variant == "projected" else sigmoid).unsqueeze(1)
+            state.values.add_(g_p.sign_(), alpha=self.alpha * search.budget.eps)
+            state.values.clamp_(search.lower, search.upper)
+            norm = g_q.norm(dim=1, keepdim=True)
+            scale = torch.where(norm >= 2e-10, (norm + 1e-10).reciprocal(), 0)
+            state.q.addcmul_(g_q, scale, value=self.beta * math.sqrt(count))
 
             # The first draw, rotated by a random amount, is far cheaper than a new one.
-            redrawn = it.normal.gather(1, (places + (search.random(1) * count).long()) % count)
-            stuck = it.unchanged >= self.patience
-            it.q, it.unchanged = torch.where(stuck, redrawn, it.q), it.unchanged * ~stuck
+            redrawn = state.first_q.gather(1, (all_units + (search.random(1) * count).long()) % count)
+            stuck = state.steps_unchanged >= self.patience
+            state.q = torch.where(stuck, redrawn, state.q)
+            state.steps_unchanged = state.steps_unchanged.masked_fill(stuck, 0)
 
 
-def _start(search: Search) -> _Iterate:
-    clean = search.clean
-    p = search.budget.eps * (2 * search.random(*clean.shape[1:]) - 1)
-    normal = (math.sqrt(2) * (2 * search.random(clean.shape[2]) - 1 + 2**-24).erfinv()).to(clean.dtype)
-    return _Iterate(
-        values=(clean + p).clamp(search.lower, search.upper),
-        q=normal.clone(),
-        mask=torch.zeros_like(normal),
-        unchanged=torch.zeros_like(normal[:, :1], dtype=torch.long),
-        normal=normal,
-        barred=torch.zeros_like(normal).masked_fill((search.lower == search.upper).all(1), -torch.inf),
-    )
+class _State:
+    def __init__(self, search: Search) -> None:
+        x = search.clean
+        p = search.budget.eps * (2 * search.random(*x.shape[1:]) - 1)
+        self.values = clip(search, x + p)
+        # Standard normal.
+        self.first_q = (math.sqrt(2) * (2 * search.random(x.shape[2]) - 1 + 2**-24).erfinv()).to(x.dtype)
+        self.q, self.m = self.first_q.clone(), torch.zeros_like(self.first_q)
+        self.steps_unchanged = torch.zeros_like(search.left).unsqueeze(1)
+        # Added to q, it keeps the units that cannot move out of the mask.
+        self.barred = torch.zeros_like(self.q).masked_fill((search.lower == search.upper).all(1), -torch.inf)
