@@ -2,6 +2,7 @@ import csv
 import html
 import json
 import re
+import shlex
 import subprocess
 import sys
 import time
@@ -16,6 +17,7 @@ from typer.testing import CliRunner
 
 import fewpixels as fp
 from fewpixels.cli import app, options
+from fewpixels.cli.evaluate import _without_home
 from tests import toys
 
 NET = """
@@ -120,6 +122,46 @@ def test_weak_evidence_fails_the_gate_and_the_suggested_command_settles_it(optio
     assert "Passed" in cli(f"{headline.partition('run: fewpixels ')[2]} --fail-under 80").stderr
 
 
+def test_the_command_on_record_is_what_was_typed_less_what_changes_no_figure(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    cli(f"{EVALUATE} --passes 9 --seed=0 --k=5 --passes=3 --region otsu --trust --json --fail-under 100", 1)
+    assert " ".join(fp.open_run("run").manifest.command) == (
+        "~/net.py:net ~/data --k 5 --region otsu --attack auto --passes 3 --seed 0 --weights ~/w.pt "
+        "--trust --device cpu"
+    )
+
+
+def test_the_command_on_record_has_no_ray_address(monkeypatch):
+    evaluate, addresses = fp.evaluate, []
+
+    def without_a_cluster(*arguments, ray, **settings):
+        addresses.append(ray)
+        return evaluate(*arguments, **settings)
+
+    monkeypatch.setattr(fp, "evaluate", without_a_cluster)
+    cli(f"{EVALUATE} --k 1 --passes 3 --ray our-cluster")
+    page = fp.write_report("run").read_text()
+    assert addresses == ["our-cluster"] and "fewpixels evaluate" in page and "our-cluster" not in page
+
+
+def test_the_home_folder_is_hidden_behind_a_prefix_and_through_a_link(tmp_path, monkeypatch):
+    (tmp_path / "link").symlink_to(tmp_path / "data")
+    monkeypatch.setenv("HOME", str(tmp_path / "link"))
+    assert _without_home(f"hf:{tmp_path}/link/vit") == "hf:~/vit"
+    assert _without_home(f"{tmp_path}/data/net.py:net") == "~/net.py:net"
+    assert _without_home("hf:google/vit") == "hf:google/vit"
+
+
+@pytest.mark.parametrize("attack", ["exhaustive", "frank-wolfe"])
+def test_the_suggested_command_keeps_a_default_k_that_came_from_the_attack(attack):
+    cli(f"{EVALUATE} --attack {attack} --eps 1/255 --passes 3 --limit 3")
+    run = fp.open_run("run")
+    words = shlex.split(run.warnings[0].partition("run: fewpixels ")[2])
+    cli(f"{shlex.join(words)} --passes 3")
+    settings = fp.open_run(words[-1]).manifest.settings
+    assert settings.budgets == run.manifest.settings.budgets and list(settings.attacks) == [attack, "auto"]
+
+
 def test_on_a_sample_the_gate_uses_the_lower_end_of_the_interval():
     """Wilson's interval for 9 of 9 starts at 70.1%."""
     assert "interval reaches under 71%" in cli(f"{FAINT} --limit 9 --passes 1000 --fail-under 71", 1).stderr
@@ -215,7 +257,7 @@ def test_a_model_that_fails_during_the_search_exits_2(tmp_path):
 
 
 def test_the_demo_prints_a_table_and_writes_pictures(tmp_path, monkeypatch):
-    """On a small stand-in, so that the tests download nothing."""
+    """On a toy model, so that the tests download nothing."""
     model = fp.load_model("tests.toys:linear")
     model.preprocessing = fp.Preprocessing((8, 8), channels=3)
     monkeypatch.setattr("fewpixels.workflows.demo.load_model", lambda name: model)

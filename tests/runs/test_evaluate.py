@@ -100,6 +100,11 @@ def test_a_targeted_run_gives_no_robust_accuracy(tmp_path):
     assert {example.predicted for example in run.examples()} == {1}
 
 
+def test_a_run_from_python_has_no_command_and_is_advised_in_python(tmp_path):
+    run = evaluate(tmp_path, budgets=fp.Budget(1, 1 / 255))
+    assert run.manifest.command is None and "'auto' with passes=2000" in run.warnings[0]
+
+
 def test_an_unlabelled_run_reports_no_accuracy(tmp_path):
     run = fp.evaluate(toys.linear(), toys.images(), LADDER, tmp_path, passes=9)
     assert (

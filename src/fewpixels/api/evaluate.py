@@ -1,19 +1,14 @@
 """`fp.evaluate`: several attacks and budgets on a data set, into a run folder that can resume."""
 
 import math
-import platform
 from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import replace
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fewpixels import __version__
 from fewpixels.api.run import Run
 from fewpixels.attacks import Attack, check_supported, name_of, resolve
 from fewpixels.checks.assess import DEFAULT_PASSES
@@ -33,17 +28,23 @@ from fewpixels.core.progress import Bars
 from fewpixels.core.units import UNITS
 from fewpixels.data.regions import as_regions
 from fewpixels.data.selection import Selection
-from fewpixels.models.model import Model as Loaded
-from fewpixels.runs.command import command_for
-from fewpixels.runs.driver import fill
+from fewpixels.models.model import Model as LoadedModel
+from fewpixels.runs.driver import Driver
 from fewpixels.runs.executors.placement import placed
-from fewpixels.runs.executors.worker import Executor, Worker
+from fewpixels.runs.executors.worker import Worker
 from fewpixels.runs.executors.worker_spec import worker_spec_for
 from fewpixels.runs.goals import Targets, as_targets
 from fewpixels.runs.pipeline import announce, health_of
-from fewpixels.runs.shard_input import read_shard_input
+from fewpixels.runs.shard_input import ShardReader
 from fewpixels.runs.store.folder import RunFolder
-from fewpixels.runs.store.manifest import DataRecord, Manifest, ModelRecord, Settings, settings_of
+from fewpixels.runs.store.manifest import (
+    DataRecord,
+    Manifest,
+    ModelRecord,
+    Settings,
+    installed_versions,
+    settings_of,
+)
 
 
 @torch.inference_mode(False)
@@ -67,29 +68,59 @@ def evaluate(
     threads: int | None = None,
     allow_low_accuracy: bool = False,
     progress: bool = True,
+    command: Sequence[str] | None = None,
 ) -> Run:
-    """Attack `data` under each budget, and store the results in the folder `out`. Repeat the call to resume.
+    """Attack a data set under each budget, and store the results in a folder. Repeat the call to resume.
 
-    Arguments are as for `fp.attack`, and:
-        data: A Dataset or a DataLoader of (image, label), a pair (images, labels), or unlabelled images.
-        method: One attack or several. The worst case over them is always reported too.
-        passes: The most per image and attack; and per budget, unless one search serves every k.
-        region: Also "box", for the boxes of a CSV, or a folder with a mask for each image.
-        limit: Attack only a seeded sample, drawn across all classes.
-        shard_size: Images searched and saved together; by default set by their size and the device.
-        workers: Compute shards in so many processes, one for each GPU where there are GPUs.
-        ray: The address of a Ray cluster, to compute them there; by default with all its GPUs, or else CPUs.
-        threads: For each worker. By default torch's threads are divided among them, and with Ray each has 1.
-        allow_low_accuracy: Go on even if clean accuracy is near chance.
+    Args:
+        model: Any callable from float N x C x H x W images in [0, 1] to class scores, such as the result
+            of `fp.load_model`.
+        data: The result of `fp.load_data`, a Dataset or a DataLoader of (image, label), a pair
+            (images, labels), or images alone. Without labels, the model's predictions take their place.
+        budgets: One `fp.Budget` or several. Each gets its own figures.
+        out: The run folder. It must be new, empty, or hold this same run.
+        method: One attack or several, each a name from `fp.attacks.names()` or an attack object. The worst
+            case over them is always reported too.
+        passes: The most forward plus backward passes for each image and attack. Each budget gets as many
+            again, unless one search serves every k.
+        seed: For the search, the sample that `limit` draws, and random targets.
+        targets: The class to reach: one for all, one per image, or "random". By default any wrong class
+            counts.
+        region: Where changes may fall: a bool array of H x W or N x 1 x H x W, a mask file, a folder with a
+            mask for each image, "otsu" or "gabor" to segment each image, or "box" for the boxes of a CSV.
+        limit: Attack only a sample of so many images, in which each class has its share.
+        tuning: How the model is optimised for the search: "auto", "float32", "bfloat16", "compiled" or
+            "off". Examples are always judged on the original.
+        device: Where to work. By default where the model is, though several workers take the GPUs if there
+            are any. The caller's model is never moved.
+        shard_size: How many images are searched and saved together. By default it follows from their size
+            and the device.
+        workers: Compute shards in so many processes. Where there are GPUs, they take one each in turn.
+        ray: The address of a Ray cluster, or "auto", to compute the shards there. By default there is a
+            worker for each of its GPUs, or else of its CPUs.
+        threads: CPU threads for each worker. By default they share torch's, and with Ray each has one.
+        allow_low_accuracy: Go on even if clean accuracy is near chance, which usually means that the labels
+            or the preprocessing do not suit the model.
+        progress: Show progress on standard error.
+        command: The words after `fewpixels evaluate` that repeat this run, for the report to show. The
+            command line passes them, and a script leaves them out.
+
+    Returns:
+        The finished run.
+
+    Raises:
+        InputError: If an argument cannot be used, or `out` holds something else.
     """
-    attacks, ladder = _named(method), _smallest_first(budgets)
+    # Check all that can be checked without running the model.
+    named_attacks, budgets = _by_name(method), _smallest_first(budgets)
+    attacks = list(named_attacks.values())
     passes, seed = whole_number("passes", passes), whole_number("seed", seed, 0)
     shard_size = None if shard_size is None else whole_number("shard_size", shard_size)
     check_tuning(tuning)
     folder = RunFolder(Path(out).expanduser())
     folder.check_usable()
     images = Selection(data, limit, seed, model)
-    for attack in attacks.values():
+    for attack in attacks:
         check_supported(attack, images.shape, targets is not None)
     regions = as_regions(region, images, model)
     probe = images.read(images.indices[:PROBE_IMAGES].tolist())[0]
@@ -99,127 +130,116 @@ def evaluate(
         prepare(model, probe, seed, placement.driver_device) as prepared,
         Bars(progress) as bars,
     ):
+        # Read every image once, and see whether the model and the data suit each other.
         targets = as_targets(targets, images.available, prepared.classes)
         data_hash, labels = images.scan(bars.add("Reading images", len(images)))
-        codes = check_labels(prepared, images, labels, allow_low_accuracy)
-        settings = Settings(
-            budgets=ladder,
-            attacks={name: settings_of(attack) for name, attack in attacks.items()},
-            passes=passes,
-            seed=seed,
-            targets=_describe(targets),
-            region=None if regions is None else regions.identity,
-            limit=len(images) if len(images) < images.available else None,
-            tuning=tuning,
+        preprocessing = None if images.files is None else images.files.origin.preprocessing
+        region_identity = None if regions is None else regions.identity
+        health = check_labels(prepared, images, labels, allow_low_accuracy)
+        health |= health_of(prepared, attacks, preprocessing, region_identity)
+
+        # Write down all that the results depend on.
+        device_type = placement.cluster_device or prepared.device.type
+        requested = Manifest(
+            settings=Settings(
+                budgets=budgets,
+                attacks={name: settings_of(attack) for name, attack in named_attacks.items()},
+                passes=passes,
+                seed=seed,
+                targets=_targets_record(targets),
+                region=region_identity,
+                limit=len(images) if len(images) < images.available else None,
+                tuning=tuning,
+            ),
+            model=_model_record(model, prepared),
+            data=_data_record(images, data_hash, model, labelled=Code.UNLABELLED not in health),
+            shard_size=shard_size or group_size(math.prod(images.shape), torch.device(device_type)),
+            recipe=Recipe(),  # The driver has the workers choose it.
+            health=sorted(health),
+            device=device_type,
+            versions=installed_versions() | _runtime_versions(model),
+            attack_code=" ".join(map(hash_of_code, attacks)),
+            command=None if command is None else list(command),
         )
-        steps = None if images.files is None else images.files.origin.preprocessing
-        methods = list(attacks.values())
-        codes |= health_of(prepared, methods, steps, settings.region)
-        kind = placement.cluster_device or prepared.device.type
-        size = shard_size or group_size(math.prod(images.shape), torch.device(kind))
-        command = command_for(
-            model, images.files, settings, attacks, region=region, shard_size=shard_size,
-            allow_low_accuracy=allow_low_accuracy, device=kind, workers=workers,
-            threads=placement.threads if workers or ray or threads else None,
-        )  # fmt: skip
-        wanted = _manifest(settings, model, prepared, images, data_hash, methods, codes, size)
 
-        def executor_for(manifest: Manifest, shards: int) -> AbstractContextManager[Executor]:
-            brief = partial(worker_spec_for, manifest, model, methods, probe, placement.threads)
-            return placement.executor(
-                Worker(manifest, prepared, methods), brief, prepared.device, shards, bars.say
-            )
-
-        reader = partial(read_shard_input, images=images, targets=targets, regions=regions)
+        # Compute the shards that the folder lacks, and add them all up.
         with folder.locked():
-            fill(
-                folder,
-                replace(wanted, command=command, device=kind),
-                reader,
-                executor_for,
-                bars,
-                not shard_size,
-            )
+            driver = Driver(folder, requested, bars, any_shard_size=shard_size is None)
+            if driver.missing:
+                worker = Worker(driver.manifest, prepared, attacks)
+                make_spec = partial(
+                    worker_spec_for, driver.manifest, model, attacks, probe, placement.threads
+                )
+                shards = len(driver.missing)
+                with placement.executor(worker, make_spec, prepared.device, shards, bars.say) as executor:
+                    driver.compute_missing(ShardReader(images, targets, regions), executor)
             run = Run(folder.path)
             run.write_summary()
     announce(run.figures.assessment)
     return run
 
 
-def _named(method: str | Attack | Sequence[str | Attack]) -> dict[str, Attack]:
+def _by_name(methods: str | Attack | Sequence[str | Attack]) -> dict[str, Attack]:
     """The same method under other settings gets a number after its name."""
+    if isinstance(methods, str) or not isinstance(methods, Sequence):
+        methods = [methods]
     named: dict[str, Attack] = {}
-    several = isinstance(method, Sequence) and not isinstance(method, str)
-    for attack in map(resolve, cast(Sequence[str | Attack], method if several else [method])):
-        twins = [other for other in named.values() if name_of(other) == name_of(attack)]
-        if attack not in twins:
-            named[name_of(attack) + (f"-{len(twins) + 1}" if twins else "")] = attack
+    for attack in map(resolve, methods):
+        name = name_of(attack)
+        namesakes = [other for other in named.values() if name_of(other) == name]
+        if attack not in namesakes:
+            named[f"{name}-{len(namesakes) + 1}" if namesakes else name] = attack
     if not named:
         raise InputError("Name at least one attack.")
     return named
 
 
 def _smallest_first(budgets: Budget | Iterable[Budget]) -> list[Budget]:
-    given = list(budgets) if isinstance(budgets, Iterable) else [budgets]
-    if not given:
+    budgets = list(budgets) if isinstance(budgets, Iterable) else [budgets]
+    if not budgets:
         raise InputError("Give at least one budget.")
-    for budget in given:
+    for budget in budgets:
         check_budget(budget)
     return sorted(
-        set(given), key=lambda budget: (budget.eps, UNITS.index(budget.unit_type), budget.k or math.inf)
+        set(budgets), key=lambda budget: (budget.eps, UNITS.index(budget.unit_type), budget.k or math.inf)
     )
 
 
-def _describe(targets: Targets) -> str | None:
+def _targets_record(targets: Targets) -> str | None:
     if not isinstance(targets, Tensor):
         return targets
     return str(int(targets[0])) if (targets == targets[0]).all() else hash_of([targets])
 
 
-def _manifest(
-    settings: Settings,
-    model: Model,
-    prepared: PreparedModel,
-    images: Selection,
-    data_hash: str,
-    attacks: list[Attack],
-    codes: set[Code],
-    size: int,
-) -> Manifest:
-    loaded = model if isinstance(model, Loaded) else None
-    files = images.files
-    names = (files and files.classes) or (loaded and loaded.classes)
-    return Manifest(
-        settings=settings,
-        model=ModelRecord(
-            name=Path(loaded.source.spec).name
-            if loaded
-            else getattr(model, "__name__", type(model).__name__),
-            source=loaded.source if loaded else None,
-            sha256=hash_of(prepared.weights),
-            fingerprint=prepared.fingerprint(),
-            classes=prepared.classes,
-            operations=prepared.operations(),
-            code=loaded.code if loaded else None,
-            standardisation=loaded.standardisation if loaded else None,
-        ),
-        data=DataRecord(
-            source=None if files is None else files.origin,
-            sha256=data_hash,
-            images=len(images),
-            shape=list(images.shape),
-            labelled=Code.UNLABELLED not in codes,
-            class_names=names or None,
-        ),
-        shard_size=size,
-        recipe=Recipe(),
-        health=sorted(codes),
-        device=prepared.device.type,
-        attack_code=" ".join(map(hash_of_code, attacks)),
-        versions={
-            "fewpixels": __version__,
-            "python": platform.python_version(),
-            **{name: version(name) for name in ("torch", "numpy", "pillow")},
-            **(graph.runtime if isinstance(graph := getattr(model, "network", None), Packaged) else {}),
-        },
+def _model_record(model: Model, prepared: PreparedModel) -> ModelRecord:
+    loaded = model if isinstance(model, LoadedModel) else None
+    return ModelRecord(
+        name=Path(loaded.source.spec).name if loaded else getattr(model, "__name__", type(model).__name__),
+        source=loaded.source if loaded else None,
+        sha256=hash_of(prepared.weights),
+        fingerprint=prepared.fingerprint(),
+        classes=prepared.classes,
+        operations=prepared.operations(),
+        code=loaded.code if loaded else None,
+        standardisation=loaded.standardisation if loaded else None,
     )
+
+
+def _data_record(images: Selection, data_hash: str, model: Model, labelled: bool) -> DataRecord:
+    class_names = None if images.files is None else images.files.classes
+    if not class_names and isinstance(model, LoadedModel):
+        class_names = model.classes
+    return DataRecord(
+        source=None if images.files is None else images.files.origin,
+        sha256=data_hash,
+        images=len(images),
+        shape=list(images.shape),
+        labelled=labelled,
+        class_names=class_names or None,
+    )
+
+
+def _runtime_versions(model: Model) -> dict[str, str]:
+    """Of what runs an exported model, such as onnxruntime."""
+    network = getattr(model, "network", None)
+    return network.runtime if isinstance(network, Packaged) else {}

@@ -27,8 +27,8 @@ app.add_typer(train.train, name="train")
 app.add_typer(reproduce.reproduce, name="reproduce")
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
+def _print_version(requested: bool) -> None:
+    if requested:
         print(f"fewpixels {__version__}")
         raise typer.Exit
 

@@ -1,3 +1,5 @@
+"""`fewpixels evaluate`."""
+
 import json
 import shlex
 from pathlib import Path
@@ -13,9 +15,12 @@ from fewpixels.cli.output import BAD_INPUT, CHECK_FAILED, print_figures, say, sa
 from fewpixels.core.errors import InputError
 
 DEFAULT_KS = "1,2,4,8,16,32,64"
+# These change no figure. And a report is handed on, so it should not give a cluster's address away.
+NOT_RECORDED = {"out", "fail_under", "as_json", "ray"}
 
 
 def evaluate(
+    context: typer.Context,
     model: options.Model,
     data: options.Data,
     out: Annotated[Path, Option(help="The run folder. Repeat the command to resume it.")],
@@ -40,7 +45,7 @@ def evaluate(
     passes: Annotated[int, option("Search", "The most passes for each image and search.")] = 2000,
     seed: Annotated[int, option("Search", "For the search, --limit and random targets.")] = 0,
     tuning: Annotated[
-        str, option("Search", "The search's copy: auto, float32, bfloat16, compiled or off.")
+        str, option("Search", "How to optimise the model: auto, float32, bfloat16, compiled or off.")
     ] = "auto",
     shard_size: Annotated[int | None, option("Scale", "Images searched and saved together.")] = None,
     weights: options.Weights = None,
@@ -87,10 +92,12 @@ def evaluate(
             raise InputError(
                 f"This --generator is for {trained.method}. Add --attack {trained.method}, or leave it out."
             )
-        usual = fp.Budget() if trained is None else trained.budget
-        ks = options.parse_ks(k) if k is not None else [usual.k] if trained else _default_ks(names)
-        reaches = [usual.eps] if eps is None else options.parse_eps(eps)
-        budgets = [fp.Budget(each, reach, unit or usual.unit) for reach in reaches for each in ks]
+        default = fp.Budget() if trained is None else trained.budget
+        if k is None:
+            k = _default_k(names) if trained is None else str(default.k or "all")
+        ks = options.parse_ks(k)
+        epsilons = [default.eps] if eps is None else options.parse_eps(eps)
+        budgets = [fp.Budget(count, epsilon, unit or default.unit) for epsilon in epsilons for count in ks]
         methods = [
             trained if trained and name == trained.method else fp.attacks.resolve(name) for name in names
         ]
@@ -117,6 +124,8 @@ def evaluate(
             ray=ray,
             threads=threads,
             allow_low_accuracy=allow_low_accuracy,
+            # The default attack and k depend on the other options. Naming them lets the advice add an attack.
+            command=_command(context, classifier.source.spec, attack=names, k=k),
         )
     say_warnings(run)
     if as_json:
@@ -128,11 +137,54 @@ def evaluate(
         _gate(run, fail_under)
 
 
-def _default_ks(names: list[str]) -> list[int | None]:
+def _default_k(attacks: list[str]) -> str:
     dense = {name for name, method in fp.attacks.METHODS.items() if not method.sparse}
-    if set(names) == {"exhaustive"}:
-        return [1]
-    return [None] if set(names) <= dense else options.parse_ks(DEFAULT_KS)
+    if set(attacks) == {"exhaustive"}:
+        return "1"
+    return "all" if set(attacks) <= dense else DEFAULT_KS
+
+
+def _command(context: typer.Context, model_spec: str, **filled_in: Any) -> list[str]:
+    """What the user typed after `fewpixels evaluate`, in a fixed order, and valid from any folder."""
+    words = [_without_home(model_spec), _from_any_folder(context.params["data"])]
+    for parameter in context.command.params:
+        name, flag = str(parameter.name), parameter.opts[0]
+        source = context.get_parameter_source(name)
+        typed = source is not None and source.name == "COMMANDLINE"
+        if name in {"model", "data", *NOT_RECORDED} or not (typed or name in filled_in):
+            continue
+        value = filled_in.get(name, context.params[name])
+        if value is True:
+            words.append(flag)
+        elif isinstance(value, list):
+            words += [word for item in value for word in (flag, item)]
+        else:
+            words += [flag, _from_any_folder(value) if _is_path(name, value) else str(value)]
+    return words
+
+
+def _is_path(option_name: str, value: Any) -> bool:
+    from fewpixels.data.segmentation import SEGMENTERS
+
+    if option_name == "region":
+        return value.lower() not in (*SEGMENTERS, "box")
+    if option_name == "classes":
+        return "," not in value
+    return option_name in ("weights", "generator")
+
+
+def _from_any_folder(path: str | Path) -> str:
+    return _without_home(str(Path(path).expanduser().absolute()))
+
+
+def _without_home(path: str) -> str:
+    """With ~ for the home folder, since a report need not say whose it is."""
+    if path.startswith("hf:"):
+        return "hf:" + _without_home(path.removeprefix("hf:"))
+    for home in (Path.home(), Path.home().resolve()):
+        if home != home.parent and Path(path).is_relative_to(home):
+            return f"~/{Path(path).relative_to(home).as_posix()}"
+    return path
 
 
 def _gate(run: "fp.Run", percent: float) -> None:
@@ -142,6 +194,7 @@ def _gate(run: "fp.Run", percent: float) -> None:
         say(f"Failed: {reason}")
         raise typer.Exit(CHECK_FAILED)
     robust = run.figures.weakest.robust
+    # Someone who wrote 0.9 for 90% must not be told that a figure of 50% has passed.
     if robust and percent < 1 and (robust.value or 0) < percent:
         say(f"Error: --fail-under is a percentage; did you mean {100 * percent:g}? The figure is {robust}.")
         raise typer.Exit(BAD_INPUT)

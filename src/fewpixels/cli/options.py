@@ -18,6 +18,7 @@ MODEL_HELP = "timm:NAME, torchvision:NAME, hf:NAME, file.py:function, or a file:
 
 
 def option(panel: str, text: str, *names: str) -> Any:
+    """An option that `--help` lists under the heading `panel`."""
     return typer.Option(*names, help=text, rich_help_panel=panel)
 
 
@@ -54,17 +55,10 @@ AllowLowAccuracy = Annotated[
 RunPath = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
 Device = Annotated[str, typer.Option(help="cpu, cuda, cuda:N or mps; auto takes a GPU if there is one.")]
 Weights = Annotated[
-    Path | None,
-    typer.Option(
-        help="A safetensors or torch.save checkpoint; FILE#ENTRY for a part of one.", rich_help_panel="Model"
-    ),
+    Path | None, option("Model", "A safetensors or torch.save checkpoint; FILE#ENTRY for a part of one.")
 ]
-Mean = Annotated[
-    str | None, typer.Option(help="Standardisation: one number, or one per channel.", rich_help_panel="Model")
-]
-Std = Annotated[
-    str | None, typer.Option(help="As --mean. 1/255 gives the model 0 to 255.", rich_help_panel="Model")
-]
+Mean = Annotated[str | None, option("Model", "Standardisation: one number, or one per channel.")]
+Std = Annotated[str | None, option("Model", "As --mean. 1/255 gives the model 0 to 255.")]
 Trust = Annotated[
     bool,
     option("Model", "Load a file that can run code: TorchScript, .pt2 or a pickled model.", "--trust"),
@@ -88,9 +82,16 @@ def load_model_if_named(
 
 
 def load_data(
-    path: Path, model: object, size: str | None, fit: str | None, channels: str | None, classes: str | None,
-    scale: str | None, split: str | None, depression: str | None,
-) -> "ImageData":  # fmt: skip
+    path: Path,
+    model: object,
+    size: str | None,
+    fit: str | None,
+    channels: str | None,
+    classes: str | None,
+    scale: str | None,
+    split: str | None,
+    depression: str | None,
+) -> "ImageData":
     if depression is not None and not re.fullmatch(r"[0-9]{1,2}(\s*,\s*[0-9]{1,2})*", depression.strip()):
         raise InputError(f"--depression takes whole degrees such as 15,17, not {depression!r}.")
     return fp.load_data(
@@ -118,9 +119,9 @@ def parse_numbers(text: str, option: str) -> list[float]:
     """Comma-separated; each may be a fraction such as 10/255."""
     numbers = []
     for part in text.split(","):
-        above, slash, below = part.partition("/")
+        numerator, slash, denominator = part.partition("/")
         try:
-            numbers.append(float(above) / (float(below) if slash else 1))
+            numbers.append(float(numerator) / (float(denominator) if slash else 1))
         except (ValueError, ZeroDivisionError):
             numbers.append(math.nan)
     if not all(map(math.isfinite, numbers)):
@@ -143,7 +144,7 @@ def parse_size(text: str) -> tuple[int, int]:
 
 
 def parse_eps(text: str) -> list[float]:
-    reaches = parse_numbers(text, "--eps")
-    if 0 in reaches:
+    epsilons = parse_numbers(text, "--eps")
+    if 0 in epsilons:
         raise InputError(f"--eps must be above 0, and {text!r} holds a 0. Write decimals with a point.")
-    return reaches
+    return epsilons

@@ -1,15 +1,15 @@
-"""Bringing a run folder from whatever state it is in to complete."""
+"""The driver: it finds the shards that a run folder lacks, hands them out, and writes what comes back."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing
+from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import replace
 
 from fewpixels import __version__
 from fewpixels.core.errors import RAISED_BY_MODEL, InputError, WorkerDiedError, one_line
 from fewpixels.core.progress import Bars
 from fewpixels.runs.executors.worker import Executor
-from fewpixels.runs.shard_input import ShardInput
+from fewpixels.runs.shard_input import ShardInput, ShardReader
 from fewpixels.runs.store.folder import SUMMARY, TIMING, RunFolder
 from fewpixels.runs.store.manifest import Manifest
 from fewpixels.runs.store.shard import DamagedShardError
@@ -18,42 +18,129 @@ from fewpixels.runs.store.shard import DamagedShardError
 MOST_FAILURES_IN_A_ROW = 3
 
 
-def fill(
-    folder: RunFolder,
-    wanted: Manifest,
-    read_shard_input: Callable[[int, int], ShardInput],
-    executor_for: Callable[[Manifest, int], AbstractContextManager[Executor]],
-    bars: Bars,
-    any_shard_size: bool,
-) -> None:
-    """`read_part` takes a shard's number and the shard size; `executor_for`, the count of missing shards."""
-    manifest = _resumed(folder, wanted, any_shard_size) if folder.started else wanted
-    damaged = _damaged(folder, manifest)
-    missing = [
-        each for each in range(manifest.shards) if each in damaged or not folder.shard_path(each).exists()
-    ]
-    if missing:
-        with executor_for(manifest, len(missing)) as executor:
-            manifest = _with_recipe(folder, manifest, executor)
-            for number, cause in damaged.items():
-                bars.say(f"{cause} It is kept as {folder.set_aside(number).name}, and computed again.")
-            # Until the run is whole again, these would describe another.
-            for name in (SUMMARY, TIMING):
-                (folder.path / name).unlink(missing_ok=True)
-            _compute(folder, manifest, missing, read_shard_input, executor, bars)
+class Driver:
+    """Starts or resumes one run. The folder does not change until `compute_missing` is called."""
+
+    def __init__(self, folder: RunFolder, requested: Manifest, bars: Bars, *, any_shard_size: bool) -> None:
+        self._folder, self._bars = folder, bars
+        self.manifest = (
+            _manifest_to_resume(folder, requested, any_shard_size) if folder.started else requested
+        )
+        self._damaged: dict[int, str] = {}
+        """What is wrong with each shard that cannot be read."""
+        for number in folder.stored_shards(self.manifest):
+            try:
+                folder.read_shard(self.manifest, number)
+            except DamagedShardError as error:
+                self._damaged[number] = error.cause
+        whole = set(folder.stored_shards(self.manifest)) - self._damaged.keys()
+        self.missing = [number for number in range(self.manifest.shards) if number not in whole]
+
+    def compute_missing(self, reader: ShardReader, executor: Executor) -> None:
+        """If some shards fail, the others are still written, and then the gravest error is raised."""
+        self._prepare_folder(executor)
+        size, images = self.manifest.shard_size, self.manifest.data.images
+        images_done = images - sum(min(size, images - number * size) for number in self.missing)
+        move_bar = self._bars.add("Attacking", images, images_done)
+        queue = ShardQueue(self.missing, reader, size)
+        last_reported: dict[int, float] = {}
+
+        def show_progress(number: int, done_in_shard: float) -> None:
+            last_reported[number] = done_in_shard
+            move_bar(images_done + sum(last_reported.get(shard, 0) for shard in queue.handed_out))
+
+        with closing(executor.outcomes(iter(queue), self.manifest.recipe, show_progress)) as outcomes:
+            for outcome in outcomes:
+                number, result = outcome.number, outcome.result
+                if isinstance(result, Exception):
+                    if _spares_other_shards(result):
+                        self._bars.say(
+                            f"Shard {number} ({queue.handed_out[number]}) failed, and its images are left "
+                            f"out: {one_line(result)}"
+                        )
+                    queue.failed(number, result)
+                else:
+                    self._folder.write_shard(self.manifest, number, result)
+                    images_done += len(result.indices)
+                    queue.succeeded(number)
+                show_progress(number, 0)
+
+        if queue.errors:
+            if queue.waiting:
+                self._bars.say(f"The run stops here, with {len(queue.waiting):,} shards not yet tried.")
+            fatal = (error for error in queue.errors if not _spares_other_shards(error))
+            raise next(fatal, queue.errors[0])
+
+    def _prepare_folder(self, executor: Executor) -> None:
+        folder, recipe = self._folder, self.manifest.recipe
+        # The workers choose how the model is optimised at the start, and every later shard keeps to that.
+        if not folder.started:
+            self.manifest = folder.write_manifest(replace(self.manifest, recipe=executor.recipe(None)))
+        elif executor.recipe(recipe) != recipe:
+            raise InputError(
+                f"{folder.path} searched on {recipe}, which fails its check here. Choose another folder."
+            )
+        for number, cause in self._damaged.items():
+            self._bars.say(f"{cause} It is kept as {folder.set_aside(number).name}, and computed again.")
+        # Until the run is whole again, these would describe another.
+        for name in (SUMMARY, TIMING):
+            (folder.path / name).unlink(missing_ok=True)
 
 
-def _resumed(folder: RunFolder, wanted: Manifest, any_shard_size: bool) -> Manifest:
+class ShardQueue:
+    """Reads each shard's input when a worker asks for one, until none is left or going on is pointless."""
+
+    def __init__(self, numbers: list[int], reader: ShardReader, shard_size: int) -> None:
+        self._reader, self._shard_size = reader, shard_size
+        self._failures_in_a_row = 0
+        self.waiting = deque(numbers)
+        self.handed_out: dict[int, str] = {}
+        """The shards that workers have now, each with the names of its first and last image."""
+        self.errors: list[Exception] = []
+
+    def __iter__(self) -> Iterator[ShardInput]:
+        while (
+            self.waiting
+            and self._failures_in_a_row < MOST_FAILURES_IN_A_ROW
+            and all(map(_spares_other_shards, self.errors))
+        ):
+            try:
+                shard_input = self._reader.read(self.waiting.popleft(), self._shard_size)
+            except Exception as error:  # The user's own Dataset may raise anything.
+                self.errors.append(error)
+                return
+            first, last = shard_input.sources[0], shard_input.sources[-1]
+            self.handed_out[shard_input.number] = first if first == last else f"{first} to {last}"
+            yield shard_input
+
+    def succeeded(self, number: int) -> None:
+        del self.handed_out[number]
+        self._failures_in_a_row = 0
+
+    def failed(self, number: int, error: Exception) -> None:
+        del self.handed_out[number]
+        self._failures_in_a_row += 1
+        self.errors.append(error)
+        # Bad images often lie together. Jump ahead, or each repeat would stop short of those behind them.
+        self.waiting.rotate(-len(self.waiting) // 2)
+
+
+def _spares_other_shards(error: Exception) -> bool:
+    return isinstance(error, WorkerDiedError) or RAISED_BY_MODEL in getattr(error, "__notes__", ())
+
+
+def _manifest_to_resume(folder: RunFolder, requested: Manifest, any_shard_size: bool) -> Manifest:
+    """The stored manifest, if it describes the run that is requested."""
     stored = folder.read_manifest()
-    if stored.versions["fewpixels"] != __version__ or stored.format != wanted.format:
+    if stored.versions["fewpixels"] != __version__ or stored.format != requested.format:
         # Its figures would pass for today's, and shards of two different searches must not be added up.
         raise InputError(
             f"{folder.path} was begun by fewpixels {stored.versions['fewpixels']}, and this is "
             f"{__version__}, whose search may find more. Nothing was changed, and its report still opens. "
             "Choose another folder, or delete this one."
         )
-    differences = stored.differences(wanted)
-    if not any_shard_size and wanted.shard_size != stored.shard_size:
+    differences = stored.differences(requested)
+    if not any_shard_size and requested.shard_size != stored.shard_size:
         differences.append("shard size")
     if differences:
         raise InputError(
@@ -61,89 +148,3 @@ def _resumed(folder: RunFolder, wanted: Manifest, any_shard_size: bool) -> Manif
             "Choose another folder for this run. Only the same command, model and data resume the stored one."
         )
     return stored
-
-
-def _damaged(folder: RunFolder, manifest: Manifest) -> dict[int, str]:
-    found = {}
-    for number in range(manifest.shards):
-        try:
-            if folder.shard_path(number).exists():
-                folder.read_shard(manifest, number)
-        except DamagedShardError as error:
-            found[number] = error.cause
-    return found
-
-
-def _with_recipe(folder: RunFolder, manifest: Manifest, executor: Executor) -> Manifest:
-    if not folder.started:
-        return folder.write_manifest(replace(manifest, recipe=executor.recipe(None)))
-    if executor.recipe(manifest.recipe) != manifest.recipe:
-        raise InputError(
-            f"{folder.path} searched on {manifest.recipe}, which fails its check here. Choose another folder."
-        )
-    return manifest
-
-
-def _compute(
-    folder: RunFolder,
-    manifest: Manifest,
-    missing: list[int],
-    read_shard_input: Callable[[int, int], ShardInput],
-    executor: Executor,
-    bars: Bars,
-) -> None:
-    size, images = manifest.shard_size, manifest.data.images
-    done = images - sum(min(size, images - number * size) for number in missing)
-    show = bars.add("Attacking", images, done)
-    running: dict[int, float] = {}
-    names: dict[int, str] = {}
-    failures: list[Exception] = []
-
-    queue, in_a_row = deque(missing), 0
-
-    def parts() -> Iterator[ShardInput]:
-        """After a fatal error, the shards that are under way still finish."""
-        while queue and in_a_row < MOST_FAILURES_IN_A_ROW and all(map(_confined, failures)):
-            try:
-                part = read_shard_input(number := queue.popleft(), size)
-            except Exception as error:  # The user's own Dataset may raise anything.
-                failures.append(error)
-                return
-            running[number], names[number] = (
-                0,
-                " to ".join(dict.fromkeys([part.sources[0], part.sources[-1]])),
-            )
-            yield part
-
-    def advance(number: int, part: float) -> None:
-        if number in running:
-            running[number] = part
-        show(done + sum(running.values()))
-
-    with closing(executor.outcomes(parts(), manifest.recipe, advance)) as outcomes:
-        for outcome in outcomes:
-            number, result = outcome.number, outcome.result
-            running.pop(number)
-            name = names.pop(number)
-            if isinstance(result, Exception):
-                failures.append(result)
-                in_a_row += 1
-                # Bad images often lie together, and must not keep every repeat from those behind them.
-                queue.rotate(-len(queue) // 2)
-                if _confined(result):
-                    bars.say(
-                        f"Shard {number} ({name}) failed, and its images are left out: {one_line(result)}"
-                    )
-            else:
-                folder.write_shard(manifest, number, result)
-                done, in_a_row = done + len(result.indices), 0
-            advance(number, 0)
-    if failures:
-        if queue:
-            bars.say(f"The run stops here, with {len(queue):,} shards not yet tried.")
-        raise min(failures, key=_confined)
-
-
-def _confined(error: Exception) -> bool:
-    """Whether other shards may yet succeed."""
-    return isinstance(error, WorkerDiedError) or RAISED_BY_MODEL in getattr(error, "__notes__", ())

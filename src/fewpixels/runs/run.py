@@ -119,7 +119,7 @@ class StoredRun:
         return counts
 
     def finished_shards(self) -> list[int]:
-        return [number for number in range(self.manifest.shards) if self.folder.shard_path(number).exists()]
+        return self.folder.stored_shards(self.manifest)
 
     def shards(self) -> Iterator[Shard]:
         return (self.folder.read_shard(self.manifest, number) for number in self.finished_shards())

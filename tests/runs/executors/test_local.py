@@ -9,8 +9,10 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from typer.testing import CliRunner
 
 import fewpixels as fp
+from fewpixels.cli import app
 from fewpixels.core.errors import WorkerDiedError
 from fewpixels.runs.executors.placement import placed
 from fewpixels.runs.executors.worker_spec import RemoteWorker, worker_spec_for
@@ -80,11 +82,9 @@ def test_no_worker_outlives_its_driver(tmp_path, monkeypatch, stop):
     (tmp_path / "helper.py").write_text("from tests.toys import convnet as build")
     (tmp_path / "slow").touch()
     np.savez("data.npz", images=jobs.CLEAN)
-    command = (
-        "evaluate net.py:Net data.npz --k 2 --passes 30 --shard-size 2 --workers 2 --device cpu --out run"
-    )
+    command = "evaluate net.py:Net data.npz --k 2 --passes 30 --shard-size 2 --threads 1 --device cpu"
     driver = subprocess.Popen(
-        [sys.executable, "-m", "fewpixels", *command.split()],
+        [sys.executable, "-m", "fewpixels", *f"{command} --workers 2 --out run".split()],
         env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
         stderr=(log := (tmp_path / "log").open("w")),
         start_new_session=True,
@@ -110,13 +110,9 @@ def test_no_worker_outlives_its_driver(tmp_path, monkeypatch, stop):
 
     (tmp_path / "slow").unlink()
     assert 0 < len(fp.open_run("run").finished_shards()) < 6
-    model, options = fp.load_model("net.py:Net"), {"passes": 30, "shard_size": 2, "threads": 1}
-    jobs.assert_same(
-        *(
-            fp.evaluate(model, fp.load_data("data.npz", model), fp.Budget(2), out, **options)
-            for out in ("run", "whole")
-        )
-    )
+    for out in ("run", "whole"):
+        assert CliRunner().invoke(app, f"{command} --out {out}").exit_code == 0
+    jobs.assert_same(fp.open_run("run"), fp.open_run("whole"))
 
 
 def remote(run, model):

@@ -59,11 +59,14 @@ class RunFolder:
     def shard_path(self, number: int) -> Path:
         return self.path / "shards" / f"{number:06d}.safetensors"
 
+    def stored_shards(self, manifest: Manifest) -> list[int]:
+        return [number for number in range(manifest.shards) if self.shard_path(number).exists()]
+
     def read_shard(self, manifest: Manifest, number: int) -> Shard:
         return Shard.read(self.shard_path(number), f"{manifest.identity}/{number}", manifest.format)
 
     def set_aside(self, number: int) -> Path:
-        """Out of the run, but not deleted."""
+        """Take a damaged shard out of the run without deleting it. Returns its new path."""
         return self.shard_path(number).replace(self.shard_path(number).with_suffix(".damaged"))
 
     def write_shard(self, manifest: Manifest, number: int, shard: Shard) -> None:

@@ -1,14 +1,18 @@
 """The manifest: everything that a run's results depend on. docs/run-folder.md describes the format."""
 
 import json
+import math
+import platform
 import re
 from dataclasses import asdict, dataclass, field, fields, is_dataclass, replace
+from importlib.metadata import version
 from typing import Annotated, Any
 
 import msgspec
 import torch
 from torch import Tensor
 
+from fewpixels import __version__
 from fewpixels.classifier.health import agree
 from fewpixels.classifier.optimise.recipes import Recipe, Tuning
 from fewpixels.core.budget import Budget
@@ -18,6 +22,9 @@ from fewpixels.core.stored import migrated
 from fewpixels.data.dataset import DataSource
 from fewpixels.models.model import ModelSource
 from fewpixels.runs.store.migrations import FORMAT, MANIFEST_STEPS, identity_of
+
+# Logits may differ by this much between devices, and still be those of the same model.
+FINGERPRINT_TOLERANCE = 5e-3
 
 
 @dataclass(frozen=True)
@@ -72,21 +79,23 @@ class Manifest:
     data: DataRecord
     shard_size: Annotated[int, msgspec.Meta(ge=1)]
     recipe: Recipe
+    """How the model was optimised for the search."""
     health: list[Code]
+    """The findings that concern the whole run."""
     device: str
     versions: dict[str, str]
     attack_code: str | None
     """A hash of the attacks' code."""
     command: list[str] | None = None
-    """The words after `fewpixels evaluate` that repeat the run, less --out, if any can."""
+    """The words after `fewpixels evaluate` that repeat the run, less --out. None for a run from Python."""
     format: int = FORMAT
-    """The one that it was stored in, and so its shards too."""
+    """The format that it was stored in, which is that of its shards too."""
     identity: str = field(default="", compare=False)
     """Ties the shards to what was stored. It is set on reading, and is not stored itself."""
 
     @property
     def shards(self) -> int:
-        return -(-self.data.images // self.shard_size)
+        return math.ceil(self.data.images / self.shard_size)
 
     def to_json(self) -> str:
         stored = {"format": self.format} | asdict(self)
@@ -101,33 +110,41 @@ class Manifest:
 
     def differences(self, other: "Manifest") -> list[str]:
         """What makes `other` a different run."""
-        names = [each.name for each in fields(Settings)]
-        found = [name for name in names if getattr(self.settings, name) != getattr(other.settings, name)]
-        if "attacks" not in found and self.attack_code != other.attack_code:
-            found.append("attack code")
-        if self.model.sha256 != other.model.sha256:
-            # The standardisation is among the model's buffers.
-            alike = self.model.standardisation == other.model.standardisation
-            known = None not in (self.model.standardisation, other.model.standardisation)
-            found.append("mean or std" if known and not alike else "weights")
+        names = [setting.name for setting in fields(Settings)]
+        changed = [name for name in names if getattr(self.settings, name) != getattr(other.settings, name)]
+        if "attacks" not in changed and self.attack_code != other.attack_code:
+            changed.append("attack code")
+        ours, theirs = self.model, other.model
+        if ours.sha256 != theirs.sha256:
+            # The standardisation is among the model's buffers, so it changes this hash too.
+            known = None not in (ours.standardisation, theirs.standardisation)
+            changed.append(
+                "mean or std" if known and ours.standardisation != theirs.standardisation else "weights"
+            )
         if self.data.sha256 != other.data.sha256:
-            found.append("data")
+            changed.append("data")
         if self.data.class_names != other.data.class_names:
-            found.append("class names")
-        if found:
-            return found
-        if not same_fingerprint(self.model.fingerprint, other.model.fingerprint):
+            changed.append("class names")
+        # Much of the above also changes the model's outputs, and says more exactly why.
+        if changed:
+            return changed
+        if not same_fingerprint(ours.fingerprint, theirs.fingerprint):
             return ["model outputs for the same images"]
-        codes = [(each.model.operations, each.model.code) for each in (self, other)]
-        return [] if codes[0] == codes[1] else ["model code"]
+        if (ours.operations, ours.code) != (theirs.operations, theirs.code):
+            return ["model code"]
+        return []
 
 
 def same_fingerprint(first: list[list[float]] | None, second: list[list[float]] | None) -> bool:
-    """Up to the rounding of another device."""
     if first is None or second is None:
         return first is second
     one, two = torch.tensor(first), torch.tensor(second)
-    return one.shape == two.shape and agree(one, two, 5e-3)
+    return one.shape == two.shape and agree(one, two, FINGERPRINT_TOLERANCE)
+
+
+def installed_versions() -> dict[str, str]:
+    libraries = {name: version(name) for name in ("torch", "numpy", "pillow")}
+    return {"fewpixels": __version__, "python": platform.python_version(), **libraries}
 
 
 def settings_of(attack: object) -> Any:
@@ -137,7 +154,8 @@ def settings_of(attack: object) -> Any:
         if isinstance(value, Tensor):
             return hash_of([value])
         if is_dataclass(value):
-            return {each.name: getattr(value, each.name) for each in fields(value)}
+            return {setting.name: getattr(value, setting.name) for setting in fields(value)}
+        # An object's address would differ in the next process.
         return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
 
     values = attack if is_dataclass(attack) else getattr(attack, "__dict__", {})
