@@ -1,4 +1,5 @@
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -34,12 +35,10 @@ def test_two_workers_give_the_result_of_one_though_one_is_killed(tmp_path, undis
     assert "killed by SIGKILL during shard 3" in capsys.readouterr().err
     # Two workers and the one that took over, each once.
     assert len(list(tmp_path.glob("loaded-by-*"))) == 3
-    assert [each for each in shown if isinstance(each, str)] == ["Reading images", "Attacking"] and shown[
-        -1
-    ] == 12
-    assert not [
-        child for child in psutil.Process().children() if "executors.child" in " ".join(child.cmdline())
-    ]
+    assert [name for name in shown if isinstance(name, str)] == ["Reading images", "Attacking"]
+    assert shown[-1] == 12
+    commands = [" ".join(child.cmdline()) for child in psutil.Process().children()]
+    assert not any("executors.child" in command for command in commands)
 
 
 def test_a_worker_that_keeps_dying_stops_only_its_shard(tmp_path, undisturbed, monkeypatch):
@@ -115,15 +114,39 @@ def test_no_worker_outlives_its_driver(tmp_path, monkeypatch, stop):
     jobs.assert_same(fp.open_run("run"), fp.open_run("whole"))
 
 
+class Unreadable:
+    def __reduce__(self):
+        return open, ("no such file",)
+
+
+@pytest.mark.parametrize(
+    ("sent", "status", "said"),
+    [
+        (pickle.dumps("cut off in the middle")[:-9], 0, []),
+        (
+            pickle.dumps(Unreadable()),
+            1,
+            ["FileNotFoundError: [Errno 2] No such file or directory: 'no such file'"],
+        ),
+    ],
+    ids=["a closed pipe", "another OSError"],
+)
+def test_only_a_closed_pipe_ends_a_worker_in_silence(sent, status, said):
+    worker = subprocess.run(
+        [sys.executable, "-m", "fewpixels.runs.executors.child"], input=sent, capture_output=True
+    )
+    assert (worker.returncode, worker.stderr.decode().splitlines()[-1:]) == (status, said)
+
+
 def remote(run, model):
     """A worker's side, without the cost of a process."""
-    brief = worker_spec_for(
+    spec = worker_spec_for(
         run.manifest, model, [fp.attacks.resolve("saif")], jobs.CLEAN[:2], torch.get_num_threads()
     )
-    worker = RemoteWorker(brief, "cpu", lambda *_: None)
-    part = ShardInput(0, torch.arange(12), jobs.CLEAN, torch.full((12,), -1), None, None, [""] * 12)
+    worker = RemoteWorker(spec, "cpu", lambda *_: None)
+    shard_input = ShardInput(0, torch.arange(12), jobs.CLEAN, torch.full((12,), -1), None, None, [""] * 12)
     try:
-        return worker.outcome(part, run.manifest.recipe).result
+        return worker.outcome(shard_input, run.manifest.recipe).result
     finally:
         worker.close()
 
@@ -184,7 +207,7 @@ def test_threads_are_divided_and_gpus_are_shared_out(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 16)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(
-        "fewpixels.runs.executors.placement.Processes", lambda own, brief, devices, say: devices
+        "fewpixels.runs.executors.placement.Processes", lambda local, spec, devices, say: devices
     )
     for device, expected in (("auto", ["cuda:0", "cuda:1", "cuda:0"]), ("cuda:1", ["cuda:1"] * 3)):
         with (

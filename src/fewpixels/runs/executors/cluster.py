@@ -32,13 +32,13 @@ def connected(address: str) -> Iterator[dict[str, float]]:
         return
     with blamed_on(f"No Ray cluster answers at {address}"):
         if address != "auto":
-            place = urlsplit(address if "://" in address else f"//{address}")
-            if not (place.hostname and place.port):
+            url = urlsplit(address if "://" in address else f"//{address}")
+            if not (url.hostname and url.port):
                 raise InputError(
                     f"--ray takes HOST:PORT or auto, not {address!r}. Without a cluster, use --workers."
                 )
             # Ray itself keeps trying for many minutes.
-            socket.create_connection((place.hostname, place.port), SECONDS_TO_CONNECT).close()
+            socket.create_connection((url.hostname, url.port), SECONDS_TO_CONNECT).close()
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     try:
         yield ray.cluster_resources()
@@ -49,7 +49,7 @@ def connected(address: str) -> Iterator[dict[str, float]]:
 class Actors:
     """A failed worker is replaced here. Ray's own retries would all be spent on a node that has just gone."""
 
-    def __init__(self, brief: WorkerSpec, count: int, device: str, say: Callable[[str], None]) -> None:
+    def __init__(self, spec: WorkerSpec, count: int, device: str, say: Callable[[str], None]) -> None:
         import ray
         from ray.util.queue import Queue
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -58,25 +58,29 @@ class Actors:
         # On the driver's node, since asking a queue on a lost one would hold up the run.
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
         self._reports: Any = Queue(actor_options={"num_cpus": 0, "scheduling_strategy": here})
-        kind: Any = ray.remote(num_cpus=brief.threads, num_gpus=int(device == "cuda"))(RemoteWorker)
+        actor_class: Any = ray.remote(num_cpus=spec.threads, num_gpus=int(device == "cuda"))(RemoteWorker)
         inbox: Any = self._reports.actor
-        self._new_actor = partial(
-            kind.remote, ray.put(brief), device, lambda number, done: inbox.put_nowait.remote((number, done))
-        )
+
+        def report(number: int, done: float) -> None:
+            inbox.put_nowait.remote((number, done))
+
+        self._new_actor = partial(actor_class.remote, ray.put(spec), device, report)
         # Each actor has one call under way: for a shard, or the one that shows that it has started.
         self._calls: dict[Any, tuple[Any, ShardInput | None]] = {}
 
     def close(self) -> None:
         import ray
 
-        for actor in (*(actor for actor, _ in self._calls.values()), self._reports.actor):
+        for actor, _ in self._calls.values():
             ray.kill(actor)
+        ray.kill(self._reports.actor)
 
     def _start(self, recipe: Recipe | None) -> None:
         actor = self._new_actor()
         self._calls[actor.recipe.remote(recipe)] = actor, None
 
     def recipe(self, fixed: Recipe | None) -> Recipe:
+        """It starts the actors, and gives the answer of the first that is ready."""
         import ray
 
         for _ in range(RETRIES + 1):
@@ -86,7 +90,8 @@ class Actors:
                 self._say(
                     "No worker has started yet. `ray status` shows whether the cluster has room for one."
                 )
-            if not isinstance(answer := _answer_to(ready[0]), WorkerDiedError):
+            answer = _answer_to(ready[0])
+            if not isinstance(answer, WorkerDiedError):
                 break
             ray.kill(self._calls.pop(ready[0])[0])
         if isinstance(answer, Exception):
@@ -94,30 +99,34 @@ class Actors:
         return cast(Recipe, answer)
 
     def outcomes(
-        self, parts: Iterable[ShardInput], recipe: Recipe, on_progress: Progress
+        self, shard_inputs: Iterable[ShardInput], recipe: Recipe, on_progress: Progress
     ) -> Generator[Outcome]:
         import ray
 
-        waiting, deaths = iter(parts), Counter[int]()
+        waiting, deaths = iter(shard_inputs), Counter[int]()
+        # The next input, read ahead, and any that lost their worker.
         upcoming = list(islice(waiting, 1))
-        while upcoming or any(part for _, part in self._calls.values()):
+        while upcoming or any(shard_input for _, shard_input in self._calls.values()):
             for call in ray.wait(list(self._calls), timeout=SECONDS_BETWEEN_REPORTS)[0]:
-                (actor, part), failed = self._calls[call], False
-                if part is not None:
+                actor, shard_input = self._calls[call]
+                failed = False
+                if shard_input is not None:
                     answer = _answer_to(call)
-                    outcome = answer if isinstance(answer, Outcome) else Outcome(part.number, answer)
+                    outcome = answer if isinstance(answer, Outcome) else Outcome(shard_input.number, answer)
                     failed = isinstance(outcome.result, Exception)
-                    if isinstance(answer, WorkerDiedError) and deaths[part.number] < RETRIES:
-                        deaths[part.number] += 1
-                        upcoming.append(part)
-                        self._say(f"A worker was lost during shard {part.number}. Another starts it again.")
+                    if isinstance(answer, WorkerDiedError) and deaths[outcome.number] < RETRIES:
+                        deaths[outcome.number] += 1
+                        upcoming.append(shard_input)
+                        self._say(
+                            f"A worker was lost during shard {outcome.number}. Another starts it again."
+                        )
                     else:
                         yield outcome
                 del self._calls[call]
                 # An actor gets a shard only once it has started, since there may be no room for all of them.
                 if upcoming and not failed:
-                    part = upcoming.pop()
-                    self._calls[actor.outcome.remote(part, recipe)] = actor, part
+                    shard_input = upcoming.pop()
+                    self._calls[actor.outcome.remote(shard_input, recipe)] = actor, shard_input
                     upcoming = upcoming or list(islice(waiting, 1))
                     continue
                 # After some CUDA errors every later call fails too. And another actor may need its room.

@@ -1,7 +1,7 @@
 """Workers as processes on this machine.
 
-They are plain subprocesses. multiprocessing would run the user's script again in each, and lose every
-worker's shard when one dies.
+They are plain subprocesses. multiprocessing would run the user's script again in each. A pool from loky
+loses every worker's shard when one dies, and leaves its workers running when the driver is killed.
 """
 
 import os
@@ -28,24 +28,29 @@ from fewpixels.runs.shard_input import ShardInput
 
 
 class Processes:
+    """One child process for each of `devices`, and a thread here that waits for each."""
+
     def __init__(
-        self, own: Worker, brief: WorkerSpec, devices: list[str], say: Callable[[str], None]
+        self, local: Worker, spec: WorkerSpec, devices: list[str], say: Callable[[str], None]
     ) -> None:
-        self.recipe = own.recipe
-        self._brief, self._devices, self._say = brief, devices, say
+        self._local, self._spec, self._devices, self._say = local, spec, devices, say
+
+    def recipe(self, fixed: Recipe | None) -> Recipe:
+        # The children are on the same kind of device as this process.
+        return self._local.recipe(fixed)
 
     def outcomes(
-        self, parts: Iterable[ShardInput], recipe: Recipe, on_progress: Progress
+        self, shard_inputs: Iterable[ShardInput], recipe: Recipe, on_progress: Progress
     ) -> Generator[Outcome]:
-        children = [_Child(self._brief, device, self._say) for device in self._devices]
-        free, waiting = list(children), iter(parts)
+        children = [_Child(self._spec, device, self._say) for device in self._devices]
+        free, waiting = list(children), iter(shard_inputs)
         busy: dict[Future[Outcome], _Child] = {}
         with ThreadPoolExecutor(len(children)) as threads:
             try:
                 while True:
-                    while free and (part := next(waiting, None)):
-                        busy[threads.submit(free[-1].outcome, part, recipe)] = free[-1]
-                        free.pop()
+                    while free and (shard_input := next(waiting, None)):
+                        child = free.pop()
+                        busy[threads.submit(child.outcome, shard_input, recipe)] = child
                     if not busy:
                         return
                     finished = wait(busy, SECONDS_BETWEEN_REPORTS, FIRST_COMPLETED).done
@@ -61,77 +66,88 @@ class Processes:
 
 
 class _Child:
-    def __init__(self, brief: WorkerSpec, device: str, say: Callable[[str], None]) -> None:
-        self._brief, self._device, self._say = brief, device, say
+    """The driver's end of one worker. Its process starts on demand, and so does one that replaces it."""
+
+    def __init__(self, spec: WorkerSpec, device: str, say: Callable[[str], None]) -> None:
+        self._spec, self._device, self._say = spec, device, say
         self._process: subprocess.Popen[bytes] | None = None
-        self._closed, self._starting = False, Lock()
+        self._closed = False
+        # `close` is called from another thread, perhaps while a process is being started.
+        self._lock = Lock()
         self.progress: tuple[int, float] | None = None
 
-    def outcome(self, part: ShardInput, recipe: Recipe) -> Outcome:
-        for left in range(RETRIES, -1, -1):
+    def outcome(self, shard_input: ShardInput, recipe: Recipe) -> Outcome:
+        for retries_left in range(RETRIES, -1, -1):
             try:
-                outcome = self._ask(part, recipe)
+                outcome = self._ask(shard_input, recipe)
                 if isinstance(outcome.result, Exception):
                     # After some CUDA errors, every later call in that process fails too.
-                    self._reap(wait=0)
+                    self._end_process(patience=0)
                 return outcome
             # On Windows a closed pipe raises EINVAL, not BrokenPipeError.
             except (EOFError, OSError, pickle.UnpicklingError):
-                death = f"A worker {self._reap()} during shard {part.number}"
+                death = f"A worker {self._end_process(patience=5)} during shard {shard_input.number}"
             finally:
                 self.progress = None
             if self._closed:
                 break
-            if left:
+            if retries_left:
                 self._say(f"{death}. A new one starts that shard again.")
-        advice = " If memory ran out, use fewer workers or a smaller --shard-size." * ("SIGKILL" in death)
-        return Outcome(part.number, WorkerDiedError(f"{death}, {RETRIES + 1} times.{advice}"))
+        message = f"{death}, {RETRIES + 1} times."
+        if "SIGKILL" in death:
+            message += " If memory ran out, use fewer workers or a smaller --shard-size."
+        return Outcome(shard_input.number, WorkerDiedError(message))
 
-    def _ask(self, part: ShardInput, recipe: Recipe) -> Outcome:
-        with self._starting:
+    def _ask(self, shard_input: ShardInput, recipe: Recipe) -> Outcome:
+        """Send one shard, and note the worker's progress until its outcome comes."""
+        requests: list[object] = [(shard_input, recipe)]
+        with self._lock:
             if self._closed:
                 raise EOFError
-            greeting = [] if self._process else [(self._brief, self._device)]
-            process = self._process = self._process or self._start()
+            if self._process is None:
+                self._process = self._start()
+                requests.insert(0, (self._spec, self._device))
+            process = self._process
         assert process.stdin and process.stdout
-        for message in (*greeting, (part, recipe)):
-            pickle.dump(message, process.stdin)
+        for request in requests:
+            pickle.dump(request, process.stdin)
         process.stdin.flush()
         while not isinstance(reply := pickle.load(process.stdout), Outcome):
             self.progress = reply
         return reply
 
     def _start(self) -> "subprocess.Popen[bytes]":
-        paths = os.pathsep.join(map(str, self._brief.import_paths))
+        paths = os.pathsep.join(map(str, self._spec.import_paths))
         return subprocess.Popen(
             [sys.executable, "-P", "-m", "fewpixels.runs.executors.child"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=os.environ | {"OMP_NUM_THREADS": str(self._brief.threads), "PYTHONPATH": paths},
+            env=os.environ | {"OMP_NUM_THREADS": str(self._spec.threads), "PYTHONPATH": paths},
             # Ctrl-C is for the driver, which then ends its workers.
             start_new_session=True,
         )
 
-    def _reap(self, wait: float = 5) -> str:
-        """How the process ended, if it did within so many seconds."""
-        with self._starting:
+    def _end_process(self, patience: float) -> str:
+        """Kill it, unless it ends within `patience` seconds. Returns how it ended, in words."""
+        with self._lock:
             process, self._process = self._process, None
         if process is None:
             return "was stopped"
         with suppress(subprocess.TimeoutExpired):
-            process.wait(wait)
+            process.wait(patience)
         process.kill()
         if sys.platform != "win32":
             # What the model forked would keep the pipes open.
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
-        with suppress(OSError), process:
-            pass
+        for pipe in filter(None, (process.stdin, process.stdout)):
+            with suppress(OSError):
+                pipe.close()
         status = process.wait()
-        return (
-            f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
-        )
+        if status < 0:
+            return f"was killed by {signal.Signals(-status).name}"
+        return f"exited with status {status}"
 
     def close(self) -> None:
         self._closed = True
-        self._reap(wait=0)
+        self._end_process(patience=0)

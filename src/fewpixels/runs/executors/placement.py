@@ -23,56 +23,63 @@ class Placement:
     threads: int
     """For each worker."""
     driver_device: Device
-    spread: bool
+    """Where this process puts its own copy of the model."""
+    spread_over_gpus: bool
     """Whether local workers take a GPU each, since none was named."""
     cluster_device: str | None = None
-    """Only with Ray."""
+    """With Ray, "cpu" or "cuda". Otherwise None."""
 
     @contextmanager
     def executor(
         self,
-        own: Worker,
-        brief: Callable[[], WorkerSpec],
+        local: Worker,
+        make_spec: Callable[[], WorkerSpec],
         device: torch.device,
         shards: int,
         say: Callable[[str], None],
     ) -> Iterator[Executor]:
+        """For so many `shards`. `local` is the worker in this process, whose model is on `device`."""
         count = min(self.workers, shards)
         if count < self.workers:
             say(f"Only {count} of {self.workers} workers get a shard. A smaller --shard-size gives more.")
         if self.cluster_device:
-            with closing(Actors(brief(), count, self.cluster_device, say)) as actors:
+            with closing(Actors(make_spec(), count, self.cluster_device, say)) as actors:
                 yield actors
         elif self.workers > 1:
-            gpus = torch.cuda.device_count() if self.spread and device.type == "cuda" else 0
+            gpus = torch.cuda.device_count() if self.spread_over_gpus and device.type == "cuda" else 0
             devices = [f"cuda:{number % gpus}" if gpus else str(device) for number in range(count)]
-            yield Processes(own, brief(), devices, say)
+            yield Processes(local, make_spec(), devices, say)
         else:
-            yield own
+            yield local
 
 
 @contextmanager
 def placed(workers: int | None, ray: str | None, threads: int | None, device: Device) -> Iterator[Placement]:
+    """Fill in the defaults of these arguments of `evaluate`. A cluster stays connected for the block."""
     if workers is not None and whole_number("workers", workers) > MAX_WORKERS:
         raise InputError(f"The limit is {MAX_WORKERS:,} workers, not {workers:,}.")
     threads = None if threads is None else whole_number("threads", threads)
-    available = torch.get_num_threads()
+    if ray is not None:
+        with connected(ray) as resources:
+            yield _on_cluster(resources, workers, threads or 1, device)
+        return
+    workers, torch_threads = workers or 1, torch.get_num_threads()
+    threads = threads or max(1, torch_threads // workers)
+    if device is None and workers > 1 and torch.cuda.is_available():
+        device = "auto"
     with ExitStack() as stack:
-        if ray is not None:
-            yield _on_cluster(stack.enter_context(connected(ray)), workers, threads or 1, device)
-            return
-        threads = threads or max(1, available // (workers or 1))
-        if (workers or 1) == 1 and threads != available:
-            stack.callback(torch.set_num_threads, available)
+        # A single worker is this very process.
+        if workers == 1 and threads != torch_threads:
+            stack.callback(torch.set_num_threads, torch_threads)
             torch.set_num_threads(threads)
-        if device is None and (workers or 1) > 1 and torch.cuda.is_available():
-            device = "auto"
-        yield Placement(workers or 1, threads, device, ":" not in str(device))
+        yield Placement(workers, threads, device, spread_over_gpus=":" not in str(device))
 
 
 def _on_cluster(resources: dict[str, float], workers: int | None, threads: int, device: Device) -> Placement:
     gpus, cpus = int(resources.get("GPU", 0)), int(resources.get("CPU", 0))
-    kind = ("cuda" if gpus else "cpu") if device in (None, "auto") else str(device)
+    kind = str(device)
+    if device in (None, "auto"):
+        kind = "cuda" if gpus else "cpu"
     if kind not in ("cpu", "cuda"):
         raise InputError(
             f"With Ray the device is cpu, cuda or auto, not {kind!r}. Ray chooses among the GPUs."
@@ -84,5 +91,7 @@ def _on_cluster(resources: dict[str, float], workers: int | None, threads: int, 
             "say how many with --workers."
         )
     # The driver only checks the model, and may have no GPU.
-    own = None if device is None else "auto" if kind == "cuda" else "cpu"
-    return Placement(workers or room, threads, own, False, kind)
+    driver_device = "auto" if kind == "cuda" else "cpu"
+    return Placement(
+        workers or room, threads, None if device is None else driver_device, False, cluster_device=kind
+    )
