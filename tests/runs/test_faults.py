@@ -134,9 +134,8 @@ def test_a_second_command_in_the_same_folder(whole, monkeypatch):
     with monkeypatch.context() as patched:
         patched.setattr("fewpixels.runs.store.folder.RunFolder.write_shard", write_and_meet_another)
         assert command("run").exit_code == 0
-    assert [(each.exit_code, "Another command is writing" in each.stderr) for each in second] == [
-        (2, True)
-    ] * 3
+    assert [outcome.exit_code for outcome in second] == [2, 2, 2]
+    assert all("Another command is writing" in outcome.stderr for outcome in second)
     jobs.assert_same(fp.open_run("run"), whole)
 
 

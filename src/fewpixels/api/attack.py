@@ -26,7 +26,7 @@ from fewpixels.data.in_memory import Arranger, check_several
 from fewpixels.data.regions import as_regions
 from fewpixels.data.selection import Selection
 from fewpixels.metrics.rates import Rate, surely_near_chance
-from fewpixels.models.model import Model as Loaded
+from fewpixels.models.model import Model as LoadedModel
 from fewpixels.runs.goals import as_targets, part_of
 from fewpixels.runs.pipeline import Pipeline, ShardOutput, announce, health_of
 from fewpixels.runs.shard_input import ShardInput
@@ -50,67 +50,83 @@ def attack(
 ) -> Result:
     """Look for an example within `budget` for each image, and have the judge confirm it.
 
+    The images, and the examples, are all held in memory. For a data set, use `fp.evaluate`.
+
     Args:
         model: Any callable from float N x C x H x W images in [0, 1] to class scores.
         images: uint8, uint16, or floats in [0, 1], with the channels first, last or absent; or PIL images.
             The result has the channels first.
         labels: A class number per image, or one-hot. None takes the model's own predictions.
-        method: A name from `fp.attacks.names()`, or a settings object.
+        budget: What an example may change.
+        method: A name from `fp.attacks.names()`, or an attack object.
         passes: The most forward plus backward passes that a search may spend on one image.
-        targets: The class to reach: one for all, one per image, or "random".
-        region: Where changes may fall: bool, H x W or N x 1 x H x W; a mask file; "otsu" or "gabor".
+        seed: For the search, and for random targets.
+        targets: The class to reach: one for all, one per image, or "random". By default any wrong class
+            counts.
+        region: Where changes may fall: a bool array of H x W or N x 1 x H x W, a mask file, or "otsu" or
+            "gabor" to segment each image.
         minimize: Go on after a success, for the sparsest example. `changed` then gives the curve over k.
             With under 60 passes, each power of two up to k gets a search of its own.
-        tuning: "auto", "float32", "bfloat16" or "compiled" for the copy that the search runs on, or "off".
+        tuning: How the model is optimised for the search: "auto", "float32", "bfloat16", "compiled" or
+            "off". Examples are always judged on the original.
         device: Where to work; by default, where the model is. The caller's model is never moved.
+
+    Returns:
+        The examples, on the device of `images`, with the figures and how far they can be trusted.
+
+    Raises:
+        InputError: If an argument cannot be used.
     """
+    # Check all that can be checked without running the model.
     check_budget(budget)
-    chosen, passes, seed = resolve(method), whole_number("passes", passes), whole_number("seed", seed, 0)
-    given = _as_given(images, labels, model)
+    method, passes, seed = resolve(method), whole_number("passes", passes), whole_number("seed", seed, 0)
+    given = _channels_first(images, labels, model)
     clean = as_images(given).cpu()
-    count = len(clean)
-    check_supported(chosen, clean.shape[1:], targets is not None)
+    count, values_per_image, labelled = len(clean), clean[0].numel(), labels is not None
+    check_supported(method, clean.shape[1:], targets is not None)
     regions = None if region is None else as_regions(region, Selection(clean, None, seed), model)
-    budgets = _ladder(budget, clean) if minimize else [budget]
+    budgets = _powers_of_two_up_to(budget, clean) if minimize else [budget]
 
     with prepare(model, clean[:PROBE_IMAGES].to(given.device), seed, device) as prepared:
-        known = None if labels is None else as_classes(labels, "labels", count, prepared.classes)
+        # Check the labels and the model, and optimise the model for the search.
+        if labelled:
+            labels = as_classes(labels, "labels", count, prepared.classes)
+        else:
+            labels = torch.full((count,), NO_LABEL)
         targets = as_targets(targets, count, prepared.classes)
-        codes = health_of(prepared, [chosen], None, None if regions is None else regions.identity)
+        health = health_of(prepared, [method], None, None if regions is None else regions.identity)
         optimised = optimise(prepared.health, recipes_for(prepared.health, tuning))
-        work = Pipeline(
-            prepared, optimised, [chosen], budgets, passes, seed, known is not None, sparsest=minimize
-        )
+        pipeline = Pipeline(prepared, optimised, [method], budgets, passes, seed, labelled, sparsest=minimize)
+
+        # Attack the images shard by shard, as `evaluate` does.
         columns: dict[str, Tensor] = {}
         diagnostics: dict[str, Tensor] = {}
         measured = []
-        for number, rows in enumerate(
-            torch.arange(count).split(group_size(clean[0].numel(), prepared.device))
-        ):
+        shard_size = group_size(values_per_image, prepared.device)
+        for number, rows in enumerate(torch.arange(count).split(shard_size)):
             masks = None if regions is None else regions.masks(rows, clean[rows])
-            own = torch.full_like(rows, NO_LABEL) if known is None else known[rows]
-            done = work.compute(ShardInput(number, rows, clean[rows], own, part_of(targets, rows), masks, []))
-            measured.append(done.shard.measured())
-            found = _columns(done, clean[rows], budget, given.dtype)
-            for whole, part in ((columns, found), (diagnostics, done.diagnostics)):
-                for name, values in part.items():
-                    if name not in whole:
-                        whole[name] = given.new_zeros(count, *values.shape[1:], dtype=values.dtype)
-                    whole[name][rows] = values.to(given.device)
+            output = pipeline.compute(
+                ShardInput(number, rows, clean[rows], labels[rows], part_of(targets, rows), masks, [])
+            )
+            measured.append(output.shard.measured())
+            _write_rows(columns, rows, _result_columns(output, clean[rows], budget, given.dtype), given)
+            _write_rows(diagnostics, rows, output.diagnostics, given)
 
-    if known is None:
-        codes.add(Code.UNLABELLED)
+    # Say how far the figures can be trusted.
+    if not labelled:
+        health.add(Code.UNLABELLED)
     elif surely_near_chance(Rate(int(columns["clean_correct"].sum()), count), prepared.classes):
-        codes.add(Code.NEAR_CHANCE)
-    assessment = assess(Evidence(measured, len(budgets), clean[0].numel(), passes, frozenset(codes)))
+        health.add(Code.NEAR_CHANCE)
+    assessment = assess(Evidence(measured, len(budgets), values_per_image, passes, frozenset(health)))
     announce(assessment)
-    goals = columns.pop("targets")
+
+    target_classes = columns.pop("targets")
     return Result(
         budget=budget,
         clean=(to_uint8(clean) if given.dtype == torch.uint8 else clean).to(given.device),
-        class_names=model.classes if isinstance(model, Loaded) else None,
-        targets=None if targets is None else goals,
-        labelled=known is not None,
+        class_names=model.classes if isinstance(model, LoadedModel) else None,
+        targets=None if targets is None else target_classes,
+        labelled=labelled,
         tuning=str(optimised.recipe),
         assessment=assessment,
         diagnostics=diagnostics,
@@ -118,37 +134,50 @@ def attack(
     )
 
 
-def _as_given(images: Any, labels: Any, model: Model) -> Tensor:
+def _channels_first(images: Any, labels: Any, model: Model) -> Tensor:
     """N x C x H x W, in their own type and on their own device."""
     if isinstance(images, list | tuple) and images and isinstance(images[0], Image):
-        selection = Selection([(each,) for each in images], None, 0, model)
+        selection = Selection([(image,) for image in images], None, 0, model)
         return selection.read(range(len(images)))[0]
     given = as_tensor(images, "images")
     check_several(given, labels)
     return Arranger(model).batch(given)
 
 
-def _ladder(budget: Budget, images: Tensor) -> list[Budget]:
+def _powers_of_two_up_to(budget: Budget, images: Tensor) -> list[Budget]:
     """The powers of two below k, and k: the points at which a curve over k is assessed."""
     most = budget.most_units(images.shape[1:])
     return [replace(budget, k=k) for k in sorted({most, *(2**power for power in range(most.bit_length()))})]
 
 
-def _columns(done: ShardOutput, clean: Tensor, budget: Budget, dtype: torch.dtype) -> dict[str, Tensor]:
-    """One entry for each image, from its sparsest example."""
-    shard, sizes = done.shard, done.shard.changed(budget.unit_type)
+def _result_columns(
+    output: ShardOutput, clean: Tensor, budget: Budget, dtype: torch.dtype
+) -> dict[str, Tensor]:
+    """The tensors of a `Result` for one shard. A fooled image is described by its sparsest example."""
+    shard = output.shard
+    sizes = shard.changed(budget.unit_type)
     examples = shard.sparsest(sizes)
-    rows = (shard.example_row[examples],)
-    adversarial = clean.index_put(rows, shard.rebuild(examples)[1])
-    changed = torch.zeros_like(shard.labels).index_put(rows, sizes[examples])
+    fooled_rows = (shard.example_row[examples],)
+    adversarial = clean.index_put(fooled_rows, shard.rebuild(examples)[1])
+    changed = torch.zeros_like(shard.labels).index_put(fooled_rows, sizes[examples])
     return {
         "adversarial": to_uint8(adversarial) if dtype == torch.uint8 else adversarial,
         "success": changed > 0,
         "clean_correct": shard.clean_correct,
         "attacked": shard.attacked,
         "changed": changed,
-        "predicted": shard.clean_predicted.index_put(rows, shard.example_predicted[examples]),
-        "passes": done.passes,
+        "predicted": shard.clean_predicted.index_put(fooled_rows, shard.example_predicted[examples]),
+        "passes": output.passes,
         "labels": shard.labels,
         "targets": shard.targets,
     }
+
+
+def _write_rows(
+    columns: dict[str, Tensor], rows: Tensor, of_shard: dict[str, Tensor], images: Tensor
+) -> None:
+    """A new column starts as zeros, with a row for each of `images` and on their device."""
+    for name, values in of_shard.items():
+        if name not in columns:
+            columns[name] = images.new_zeros(len(images), *values.shape[1:], dtype=values.dtype)
+        columns[name][rows] = values.to(images.device)

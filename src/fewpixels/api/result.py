@@ -13,34 +13,41 @@ from fewpixels.runs.run import Example
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Result:
-    """One entry per image in every tensor. Only the judge has marked successes."""
+    """What `fp.attack` returns. Each tensor has one entry per image, and only the judge marks a success."""
 
     budget: Budget
+    """What an example was allowed to change."""
     clean: Tensor
-    """A copy of the images, like `adversarial`."""
+    """A copy of the images, in the same form as `adversarial`."""
     adversarial: Tensor
-    """Like the images passed in (float32 for uint16); the clean image where nothing was found."""
+    """The examples, N x C x H x W, in the type of the images passed in (float32 for uint16). Where nothing
+    was found, it is the clean image."""
     success: Tensor
-    """False where the clean image was already wrong, or already of its target class."""
+    """Whether an example was found. False where the clean image was already wrong, or of its target class."""
     clean_correct: Tensor
+    """Whether the clean image is classified as its label."""
     attacked: Tensor
-    """Right when clean, and not of the target class: the base of the success rate."""
+    """Whether the image is right when clean, and not of its target class: the base of the success rate."""
     changed: Tensor
-    """Units changed."""
+    """How many pixels or values, by the budget's unit, the example changes. 0 where there is none."""
     predicted: Tensor
     """The class of `adversarial`; -1 where the model returns NaN."""
     passes: Tensor
-    """Spent on the image, in all its searches."""
+    """The forward and backward passes spent on the image, in all its searches."""
     labels: Tensor
-    """The model's own predictions, unless `labelled`."""
+    """The labels that were given, or else the model's predictions on the clean images."""
     targets: Tensor | None
+    """The class that each image was to reach. None if the attack was untargeted."""
     labelled: bool
+    """Whether labels were given."""
     tuning: str
-    """What the search ran on."""
+    """In words, what the search ran on: the original model, or how it was optimised."""
     assessment: Assessment
+    """Internal. `trust`, `warnings` and `findings` give its content."""
     diagnostics: dict[str, Tensor] = field(default_factory=dict)
-    """A method's own by-products. The judge has not seen them."""
+    """A method's own by-products, by name. The judge has not seen them."""
     class_names: list[str] | None = None
+    """The name of each class, if the model brings them."""
 
     @property
     def trust(self) -> Trust:
@@ -49,11 +56,12 @@ class Result:
 
     @property
     def findings(self) -> list[Finding]:
+        """What the checks noticed, gravest first. `warnings` says the same as text."""
         return self.assessment.findings
 
     @property
     def warnings(self) -> list[str]:
-        """Unless the figures are sound, the first says why not, and what would settle them."""
+        """What the checks noticed. Unless the figures are sound, the first says what would settle them."""
         return self.assessment.warnings
 
     @property
@@ -88,10 +96,18 @@ class Result:
         success = Rate(fooled, int(self.attacked.sum()))
         if self.targets is not None:
             return rates | {"Reached the target": success}
-        kept = "Robust accuracy" if self.labelled else "Predictions kept"
-        return rates | {"Success rate": success, kept: Rate(correct - fooled, images)}
+        robust_name = "Robust accuracy" if self.labelled else "Predictions kept"
+        return rates | {"Success rate": success, robust_name: Rate(correct - fooled, images)}
 
     def _example(self, row: int) -> Example:
-        clean, adversarial = (unpacked(each[row].cpu()) for each in (self.clean, self.adversarial))
-        label, predicted, changed = (int(each[row]) for each in (self.labels, self.predicted, self.changed))
-        return Example(row, f"image {row}", "", label, None, predicted, changed, clean, adversarial)
+        return Example(
+            index=row,
+            source=f"image {row}",
+            attack="",
+            label=int(self.labels[row]),
+            target=None,
+            predicted=int(self.predicted[row]),
+            changed=int(self.changed[row]),
+            clean=unpacked(self.clean[row].cpu()),
+            adversarial=unpacked(self.adversarial[row].cpu()),
+        )

@@ -6,7 +6,11 @@ from fewpixels.runs.run import StoredRun
 
 
 class Run(StoredRun):
-    """A run folder, finished or not. It needs neither the model nor the data."""
+    """A run folder, finished or not, from `fp.evaluate` or `fp.open_run`. It needs no model and no data.
+
+    Its public members are `path`, `summary`, `timing`, `trust`, `warnings` and `examples`. The others serve
+    the report and the commands, and may change.
+    """
 
     def _repr_html_(self) -> str:
         # Only a notebook waits for the page's libraries to load.
@@ -20,5 +24,8 @@ def open_run(path: str | Path) -> Run:
 
     Args:
         path: The folder that was given to `fp.evaluate` as `out`.
+
+    Returns:
+        The run, with the shards that are finished so far.
     """
     return Run(path)

@@ -1,1 +1,1 @@
-"""Attacking a batch, evaluating a data set, and the run folder."""
+"""Computing shards, keeping them in a run folder, and reading that folder back."""

@@ -10,7 +10,7 @@ from fewpixels.core.errors import InputError
 from fewpixels.core.files import as_cell, write_atomically
 from fewpixels.core.images import on_grid, to_uint8
 from fewpixels.data.formats.image_files import write_image
-from fewpixels.runs.run import StoredRun
+from fewpixels.runs.run import Example, StoredRun
 
 COLUMNS = (
     "file",
@@ -28,34 +28,43 @@ COLUMNS = (
 
 
 def export(run: StoredRun | str | Path, out: str | Path) -> int:
-    """Write each fooled image's sparsest example without loss, and index.csv. Returns how many."""
-    run, out = run if isinstance(run, StoredRun) else StoredRun(run), Path(out).expanduser()
-    # It lets an export that was stopped go on, and only overwrite its own files.
-    mark = out / f".unfinished-{run.manifest.identity[:16]}"
-    if out.exists() and not mark.exists() and (not out.is_dir() or any(out.iterdir())):
+    """Write each fooled image's sparsest example without loss, and index.csv, which describes them.
+
+    An example is a PNG, or a TIFF if it is off the 8-bit grid or has more than four channels.
+
+    Args:
+        run: A run, or its folder.
+        out: A new or empty folder, or one in which an export of this run was stopped.
+
+    Returns:
+        How many examples were written.
+    """
+    run = run if isinstance(run, StoredRun) else StoredRun(run)
+    out = Path(out).expanduser()
+    # This file lets an export that was stopped go on, and overwrite only its own files.
+    marker = out / f".unfinished-{run.manifest.identity[:16]}"
+    if out.exists() and not marker.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} is not an empty folder, and nothing is overwritten. Choose another.")
     # This reads every shard, so a damaged one stops the export before it has written anything.
     _ = run.figures
     out.mkdir(parents=True, exist_ok=True)
-    mark.touch()
-    text = io.StringIO()
-    table = csv.writer(text)
-    table.writerow(COLUMNS)
-    count = 0
-    for example in run.examples():
-        image = run.as_stored(example.adversarial)
-        pixels = to_uint8(image) if on_grid(example.clean[None]) else image
-        stem = re.sub(r"[^A-Za-z0-9_-]+", "_", PureWindowsPath(example.source).stem)[:60]
-        path = write_image(pixels.numpy(), out / f"{example.index:06d}_{stem}".rstrip("_"))
-        numbers = example.index, example.label, example.predicted, example.target, example.changed
-        texts = (
-            run.unit.name,
-            label(example.attack),
-            run.class_name(example.label),
-            run.class_name(example.predicted),
-        )
-        table.writerow([path.name, as_cell(example.source), *numbers, *map(as_cell, texts)])
-        count += 1
-    write_atomically(out / "index.csv", text.getvalue().encode(errors="backslashreplace"))
-    mark.unlink()
-    return count
+    marker.touch()
+    rows = [_write_example(run, example, out) for example in run.examples()]
+    index = io.StringIO()
+    csv.writer(index).writerows([COLUMNS, *rows])
+    write_atomically(out / "index.csv", index.getvalue().encode(errors="backslashreplace"))
+    marker.unlink()
+    return len(rows)
+
+
+def _write_example(run: StoredRun, example: Example, out: Path) -> list[object]:
+    """Returns its row of index.csv."""
+    image = run.as_stored(example.adversarial)
+    pixels = to_uint8(image) if on_grid(example.clean[None]) else image
+    # A Windows path splits at either kind of slash.
+    stem = re.sub(r"[^A-Za-z0-9_-]+", "_", PureWindowsPath(example.source).stem)[:60]
+    path = write_image(pixels.numpy(), out / f"{example.index:06d}_{stem}".rstrip("_"))
+    numbers = example.index, example.label, example.predicted, example.target, example.changed
+    class_names = run.class_name(example.label), run.class_name(example.predicted)
+    texts = run.unit.name, label(example.attack), *class_names
+    return [path.name, as_cell(example.source), *numbers, *map(as_cell, texts)]

@@ -24,44 +24,48 @@ from fewpixels.runs.store.shard import Shard
 
 @dataclass(frozen=True, eq=False)
 class Example:
-    """A judged adversarial example."""
+    """An adversarial example that the judge has confirmed."""
 
     index: int
     """The image's place in the data."""
     source: str
+    """The image's name: its file, or `#` and its index for data held in memory."""
     attack: str
+    """The name of the attack that found it."""
     label: int
+    """The class of the clean image."""
     target: int | None
+    """The class that it was to reach. None if the run is untargeted."""
     predicted: int
+    """The class that the model gives `adversarial`."""
     changed: int
-    """In the run's unit."""
+    """How many pixels differ from `clean`; or values, if every budget of the run counts values."""
     clean: Tensor
+    """The image as the model takes it: float C x H x W in [0, 1]."""
     adversarial: Tensor
+    """The example, in the same form as `clean`."""
 
 
 class StoredRun:
-    """A run folder, finished or not. It needs neither the model nor the data."""
+    """A run folder, finished or not. `fp.Run` is this, and can also show itself in a notebook."""
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
+        """The run folder."""
         self.folder = RunFolder(self.path)
         self.manifest = self.folder.read_manifest()
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
 
-    @cached_property
-    def figures(self) -> Summary:
-        return summarise(self.manifest, self.shards())
-
     @property
     def summary(self) -> dict[str, Any]:
-        """The same as summary.json."""
+        """The figures, as in summary.json. Its `results` has an entry for each attack and budget."""
         return self.figures.to_dict()
 
     @property
     def timing(self) -> list[dict[str, Any]]:
-        """The same as timing.json. It is kept out of the summary, which repeats exactly."""
+        """The seconds per image of each attack and budget, as in timing.json."""
         return [
             {"attack": row.attack, **asdict(row.budget), "seconds_per_image": row.seconds}
             for row in self.figures.rows
@@ -74,8 +78,47 @@ class StoredRun:
 
     @property
     def warnings(self) -> list[str]:
-        """Unless the figures are sound, the first says why not, and what would settle them."""
+        """What the checks noticed. Unless the figures are sound, the first says what would settle them."""
         return self.figures.assessment.warnings
+
+    def examples(self, indices: Sequence[int] | None = None) -> Iterator[Example]:
+        """Read the sparsest example of each fooled image, over all attacks and budgets.
+
+        Args:
+            indices: Only for the images at these places in the data. By default, for all.
+
+        Yields:
+            One example at a time, in the order of the data.
+        """
+        attacks = list(self.manifest.settings.attacks)
+        places = None if indices is None else torch.tensor(indices, dtype=torch.long)
+        for shard in self.shards():
+            changed = shard.changed(self.unit)
+            among = None if places is None else torch.isin(shard.indices[shard.example_row], places)
+            sparsest = shard.sparsest(changed, among)
+            if not len(sparsest):
+                continue
+            clean, adversarial, _ = shard.rebuild(sparsest)
+            for position, example in enumerate(sparsest.tolist()):
+                row = int(shard.example_row[example])
+                yield Example(
+                    index=int(shard.indices[row]),
+                    source=shard.notes["sources"][row],
+                    attack=attacks[int(shard.example_attack[example])],
+                    label=int(shard.labels[row]),
+                    target=int(shard.targets[row]) if shard.targets[row] >= 0 else None,
+                    predicted=int(shard.example_predicted[example]),
+                    changed=int(changed[example]),
+                    # Copies, so that an example which is kept does not keep its whole shard in memory.
+                    clean=clean[position].clone(),
+                    adversarial=adversarial[position].clone(),
+                )
+
+    # All that follows is internal, as are `folder` and `manifest`. It serves the report and the commands.
+
+    @cached_property
+    def figures(self) -> Summary:
+        return summarise(self.manifest, self.shards())
 
     @property
     def unit(self) -> Unit:
@@ -83,6 +126,7 @@ class StoredRun:
         return max((budget.unit_type for budget in self.manifest.settings.budgets), key=UNITS.index)
 
     def write_summary(self) -> None:
+        # The times have a file of their own, so that the summary repeats exactly.
         for name, content in ((TIMING, self.timing), (SUMMARY, self.summary)):
             write_atomically(self.path / name, json.dumps(content, indent=1).encode() + b"\n")
 
@@ -100,9 +144,13 @@ class StoredRun:
         if source is None or (path is None and not (source.path and Path(source.path).exists())):
             return None
         return load_data(
-            path or str(source.path), preprocessing=source.preprocessing, classes=source.classes,
-            split=source.split, depression=source.depression, channels=source.channels,
-        )  # fmt: skip
+            path or str(source.path),
+            preprocessing=source.preprocessing,
+            classes=source.classes,
+            split=source.split,
+            depression=source.depression,
+            channels=source.channels,
+        )
 
     def was_made_from(self, data: Any) -> bool:
         settings = self.manifest.settings
@@ -110,12 +158,12 @@ class StoredRun:
 
     def confusion(self) -> Tensor:
         """How many clean images of each label, by row, are given each class."""
-        counts = torch.zeros(2 * (self.manifest.model.classes,), dtype=torch.long)
+        classes = self.manifest.model.classes
+        counts = torch.zeros(classes, classes, dtype=torch.long)
         for shard in self.shards():
-            known = shard.clean_predicted >= 0
-            counts.index_put_(
-                (shard.labels[known], shard.clean_predicted[known]), torch.tensor(1), accumulate=True
-            )
+            classified = shard.clean_predicted >= 0
+            cells = shard.labels[classified], shard.clean_predicted[classified]
+            counts.index_put_(cells, torch.tensor(1), accumulate=True)
         return counts
 
     def finished_shards(self) -> list[int]:
@@ -123,27 +171,3 @@ class StoredRun:
 
     def shards(self) -> Iterator[Shard]:
         return (self.folder.read_shard(self.manifest, number) for number in self.finished_shards())
-
-    def examples(self, indices: Sequence[int] | None = None) -> Iterator[Example]:
-        """The sparsest example of each fooled image, in the order of the data; or of those at `indices`."""
-        attacks = list(self.manifest.settings.attacks)
-        wanted = None if indices is None else torch.tensor(indices, dtype=torch.long)
-        for shard in self.shards():
-            changed = shard.changed(self.unit)
-            among = None if wanted is None else torch.isin(shard.indices[shard.example_row], wanted)
-            if not len(sparsest := shard.sparsest(changed, among)):
-                continue
-            clean, adversarial, _ = shard.rebuild(sparsest)
-            for place, example in enumerate(sparsest.tolist()):
-                row = int(shard.example_row[example])
-                yield Example(
-                    index=int(shard.indices[row]),
-                    source=shard.notes["sources"][row],
-                    attack=attacks[int(shard.example_attack[example])],
-                    label=int(shard.labels[row]),
-                    target=int(shard.targets[row]) if shard.targets[row] >= 0 else None,
-                    predicted=int(shard.example_predicted[example]),
-                    changed=int(changed[example]),
-                    clean=torch.clone(clean[place]),
-                    adversarial=torch.clone(adversarial[place]),
-                )

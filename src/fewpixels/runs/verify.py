@@ -1,38 +1,42 @@
 """`fp.verify`: judge every stored example again."""
 
 import json
-import platform
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from importlib.metadata import version
 from pathlib import Path
 
 import torch
 
-from fewpixels import __version__
 from fewpixels.classifier.outputs import Model
 from fewpixels.classifier.prepared import PreparedModel, prepare
 from fewpixels.core.batch import Batch
 from fewpixels.core.budget import Budget
 from fewpixels.core.errors import InputError
 from fewpixels.core.files import hash_of
-from fewpixels.core.units import VALUE
+from fewpixels.core.units import PIXEL, VALUE
 from fewpixels.models.code import named_before
 from fewpixels.models.loading import load_model, runs_code
 from fewpixels.runs.run import StoredRun
 from fewpixels.runs.store.folder import SUMMARY
+from fewpixels.runs.store.manifest import installed_versions
 from fewpixels.runs.store.shard import DamagedShardError, Shard
 
 
 @dataclass
 class Verification:
+    """What `fp.verify` found. It is true if the run holds up."""
+
     examples: int = 0
+    """How many examples were judged again."""
     mismatches: list[str] = field(default_factory=list)
+    """A sentence for each thing that is not as the run says."""
     skipped: list[str] = field(default_factory=list)
-    """Checks that could not be made."""
+    """A sentence for each check that could not be made, such as that of data which has moved."""
 
     @property
     def ok(self) -> bool:
+        """Whether there is no mismatch."""
         return not self.mismatches
 
     def __bool__(self) -> bool:
@@ -47,18 +51,26 @@ def verify(
     trust: bool = False,
     device: str | torch.device | None = None,
 ) -> Verification:
-    """Recount and classify each example, and check the weights, the data and the stored summary.
+    """Recount and classify each example again, and check the weights, the data and the stored summary.
 
-    Without `model`, the one that the run names is loaded. If that means running a function that this user has
-    never loaded, or a file that can run code, it needs `trust=True`.
+    Args:
+        run: A run, or its folder.
+        model: The model that was attacked. By default, the one that the run names is loaded.
+        trust: Load that model even if this runs a function that you have never loaded, or a file that can
+            run code.
+        device: Where to classify; by default, where the model is.
+
+    Returns:
+        The mismatches, if any. `ok` says that there are none.
     """
+    # Opened anew, since a run keeps the figures that it has read before.
     run = StoredRun(run.path if isinstance(run, StoredRun) else run)
     model = _load_recorded(run, trust) if model is None else model
     outcome, shards_whole = Verification(), True
-    probe = torch.linspace(0, 1, torch.Size(run.manifest.data.shape).numel()).view(
-        1, *run.manifest.data.shape
-    )
-    with prepare(model, torch.cat([probe, 1 - probe]), run.manifest.settings.seed, device) as prepared:
+    # The data may be gone, so the model is tried on two ramps.
+    shape = run.manifest.data.shape
+    ramp = torch.linspace(0, 1, math.prod(shape)).view(1, *shape)
+    with prepare(model, torch.cat([ramp, 1 - ramp]), run.manifest.settings.seed, device) as prepared:
         if hash_of(prepared.weights) != run.manifest.model.sha256:
             outcome.mismatches.append("The model's weights are not the ones that the run was made with.")
         elif _has_other_code(prepared, run):
@@ -81,9 +93,9 @@ def verify(
 def _has_other_code(prepared: PreparedModel, run: StoredRun) -> bool:
     recorded = run.manifest.model.operations
     # Another release of any of these may reach the same result by other operations.
-    now = {"fewpixels": __version__, "python": platform.python_version(), "torch": version("torch")}
-    comparable = recorded is not None and now.items() <= run.manifest.versions.items()
-    return comparable and prepared.operations() != recorded
+    then, now = run.manifest.versions, installed_versions()
+    same_releases = all(then.get(name) == now[name] for name in ("fewpixels", "python", "torch"))
+    return recorded is not None and same_releases and prepared.operations() != recorded
 
 
 def _load_recorded(run: StoredRun, trust: bool) -> Model:
@@ -105,26 +117,25 @@ def _mismatches(prepared: PreparedModel, shard: Shard, budgets: list[Budget]) ->
     if not len(shard.example_row):
         return
     for examples in torch.arange(len(shard.example_row)).split(prepared.health.classifier.chunks.size):
-        clean, changed, region = shard.rebuild(examples)
+        clean, adversarial, region = shard.rebuild(examples)
         rows = shard.example_row[examples]
         batch = Batch(clean, shard.labels[rows], shard.targets[rows] if shard.targets[0] >= 0 else None)
-        before, after = (
-            prepared.judge.predict(images.to(prepared.device)).cpu() for images in (clean, changed)
-        )
-        fits = torch.stack([budget.allows(clean, changed, region) for budget in budgets], 1)
+        before = prepared.judge.predict(clean.to(prepared.device)).cpu()
+        after = prepared.judge.predict(adversarial.to(prepared.device)).cpu()
+        fools = batch.is_goal(after)
+        other_class = fools & (after != shard.example_predicted[examples])
+        if prepared.judge.random:
+            other_class = torch.zeros_like(fools)
+        fits = torch.stack([budget.allows(clean, adversarial, region) for budget in budgets], 1)
+        over_budget = (shard.example_fits[examples] & ~fits).any(1)
+        other_pixels = PIXEL.count(clean, adversarial) != shard.example_pixels[examples]
+        other_values = VALUE.count(clean, adversarial) != shard.example_values[examples]
         problems = {
             "the clean image is not classified as its label": before != batch.labels,
-            "the example does not fool the model": ~batch.is_goal(after),
-            "the example gets another class than the stored one": batch.is_goal(after)
-            & (after != shard.example_predicted[examples])
-            & (not prepared.judge.random),
-            "the example is over a budget that it is counted for": (shard.example_fits[examples] & ~fits).any(
-                1
-            ),
-            "the stored count of changes is wrong": (
-                Budget().count(clean, changed) != shard.example_pixels[examples]
-            )
-            | (VALUE.count(clean, changed) != shard.example_values[examples]),
+            "the example does not fool the model": ~fools,
+            "the example gets another class than the stored one": other_class,
+            "the example is over a budget that it is counted for": over_budget,
+            "the stored count of changes is wrong": other_pixels | other_values,
         }
         for problem, where in problems.items():
             yield from (f"{shard.notes['sources'][row]}: {problem}." for row in rows[where].tolist())
@@ -138,26 +149,24 @@ def _check_summary(run: StoredRun, outcome: Verification) -> None:
         )
         return
     try:
-        same = _figures(json.loads(path.read_bytes())) == _figures(run.summary)
+        same = _stable_figures(json.loads(path.read_bytes())) == _stable_figures(run.summary)
     except (ValueError, KeyError, TypeError):
         same = False
     if not same:
         outcome.mismatches.append(f"{path} does not match the shards; one may be missing.")
 
 
-def _figures(summary: dict[str, list[dict[str, object]]]) -> list[object]:
+def _stable_figures(summary: dict[str, list[dict[str, object]]]) -> list[object]:
     """The part of a summary that is the same in every release."""
     keys = ("attack", "k", "eps", "unit", "fooled", "success_rate", "robust_accuracy")
-    return [
-        summary["images"],
-        summary["clean_correct"],
-        [[row[key] for key in keys] for row in summary["results"]],
-    ]
+    results = [[row[key] for key in keys] for row in summary["results"]]
+    return [summary["images"], summary["clean_correct"], results]
 
 
 def _check_data(run: StoredRun, outcome: Verification) -> None:
     try:
-        if (data := run.load_data()) is None:
+        data = run.load_data()
+        if data is None:
             outcome.skipped.append(
                 "The data is not at hand, so only the run's own copies of the images were used."
             )

@@ -1,5 +1,6 @@
 """A run's worst case, by class and by place in the image."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass
 
@@ -9,7 +10,9 @@ from torch.nn import functional as F
 
 from fewpixels.core.images import unpacked
 from fewpixels.runs.run import StoredRun
+from fewpixels.runs.store.shard import Shard
 
+# The most cells along each side of the heat map.
 MAP_SIDE = 64
 
 
@@ -41,34 +44,57 @@ class Breakdown:
 def break_down(run: StoredRun) -> Breakdown:
     manifest = run.manifest
     channels, height, width = manifest.data.shape
-    cell = -(-max(height, width) // MAP_SIDE)
-    rows, columns = -(-height // cell), -(-width // cell)
+    cell = math.ceil(max(height, width) / MAP_SIDE)
+    map_height, map_width = math.ceil(height / cell), math.ceil(width / cell)
+    # For each class: its images, those that are right, those attacked, and those fooled at each budget.
     counts = torch.zeros(manifest.model.classes, 3 + len(manifest.settings.budgets), dtype=torch.long)
-    heat, total = torch.zeros(rows * columns, dtype=torch.long), torch.zeros(channels, rows, columns)
+    heat = torch.zeros(map_height * map_width, dtype=torch.long)
+    image_sum = torch.zeros(channels, map_height, map_width)
     turns: Counter[tuple[int, int]] = Counter()
-    examples, seconds, threads, passes = [torch.zeros(0, 3, dtype=torch.long)], 0.0, set(), 0
+    example_rows = [torch.zeros(0, 3, dtype=torch.long)]
+    passes, seconds = 0, 0.0
+    threads = set()
     for shard in run.shards():
-        each = [torch.ones_like(shard.attacked), shard.clean_correct, shard.attacked, shard.fooled().any(1)]
+        marks = [torch.ones_like(shard.attacked), shard.clean_correct, shard.attacked, shard.fooled().any(1)]
         # An unlabelled image on which the model returns NaN has no class.
-        known = shard.labels >= 0
-        counts.index_add_(0, shard.labels[known], torch.column_stack(each).long()[known])
+        has_class = shard.labels >= 0
+        counts.index_add_(0, shard.labels[has_class], torch.column_stack(marks).long()[has_class])
+        passes += shard.passes_spent()
         seconds += shard.notes["seconds"]
         threads.add(shard.notes["threads"])
-        passes += shard.passes_spent()
         changed = shard.changed(run.unit)
-        if not len(chosen := shard.sparsest(changed)):
+        sparsest = shard.sparsest(changed)
+        if not len(sparsest):
             continue
-        fooled = shard.example_row[chosen]
+        fooled = shard.example_row[sparsest]
         labels = shard.labels[fooled]
-        turns.update(zip(labels.tolist(), shard.example_predicted[chosen].tolist(), strict=True))
-        examples.append(torch.column_stack([shard.indices[fooled], labels, changed[chosen]]))
-        owners, edits = shard.edits(chosen)
-        area = height * width
-        pixels = (owners * area + shard.edit_places[edits] % area).unique() % area
-        heat += (pixels // width // cell * columns + pixels % width // cell).bincount(minlength=len(heat))
-        total += F.adaptive_avg_pool2d(unpacked(shard.clean_images).sum(0).float(), (rows, columns))
-    every = torch.cat(examples)
+        turns.update(zip(labels.tolist(), shard.example_predicted[sparsest].tolist(), strict=True))
+        example_rows.append(torch.column_stack([shard.indices[fooled], labels, changed[sparsest]]))
+        y, x = _changed_pixels(shard, sparsest, height, width)
+        heat += ((y // cell) * map_width + x // cell).bincount(minlength=len(heat))
+        image_sum += F.adaptive_avg_pool2d(
+            unpacked(shard.clean_images).sum(0).float(), (map_height, map_width)
+        )
+    examples = torch.cat(example_rows)
     return Breakdown(
-        counts[:, 0], counts[:, 1], counts[:, 2], counts[:, 3:], turns, every, cell, heat.view(rows, columns),
-        total / max(1, len(every)), passes, seconds, sorted(threads),
-    )  # fmt: skip
+        images=counts[:, 0],
+        correct=counts[:, 1],
+        attacked=counts[:, 2],
+        fooled=counts[:, 3:],
+        turns=turns,
+        examples=examples,
+        cell=cell,
+        heat=heat.view(map_height, map_width),
+        mean_image=image_sum / max(1, len(examples)),
+        passes=passes,
+        seconds=seconds,
+        threads=sorted(threads),
+    )
+
+
+def _changed_pixels(shard: Shard, examples: Tensor, height: int, width: int) -> tuple[Tensor, Tensor]:
+    """The y and x of each pixel that each example changes, once however many of its channels change."""
+    owners, edits = shard.edits(examples)
+    area = height * width
+    pixels = (owners * area + shard.edit_places[edits] % area).unique() % area
+    return pixels // width, pixels % width

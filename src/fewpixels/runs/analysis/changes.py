@@ -26,31 +26,31 @@ class ChangeTotals:
 
     def __init__(self, manifest: Manifest) -> None:
         self._budgets, self._shape = manifest.settings.budgets, manifest.data.shape
-        self._attacks = len(manifest.settings.attacks)
-        rows = self._attacks + 1, len(self._budgets)
+        self._attacks, self._classes = len(manifest.settings.attacks), manifest.model.classes
+        cells = self._attacks + 1, len(self._budgets)
         # Examples, units changed and the two SSIMs.
-        self._sums = torch.zeros(*rows, 4, dtype=torch.float64)
-        self._predicted = torch.zeros(*rows, manifest.model.classes, dtype=torch.long)
+        self._sums = torch.zeros(*cells, 4, dtype=torch.float64)
+        self._predicted = torch.zeros(*cells, self._classes, dtype=torch.long)
 
     def add(self, shard: Shard) -> None:
-        for place, budget in enumerate(self._budgets):
+        for budget_index, budget in enumerate(self._budgets):
             changed = shard.changed(budget.unit_type)
             figures = torch.column_stack([torch.ones(len(changed)), changed, shard.example_ssim]).double()
-            for which in range(self._attacks + 1):
-                own = (shard.example_attack == which) | (which == self._attacks)
-                chosen = shard.sparsest(changed, own & shard.example_fits[:, place])
-                self._sums[which, place] += figures[chosen].sum(0)
-                ends = shard.clean_predicted.index_put(
-                    (shard.example_row[chosen],), shard.example_predicted[chosen]
-                )
-                self._predicted[which, place] += ends[ends >= 0].bincount(minlength=self._predicted.shape[2])
+            fits = shard.example_fits[:, budget_index]
+            by_attack = [fits & (shard.example_attack == attack) for attack in range(self._attacks)]
+            for attack_index, among in enumerate([*by_attack, fits]):
+                examples, cell = shard.sparsest(changed, among), (attack_index, budget_index)
+                self._sums[cell] += figures[examples].sum(0)
+                predicted = shard.clean_predicted.clone()
+                predicted[shard.example_row[examples]] = shard.example_predicted[examples]
+                self._predicted[cell] += predicted[predicted >= 0].bincount(minlength=self._classes)
 
-    def at(self, which: int, place: int) -> Changes:
-        counts = self._predicted[which, place].tolist()
+    def means(self, attack_index: int, budget_index: int) -> Changes:
+        counts = self._predicted[attack_index, budget_index].tolist()
         predicted = {number: count for number, count in enumerate(counts) if count}
-        examples, *sums = self._sums[which, place].tolist()
+        examples, *sums = self._sums[attack_index, budget_index].tolist()
         if not examples:
             return Changes(None, None, None, None, predicted)
-        units = self._budgets[place].unit_type.per_image(self._shape)
-        changed, whole, windowed = (total / examples for total in sums)
-        return Changes(changed, changed / units, whole, windowed, predicted)
+        units = self._budgets[budget_index].unit_type.per_image(self._shape)
+        changed, global_ssim, windowed_ssim = (total / examples for total in sums)
+        return Changes(changed, changed / units, global_ssim, windowed_ssim, predicted)

@@ -1,6 +1,5 @@
 """`fp.localise`: where a run's changes fall, against the boxes in its data."""
 
-from collections import defaultdict
 from dataclasses import asdict, dataclass
 from itertools import product
 from pathlib import Path
@@ -15,32 +14,49 @@ from fewpixels.data.dataset import ImageData
 from fewpixels.metrics.localisation import highest_localisation, localisation
 from fewpixels.metrics.rates import Mean
 from fewpixels.runs.run import StoredRun
-
-_EXAMPLES_AT_ONCE = 64
+from fewpixels.runs.store.shard import EXAMPLES_AT_ONCE
 
 
 @dataclass(frozen=True)
 class Localisation:
-    """Means over the fooled images that have a box in the model's input, each by its sparsest example."""
+    """How well the changes of one attack, at one budget, coincide with the boxes.
+
+    Each figure is a mean over the fooled images that have a box in the model's input, each by its sparsest
+    example. It is None if there is no such image.
+    """
 
     attack: str
+    """The attack's name."""
     budget: Budget
+    """The budget that the examples are within."""
     score: Mean
+    """The changed pixels in a box, over the pixels that are changed or in a box. It has the mean as `value`,
+    its 95% `interval`, and the number of images as `total`."""
     highest: float | None
-    """The score that k allows."""
+    """The highest score that k allows, since a few pixels cannot fill a box."""
     inside: float | None
-    """The share of the changed pixels that lie in the box."""
+    """The share of the changed pixels that lie in a box."""
     by_chance: float | None
-    """The share of the image that the box covers."""
+    """The share of the image that the boxes cover, which is what `inside` would be for random changes."""
 
     def to_dict(self) -> dict[str, Any]:
+        """The form that `fewpixels localise --json` prints."""
         score = {"score": self.score.value, "score_interval": self.score.interval, "images": self.score.total}
         shares = {"highest": self.highest, "inside": self.inside, "by_chance": self.by_chance}
         return {"attack": self.attack, **asdict(self.budget), **score, **shares}
 
 
 def localise(run: StoredRun | str | Path, data: ImageData | None = None) -> list[Localisation]:
-    """The score of each attack and budget. By default `data` is loaded from where the run read it."""
+    """Score how well a run's changes coincide with the boxes in its data, by the SAIF paper's equation 7.
+
+    Args:
+        run: A run, or its folder.
+        data: The run's images with their boxes, from `fp.load_data` on a CSV. By default they are loaded
+            from where the run read them.
+
+    Returns:
+        One entry for each attack and budget.
+    """
     run = run if isinstance(run, StoredRun) else StoredRun(run)
     data = run.load_data() if data is None else data
     if not isinstance(data, ImageData):
@@ -52,35 +68,34 @@ def localise(run: StoredRun | str | Path, data: ImageData | None = None) -> list
     if not run.was_made_from(data):
         raise InputError(f"These images or labels are not the ones that {run.path} was made from.")
 
-    def box_of(index: int) -> Tensor:
-        boxless = torch.zeros(run.manifest.data.shape[1:], dtype=torch.bool)
-        return torch.tensor(data.box_mask(index)) if data.has_box(index) else boxless
-
     settings = run.manifest.settings
-    cells = list(product(enumerate(settings.attacks), enumerate(settings.budgets)))
-    figures: defaultdict[tuple[str, Budget], list[Tensor]] = defaultdict(lambda: [torch.zeros(0, 4)])
+    no_box = torch.zeros(run.manifest.data.shape[1:], dtype=torch.bool)
+    figures = {cell: [torch.zeros(0, 4)] for cell in product(settings.attacks, settings.budgets)}
     for shard in run.shards():
-        boxes = torch.stack([box_of(index) for index in shard.indices.tolist()])
-        boxed = boxes.any((1, 2))[shard.example_row]
-        for (which, name), (place, budget) in cells:
-            counts = shard.changed(budget.unit_type)
-            chosen = shard.sparsest(
-                counts, (shard.example_attack == which) & shard.example_fits[:, place] & boxed
-            )
-            for part in chosen.split(_EXAMPLES_AT_ONCE) if len(chosen) else ():
-                clean, examples, _ = shard.rebuild(part)
-                figures[name, budget].append(
-                    _figures((clean != examples).any(1), boxes[shard.example_row[part]], budget.k)
-                )
+        indices = shard.indices.tolist()
+        boxes = torch.stack([torch.tensor(data.box_mask(i)) if data.has_box(i) else no_box for i in indices])
+        has_box = boxes.any((1, 2))[shard.example_row]
+        for attack_index, attack in enumerate(settings.attacks):
+            for budget_index, budget in enumerate(settings.budgets):
+                among = has_box & (shard.example_attack == attack_index) & shard.example_fits[:, budget_index]
+                if not among.any():
+                    continue
+                for examples in shard.sparsest(shard.changed(budget.unit_type), among).split(
+                    EXAMPLES_AT_ONCE
+                ):
+                    clean, adversarial, _ = shard.rebuild(examples)
+                    changed, their_boxes = (clean != adversarial).any(1), boxes[shard.example_row[examples]]
+                    figures[attack, budget].append(_figures(changed, their_boxes, budget.k))
 
-    def result(name: str, budget: Budget) -> Localisation:
-        score, *others = map(Mean.of, torch.cat(figures[name, budget]).T.tolist())
-        return Localisation(name, budget, score, *(each.value for each in others))
-
-    return [result(name, budget) for (_, name), (_, budget) in cells]
+    results = []
+    for (attack, budget), rows in figures.items():
+        score, highest, inside, by_chance = map(Mean.of, torch.cat(rows).T.tolist())
+        results.append(Localisation(attack, budget, score, highest.value, inside.value, by_chance.value))
+    return results
 
 
 def _figures(changed: Tensor, boxes: Tensor, k: int | None) -> Tensor:
+    """From bool N x H x W masks, the four figures of `Localisation` for each example."""
     inside = (changed & boxes).sum((1, 2)) / changed.sum((1, 2))
-    parts = localisation(changed, boxes), highest_localisation(boxes, k), inside, boxes.float().mean((1, 2))
-    return torch.stack(parts, 1)
+    by_chance = boxes.float().mean((1, 2))
+    return torch.stack([localisation(changed, boxes), highest_localisation(boxes, k), inside, by_chance], 1)

@@ -7,10 +7,11 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from fewpixels.attacks import label
 from fewpixels.checks.assess import assess
-from fewpixels.checks.evidence import Evidence
+from fewpixels.checks.evidence import Evidence, Measured
 from fewpixels.core.budget import Budget
 from fewpixels.core.findings import Assessment, Finding
 from fewpixels.metrics.rates import Rate
@@ -31,6 +32,8 @@ class Relaxed:
 
 @dataclass(frozen=True)
 class Row:
+    """The figures of one attack, or of the worst case over all, at one budget."""
+
     attack: str
     budget: Budget
     success: Rate
@@ -52,8 +55,8 @@ class Row:
             "fooled": self.success.count,
             "success_rate": self.success.value,
             "success_rate_interval": list(self.success.interval),
-            "robust_accuracy": self.robust and self.robust.value,
-            "robust_accuracy_interval": self.robust and list(self.robust.interval),
+            "robust_accuracy": None if self.robust is None else self.robust.value,
+            "robust_accuracy_interval": None if self.robust is None else list(self.robust.interval),
             "passes": self.passes,
             **asdict(self.changes),
             "predicted": {str(number): count for number, count in self.changes.predicted.items()},
@@ -71,6 +74,7 @@ class Row:
 @dataclass(frozen=True)
 class Summary:
     clean: Rate
+    """Right when clean, out of the images of the finished shards."""
     attacked: int
     planned: int
     """How many images the run will cover once it is complete."""
@@ -114,72 +118,90 @@ class Summary:
 
 
 def summarise(manifest: Manifest, shards: Iterable[Shard]) -> Summary:
-    names, budgets = [*manifest.settings.attacks, WORST_CASE], manifest.settings.budgets
-    images = correct = attacked = 0
-    fooled, passes = (torch.zeros(len(names), len(budgets), dtype=torch.long) for _ in range(2))
-    measured = []
-    raw_fooled = torch.zeros(len(budgets), dtype=torch.long)
-    raw_changed: list[list[int]] = [[] for _ in budgets]
-    changes = ChangeTotals(manifest)
-    seconds, searched = (
-        torch.zeros(len(names) - 1, len(budgets), dtype=torch.float64),
-        torch.zeros_like(passes),
-    )
+    settings, totals = manifest.settings, _Totals(manifest)
     for shard in shards:
-        changes.add(shard)
-        seconds += torch.tensor(shard.notes["search_seconds"])
-        searched += torch.cat([shard.passes, shard.passes.sum(1, keepdim=True)], 1).count_nonzero(0)
-        images += len(shard.indices)
-        correct += int(shard.clean_correct.sum())
-        attacked += int(shard.attacked.sum())
-        each = shard.fooled()
-        fooled += torch.cat([each, each.any(1, keepdim=True)], 1).sum(0)
-        passes += torch.cat([shard.passes, shard.passes.sum(1, keepdim=True)], 1).sum(0)
-        measured.append(shard.measured())
-        if "saif" in names:
-            raw = shard.relaxed_changed[:, names.index("saif")]
-            # An example found at a smaller k is a point of the relaxed problem too.
-            raw_fooled += ((raw >= 0) | each[:, names.index("saif")]).sum(0)
-            for changed, column in zip(raw_changed, raw.T, strict=True):
-                changed += column[column >= 0].tolist()
-
-    targeted = manifest.settings.targets is not None
-    relaxed = [
-        Relaxed(Rate(int(count), attacked), statistics.median(changed) if changed else None)
-        for count, changed in zip(raw_fooled, raw_changed, strict=True)
-    ]
-    each_image = torch.cat([seconds, seconds.sum(0, keepdim=True)]) / searched
-    rows = [
-        Row(
-            attack=name,
-            budget=budget,
-            success=Rate(int(fooled[which, place]), attacked),
-            robust=None if targeted else Rate(correct - int(fooled[which, place]), images),
-            passes=int(passes[which, place]),
-            relaxed=relaxed[place] if name == "saif" else None,
-            changes=changes.at(which, place),
-            seconds=float(each_image[which, place]) if each_image[which, place].isfinite() else None,
-        )
-        for which, name in enumerate(names)
-        for place, budget in enumerate(budgets)
-    ]
+        totals.add(shard)
     evidence = Evidence(
-        parts=measured,
-        budgets=len(budgets),
+        parts=totals.measured,
+        budgets=len(settings.budgets),
         values=math.prod(manifest.data.shape),
-        passes=manifest.settings.passes,
+        passes=settings.passes,
         health=frozenset(manifest.health),
-        missing=manifest.data.images - images,
+        missing=manifest.data.images - totals.images,
         effort_recorded=manifest.attack_code is not None,
         command=manifest.command,
     )
     return Summary(
-        Rate(correct, images),
-        attacked,
-        manifest.data.images,
-        manifest.data.labelled,
-        targeted,
-        rows,
-        assess(evidence),
-        manifest.data.class_names,
+        clean=Rate(totals.correct, totals.images),
+        attacked=totals.attacked,
+        planned=manifest.data.images,
+        labelled=manifest.data.labelled,
+        targeted=settings.targets is not None,
+        rows=totals.rows(),
+        assessment=assess(evidence),
+        class_names=manifest.data.class_names,
     )
+
+
+class _Totals:
+    """Sums over shards. The tensors are attacks x budgets, with the worst case as one more attack."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        self._settings = settings = manifest.settings
+        self._names = [*settings.attacks, WORST_CASE]
+        self.images = self.correct = self.attacked = 0
+        self.measured: list[Measured] = []
+        self._fooled = torch.zeros(len(self._names), len(settings.budgets), dtype=torch.long)
+        self._passes = torch.zeros_like(self._fooled)
+        self._searched = torch.zeros_like(self._fooled)
+        self._seconds = torch.zeros_like(self._fooled, dtype=torch.float64)
+        self._changes = ChangeTotals(manifest)
+        # By budget alone, since they concern only SAIF.
+        self._relaxed_fooled = torch.zeros(len(settings.budgets), dtype=torch.long)
+        self._relaxed_changed: list[list[int]] = [[] for _ in settings.budgets]
+
+    def add(self, shard: Shard) -> None:
+        self.images += len(shard.indices)
+        self.correct += int(shard.clean_correct.sum())
+        self.attacked += int(shard.attacked.sum())
+        self.measured.append(shard.measured())
+        fooled, passes = shard.fooled(), _with_sum_over_attacks(shard.passes)
+        self._fooled += _with_sum_over_attacks(fooled).count_nonzero(0)
+        self._passes += passes.sum(0)
+        self._searched += passes.count_nonzero(0)
+        self._seconds += _with_sum_over_attacks(torch.tensor(shard.notes["search_seconds"]).double())
+        self._changes.add(shard)
+        if "saif" in self._names:
+            saif = self._names.index("saif")
+            relaxed = shard.relaxed_changed[:, saif]
+            # An example found at a smaller k is a point of the relaxed problem too.
+            self._relaxed_fooled += ((relaxed >= 0) | fooled[:, saif]).sum(0)
+            for changed, column in zip(self._relaxed_changed, relaxed.T, strict=True):
+                changed.extend(column[column >= 0].tolist())
+
+    def rows(self) -> list[Row]:
+        budgets = range(len(self._settings.budgets))
+        return [self._row(attack, budget) for attack in range(len(self._names)) for budget in budgets]
+
+    def _row(self, attack_index: int, budget_index: int) -> Row:
+        name, cell = self._names[attack_index], (attack_index, budget_index)
+        fooled, seconds = int(self._fooled[cell]), float(self._seconds[cell] / self._searched[cell])
+        return Row(
+            attack=name,
+            budget=self._settings.budgets[budget_index],
+            success=Rate(fooled, self.attacked),
+            robust=Rate(self.correct - fooled, self.images) if self._settings.targets is None else None,
+            passes=int(self._passes[cell]),
+            relaxed=self._relaxed(budget_index) if name == "saif" else None,
+            changes=self._changes.means(*cell),
+            seconds=seconds if math.isfinite(seconds) else None,
+        )
+
+    def _relaxed(self, budget_index: int) -> Relaxed:
+        fooled, changed = int(self._relaxed_fooled[budget_index]), self._relaxed_changed[budget_index]
+        return Relaxed(Rate(fooled, self.attacked), statistics.median(changed) if changed else None)
+
+
+def _with_sum_over_attacks(values: Tensor) -> Tensor:
+    """From ... x attacks x budgets, to one more attack, which is the sum of the others."""
+    return torch.cat([values, values.sum(-2, keepdim=True)], -2)

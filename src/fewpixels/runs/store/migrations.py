@@ -58,17 +58,20 @@ def _shard_from_2(stored: Json) -> Json:
 
 def _shard_from_4(stored: Json) -> Json:
     """It records no effort, and only counts the images that fell late. The first so many stand for them."""
-    none, notes = torch.zeros_like(stored["passes"]), dict(stored["notes"])
+    zeros, notes = torch.zeros_like(stored["passes"]), dict(stored["notes"])
     gains = notes.pop("gains")
-    places = stored["example_row"], stored["example_attack"]
-    fooled = none.index_put(places, stored["example_fits"].long(), accumulate=True) > 0
-    marks = {
-        name: fooled & (fooled.cumsum(0) <= torch.tensor(gains.get(code, 0)))
-        for name, code in (("fell_late", "still-rising"), ("fell_to_scores", "gradients-mislead"))
+    cells = stored["example_row"], stored["example_attack"]
+    fooled = zeros.index_put(cells, stored["example_fits"].long(), accumulate=True) > 0
+    return stored | {
+        "fell_late": fooled & (fooled.cumsum(0) <= torch.tensor(gains.get("still-rising", 0))),
+        "fell_to_scores": fooled & (fooled.cumsum(0) <= torch.tensor(gains.get("gradients-mislead", 0))),
+        "gradient_passes": zeros,
+        "score_passes": zeros,
+        "closing_in": zeros.bool(),
+        "margin_closed": torch.ones(zeros.shape),
+        "closed_by_scores": torch.zeros(zeros.shape),
+        "notes": notes,
     }
-    efforts = {"gradient_passes": none, "score_passes": none, "closing_in": none.bool()}
-    shares = {"margin_closed": none + 1.0, "closed_by_scores": none + 0.0}
-    return stored | marks | efforts | shares | {"notes": notes}
 
 
 # By the format that each step starts from.

@@ -21,6 +21,9 @@ from fewpixels.core.units import Unit
 from fewpixels.metrics.similarity import global_ssim, windowed_ssim
 from fewpixels.runs.store.migrations import SHARD_STEPS
 
+# A shard's examples are rebuilt in groups, since they may be many times its images.
+EXAMPLES_AT_ONCE = 64
+
 
 class DamagedShardError(InputError):
     """A shard is cut off, altered, or from another run."""
@@ -31,6 +34,8 @@ class DamagedShardError(InputError):
 
 
 class Notes(TypedDict):
+    """All of a shard that is not a tensor. It is stored as JSON."""
+
     sources: list[str]
     findings: dict[Code, int]
     """How many images met each fault."""
@@ -66,10 +71,13 @@ class Shard:
 
     # One row per example. An image has several if several attacks fooled it.
     example_row: Tensor
+    """Its image's row in this shard."""
     example_attack: Tensor
+    """Its attack's position among the run's."""
     example_predicted: Tensor
     example_pixels: Tensor
     example_values: Tensor
+    """How many pixels it changes, and how many values."""
     example_fits: Tensor
     """examples x budgets: whether the budget allows it."""
     example_ssim: Tensor
@@ -77,6 +85,7 @@ class Shard:
 
     # The changed values of one example after another, `example_values` each.
     edit_places: Tensor
+    """Indices into the flat C x H x W image."""
     edit_values: Tensor
 
     # One row per fooled image, in order. They keep the run whole when the data moves or is decoded otherwise.
@@ -89,20 +98,24 @@ class Shard:
     def fooled(self) -> Tensor:
         """Bool, images x attacks x budgets."""
         counts = torch.zeros(self.passes.shape, dtype=torch.long)
-        return counts.index_put_((self.example_row, self.example_attack), self.example_fits.long(), True) > 0
+        cells = self.example_row, self.example_attack
+        return counts.index_put_(cells, self.example_fits.long(), accumulate=True) > 0
 
     def measured(self) -> Measured:
-        names = {each.name for each in fields(Measured)} & set(_TENSORS)
+        """What the checks need to know of the search, for the attacked images."""
+        names = {field.name for field in fields(Measured)} & set(_TENSORS)
         columns = {name: getattr(self, name)[self.attacked] for name in names}
         return Measured(self.fooled()[self.attacked], **columns, flagged=Counter(self.notes["findings"]))
 
     def changed(self, unit: Unit) -> Tensor:
+        """How many such units each example changes."""
         return unit.pick(pixels=self.example_pixels, values=self.example_values)
 
     def passes_spent(self) -> int:
         """A search that served several budgets is on record under each, with the very same time."""
-        times, passes = torch.tensor(self.notes["search_seconds"], dtype=torch.float64), self.passes.sum(0)
-        passes[:, 1:] *= times[:, 1:] != times[:, :-1]
+        seconds, passes = torch.tensor(self.notes["search_seconds"], dtype=torch.float64), self.passes.sum(0)
+        same_search = seconds[:, 1:] == seconds[:, :-1]
+        passes[:, 1:][same_search] = 0
         return int(passes.sum())
 
     def edits(self, examples: Tensor) -> tuple[Tensor, Tensor]:
@@ -115,28 +128,33 @@ class Shard:
     def sparsest(self, changed: Tensor, among: Tensor | None = None) -> Tensor:
         """For each image with an example in the mask `among`, in order: the one with the least `changed`."""
         by_size = changed.argsort(stable=True)
-        by_size = by_size if among is None else by_size[among[by_size]]
-        order = by_size[self.example_row[by_size].argsort(stable=True)]
-        counts: Tensor = self.example_row[order].unique_consecutive(return_counts=True)[1]
-        return order[counts.cumsum(0) - counts]
+        if among is not None:
+            by_size = by_size[among[by_size]]
+        # Sorted by image and then by size, each image's first example is its sparsest.
+        by_image = by_size[self.example_row[by_size].argsort(stable=True)]
+        counts: Tensor = self.example_row[by_image].unique_consecutive(return_counts=True)[1]
+        return by_image[counts.cumsum(0) - counts]
 
     def rebuild(self, examples: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         """The clean images, the adversarial images and the regions of some examples."""
-        kept = torch.searchsorted(self.example_row.unique(), self.example_row[examples])
-        clean = unpacked(self.clean_images[kept])
+        stored_rows = torch.searchsorted(self.example_row.unique(), self.example_row[examples])
+        clean = unpacked(self.clean_images[stored_rows])
         owners, edits = self.edits(examples)
-        changed = clean.clone()
-        changed.flatten(1)[owners, self.edit_places[edits].long()] = self.edit_values[edits].to(clean.dtype)
-        return clean, changed, self.regions[kept] if self.regions.numel() else None
+        adversarial = clean.clone()
+        new_values = self.edit_values[edits].to(clean.dtype)
+        adversarial.flatten(1)[owners, self.edit_places[edits].long()] = new_values
+        return clean, adversarial, self.regions[stored_rows] if self.regions.numel() else None
 
     def to_bytes(self, identity: str) -> bytes:
+        """The checksum covers `identity`, so the file is valid only at its own place in its own run."""
         tensors = {name: getattr(self, name).contiguous().clone() for name in _TENSORS}
         notes = json.dumps(self.notes)
         return save(tensors, {"notes": notes, "sha256": checksum(identity + notes, tensors)})
 
     def with_ssim(self) -> "Shard":
-        parts = (self.rebuild(part)[:2] for part in torch.arange(len(self.example_row)).split(64))
-        similarities = [torch.stack([global_ssim(*pair), windowed_ssim(*pair)], 1) for pair in parts]
+        groups = torch.arange(len(self.example_row)).split(EXAMPLES_AT_ONCE)
+        pairs = (self.rebuild(examples)[:2] for examples in groups)
+        similarities = [torch.stack([global_ssim(*pair), windowed_ssim(*pair)], 1) for pair in pairs]
         return replace(self, example_ssim=torch.cat(similarities))
 
     @staticmethod
@@ -144,10 +162,10 @@ class Shard:
         try:
             with blamed_on(f"{path} is damaged or cut off"):
                 tensors, metadata = read_tensors(path)
-                notes, stated = metadata["notes"], metadata["sha256"]
+                notes, stored_checksum = metadata["notes"], metadata["sha256"]
         except InputError as error:
             raise DamagedShardError(f"{error}.") from error
-        if stated != checksum(identity + notes, tensors):
+        if stored_checksum != checksum(identity + notes, tensors):
             raise DamagedShardError(f"{path} was altered, or does not belong to this manifest.")
         with blamed_on(f"{path} is not a shard of format {stored_format}"):
             current = migrated(tensors | {"notes": json.loads(notes)}, stored_format, SHARD_STEPS, path)
