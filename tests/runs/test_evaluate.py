@@ -244,7 +244,7 @@ def test_format_1_still_opens(tmp_path):
     assert fp.export(run, tmp_path / "out") == 3
     examples = list(run.examples())
     similarity = global_ssim(
-        *(torch.stack([getattr(each, name) for each in examples]) for name in ("clean", "adversarial"))
+        *(torch.stack([getattr(example, name) for example in examples]) for name in ("clean", "adversarial"))
     )
     widest = max(run.figures.worst_case, key=lambda row: row.success.count)
     assert widest.changes.global_ssim == pytest.approx(float(similarity.mean()))
@@ -273,7 +273,7 @@ def test_format_3_still_opens():
     run = fp.open_run(folder := Path(__file__).parent / "format-3")
     stored = json.loads((folder / "summary.json").read_text())["results"]
     assert [row["fooled"] for row in run.summary["results"]] == [row["fooled"] for row in stored]
-    assert [(each.code, each.images) for each in run.figures.findings] == [
+    assert [(finding.code, finding.images) for finding in run.figures.findings] == [
         ("earlier-search", 1),
         ("gradients-mislead", 4),
     ]
@@ -285,5 +285,5 @@ def test_format_4_still_opens():
     run = fp.open_run(folder := Path(__file__).parent / "format-4")
     stored = json.loads((folder / "summary.json").read_text())["results"]
     assert [row["fooled"] for row in run.summary["results"]] == [row["fooled"] for row in stored] == [4, 4]
-    assert [(each.code, each.images) for each in run.figures.findings] == [("earlier-search", 2)]
+    assert [(finding.code, finding.images) for finding in run.figures.findings] == [("earlier-search", 2)]
     assert fp.verify(run, two_switches).ok

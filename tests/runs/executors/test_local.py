@@ -98,7 +98,7 @@ def test_no_worker_outlives_its_driver(tmp_path, monkeypatch, stop):
     assert driver.wait(30) == (130 if stop == signal.SIGINT else -stop)
     lingering = psutil.wait_procs(workers, 1)[1]
     deadline = time.monotonic() + 30
-    while any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in lingering):
+    while any(worker.is_running() and worker.status() != psutil.STATUS_ZOMBIE for worker in lingering):
         assert time.monotonic() < deadline
         time.sleep(0.1)
     log.close()
