@@ -74,6 +74,7 @@ SAVES = {
     "traced, batch of 3": lambda path: torch.jit.trace(Fixed(3), CLEAN[:3]).save(path),
     "scripted in training mode": lambda path: torch.jit.script(toys.convnet().train()).save(path),
     "scripted, batch of 8": lambda path: torch.jit.script(Fixed(8)).save(path),
+    "frozen, batch of 5": lambda path: torch.jit.freeze(torch.jit.script(Fixed(5))).save(path),
     "frozen, channels last": lambda path: torch.jit.freeze(torch.jit.script(Last())).save(path),
 }
 
@@ -303,7 +304,7 @@ def test_a_file_that_cannot_serve_is_named_with_the_cause(tmp_path, save, hint):
 
 
 def test_onnxruntime_is_told_to_send_nothing_before_it_is_imported(tmp_path):
-    """With a stand-in for it, so that a failure here sends nothing either."""
+    """With a fake of it, so that a failure here sends nothing either."""
     (tmp_path / "onnxruntime.py").write_text(
         "import os; print(os.environ.get('ORT_DISABLE_TELEMETRY'), flush=True); os._exit(0)"
     )

@@ -15,30 +15,41 @@ Layout = Literal["NCHW", "NHWC", "NHW", "flat"]
 
 @dataclass(frozen=True)
 class Signature:
+    """The form in which a graph takes its images."""
+
     layout: Layout = "NCHW"
     dtype: torch.dtype = torch.float32
     least: int = 1
+    """The smallest batch that it takes."""
     most: int | None = None
-    """Images in one call."""
-    axes: tuple[int, ...] = (-1,)
-    """The shape of one flat image, which may have axes of length 1."""
+    """The largest, if there is a limit."""
+    flat_shape: tuple[int, ...] = (-1,)
+    """The shape of one image in the flat layout, which may have axes of length 1."""
 
     def arrange(self, images: Tensor, differentiable: bool = False) -> Tensor:
+        """From N x C x H x W in [0, 1] to this layout and type."""
         if self.layout == "NHWC":
             images = images.permute(0, 2, 3, 1).contiguous()
-        elif self.layout != "NCHW":
-            images = images.squeeze(1) if self.layout == "NHW" else images.reshape(len(images), *self.axes)
+        elif self.layout == "NHW":
+            images = images.squeeze(1)
+        elif self.layout == "flat":
+            images = images.reshape(len(images), *self.flat_shape)
         if self.dtype != torch.uint8:
             return images.to(self.dtype)
         levels = images * LEVELS
-        whole = levels.round().clamp(0, LEVELS)
-        return levels + (whole - levels).detach() if differentiable else whole.to(torch.uint8)
+        rounded = levels.round().clamp(0, LEVELS)
+        if differentiable:
+            # The straight-through estimator.
+            return levels + (rounded - levels).detach()
+        return rounded.to(torch.uint8)
 
-    def calls(self, images: Tensor) -> Iterator[tuple[Tensor, int]]:
-        """Batches of a size that the graph takes, each with the number of real images in it."""
-        for part in images.split(self.most or len(images)):
-            spare = part[-1:].expand(max(0, self.least - len(part)), *part.shape[1:])
-            yield torch.cat([part, spare]) if len(spare) else part, len(part)
+    def batches(self, images: Tensor) -> Iterator[tuple[Tensor, int]]:
+        """Batches of a size that the graph takes, each with the number of real images before its padding."""
+        for batch in images.split(self.most or len(images)):
+            real = len(batch)
+            if real < self.least:
+                batch = torch.cat([batch, batch[-1:].expand(self.least - real, *batch.shape[1:])])
+            yield batch, real
 
 
 class Packaged(nn.Module):
@@ -59,16 +70,25 @@ class Packaged(nn.Module):
         scripted: bool = False,
         quantised: bool = False,
     ) -> None:
-        """Of several `signatures`, the first that works is kept.
+        """Wrap a graph.
 
         Args:
-            convert: Gives the graph with gradients.
+            graph: Runs it on one batch in its own form.
+            signatures: That form. Where the file leaves a doubt there are several, and the first call keeps
+                the first of them that works.
+            sha256: A hash of the file and its weights.
+            convert: Gives the graph with gradients, if it has none itself.
             runtime: The version of what runs the graph, if that is not torch.
+            scripted: Whether it is TorchScript.
             quantised: Whether `convert` leaves out the graph's rounding.
         """
         super().__init__()
-        self.graph, self.signatures, self.convert = graph, signatures, convert
-        self.runtime, self.scripted, self.quantised = runtime or {}, scripted, quantised
+        self.graph = graph
+        self.signatures = signatures
+        self.convert = convert
+        self.runtime = runtime or {}
+        self.scripted = scripted
+        self.quantised = quantised
         # It stands for the weights, which a graph may hold as constants.
         self.register_buffer("sha256", torch.tensor(list(sha256), dtype=torch.uint8))
 
@@ -79,7 +99,7 @@ class Packaged(nn.Module):
     def forward(self, images: Tensor) -> Any:
         if len(self.signatures) > 1:
             self.signatures = [self._first_that_works(images)]
-        return in_batches(lambda part: self.graph(self.signature.arrange(part)), self.signature, images)
+        return _in_batches(lambda batch: self.graph(self.signature.arrange(batch)), self.signature, images)
 
     def _first_that_works(self, images: Tensor) -> Signature:
         errors = []
@@ -97,7 +117,7 @@ class Packaged(nn.Module):
 
 
 class Converted(nn.Module):
-    """A graph's differentiable twin, fed as the graph is."""
+    """A graph's differentiable surrogate, fed as the graph is."""
 
     def __init__(self, packaged: Packaged) -> None:
         super().__init__()
@@ -106,14 +126,20 @@ class Converted(nn.Module):
         self.call = lambda images: graph(signature.arrange(images, packaged.convert is not None))
 
     def forward(self, images: Tensor) -> Any:
-        return in_batches(self.call, self.signature, images)
+        return _in_batches(self.call, self.signature, images)
 
 
-def in_batches(call: Model, signature: Signature, images: Tensor) -> Any:
-    outputs = [(call(part), len(part), real) for part, real in signature.calls(images.cpu())]
-    if len(outputs) == 1 and outputs[0][1] == len(images):
-        return outputs[0][0]
-    scores = torch.cat([scores_in(output, count)[:real] for output, count, real in outputs])
-    first = outputs[0][0]
-    # The other tensors are only counted, to warn that the choice among them was a guess.
-    return (scores, *first[1:]) if isinstance(first, tuple | list) and first[0] is not None else scores
+def _in_batches(call: Model, signature: Signature, images: Tensor) -> Any:
+    """What `call` would return if it took any number of images."""
+    if signature.least <= len(images) <= (signature.most or len(images)):
+        return call(images.cpu())
+    batches = list(signature.batches(images.cpu()))
+    outputs = [call(batch) for batch, _ in batches]
+    scores = torch.cat(
+        [scores_in(output, len(batch))[:real] for output, (batch, real) in zip(outputs, batches, strict=True)]
+    )
+    first = outputs[0]
+    if isinstance(first, tuple | list) and first[0] is not None:
+        # The other tensors are only counted, to warn that the choice among them was a guess.
+        return (scores, *first[1:])
+    return scores

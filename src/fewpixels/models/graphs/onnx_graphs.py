@@ -47,38 +47,46 @@ def from_onnx(path: Path) -> Network:
     onnxruntime.disable_telemetry_events()
 
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.log_severity_level = 4  # Fatal errors only.
     # Its idle threads would otherwise spin on the cores that the search needs.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     with blamed_on(f"{path} cannot be loaded as ONNX"):
-        # This also refuses weights that are said to lie outside the file's folder.
+        # This also refuses weights that are metadata to lie outside the file's folder.
         stored = onnx.load(path, format="protobuf")
         classes = class_names(stored)
         content = stored.SerializeToString() if without_zip_map(stored) else path
         session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
     if len(inputs := session.get_inputs()) != 1:
-        names = ", ".join(each.name for each in inputs)
+        names = ", ".join(tensor.name for tensor in inputs)
         raise InputError(f"{path} takes {len(inputs)} inputs ({names}). A classifier takes one, the images.")
     shape = [side if isinstance(side, int) and side > 0 else None for side in inputs[0].shape or [None] * 4]
-    signatures, steps = read_input(path, shape, _DTYPES.get(inputs[0].type, inputs[0].type))
-    wanted = _scores_among(path, session.get_outputs())
+    signatures, preprocessing = read_input(path, shape, _DTYPES.get(inputs[0].type, inputs[0].type))
+    score_names = _scores_among(path, session.get_outputs())
 
     def run(images: Tensor) -> tuple[Tensor, ...]:
-        return tuple(map(torch.from_numpy, session.run(wanted, {inputs[0].name: images.detach().numpy()})))
+        return tuple(
+            map(torch.from_numpy, session.run(score_names, {inputs[0].name: images.detach().numpy()}))
+        )
 
     @cache
     def convert() -> Model:
-        plain = for_converting(unquantised(stored) if is_quantised(stored) else stored, wanted[0])
-        twin = onnx2fx.convert(plain)
-        return lambda images: twin.forward(images)
+        plain = for_converting(unquantised(stored) if is_quantised(stored) else stored, score_names[0])
+        converted = onnx2fx.convert(plain)
+        return lambda images: converted.forward(images)
 
-    runtime, digest = {"onnxruntime": onnxruntime.__version__}, _digest(path, stored)
-    graph = Packaged(run, signatures, digest, convert, runtime=runtime, quantised=is_quantised(stored))
-    said = {each.key.lower(): each.value.lower() for each in stored.metadata_props}
-    steps = replace(steps, bgr=said.get("image.bitmappixelformat", "").startswith("bgr"))
-    floats = signatures[0].dtype.is_floating_point
-    mean, std = _RANGES.get(said.get("image.nominalpixelrange", "") if floats else "", (None, None))
-    return Network(graph, steps, classes, mean, std, declared=True)
+    runtime = {"onnxruntime": onnxruntime.__version__}
+    graph = Packaged(
+        run, signatures, _digest(path, stored), convert, runtime=runtime, quantised=is_quantised(stored)
+    )
+    metadata = {entry.key.lower(): entry.value.lower() for entry in stored.metadata_props}
+    preprocessing = replace(preprocessing, bgr=metadata.get("image.bitmappixelformat", "").startswith("bgr"))
+    network = Network(graph, preprocessing, classes, declared=True)
+    pixel_range = metadata.get("image.nominalpixelrange")
+    if pixel_range in _RANGES and signatures[0].dtype.is_floating_point:
+        mean, std = _RANGES[pixel_range]
+        return replace(network, mean=mean, std=std)
+    return network
 
 
 def _scores_among(path: Path, outputs: list[Any]) -> list[str]:
@@ -86,9 +94,11 @@ def _scores_among(path: Path, outputs: list[Any]) -> list[str]:
     floats = [output for output in outputs if _DTYPES.get(output.type, torch.uint8).is_floating_point]
     rows = [output for output in floats if sum(side != 1 for side in output.shape[1:]) <= 1] or floats
     if not rows:
-        raise InputError(f"{path} returns no float scores, only {', '.join(each.type for each in outputs)}.")
+        types = ", ".join(output.type for output in outputs)
+        raise InputError(f"{path} returns no float scores, only {types}.")
     names = [output.name for output in rows]
-    return [name for key in SCORE_KEYS for name in names if name.lower() == key][:1] or names
+    telling = [name for key in SCORE_KEYS for name in names if name.lower() == key]
+    return telling[:1] or names
 
 
 def _digest(path: Path, stored: Any) -> bytes:

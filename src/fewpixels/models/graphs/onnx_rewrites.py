@@ -19,12 +19,16 @@ def without_zip_map(stored: onnx.ModelProto) -> bool:
 def class_names(stored: onnx.ModelProto) -> list[str] | None:
     """Those that scikit-learn's operators hold, unless they only count from 0."""
     nodes = stored.graph.node
-    labels = (each for node in nodes for each in node.attribute if each.name.startswith("classlabels_"))
-    found = [[name.decode() for name in each.strings] or list(map(str, each.ints)) for each in labels]
+    attributes = (attribute for node in nodes for attribute in node.attribute)
+    found = [
+        [name.decode() for name in attribute.strings] or list(map(str, attribute.ints))
+        for attribute in attributes
+        if attribute.name.startswith("classlabels_")
+    ]
     # With no ZipMap, the top score's place is looked up in a constant called "classes".
     if any(node.op_type == "ArrayFeatureExtractor" for node in nodes):
-        constants = (each for each in stored.graph.initializer if each.name == "classes")
-        found += [list(map(str, numpy_helper.to_array(each).ravel())) for each in constants]
+        constants = (tensor for tensor in stored.graph.initializer if tensor.name == "classes")
+        found += [list(map(str, numpy_helper.to_array(tensor).ravel())) for tensor in constants]
     return found[0] if found and found[0] != list(map(str, range(len(found[0])))) else None
 
 
@@ -35,21 +39,21 @@ def for_converting(stored: onnx.ModelProto, output: str) -> onnx.ModelProto:
     graph, needed = plain.graph, {output}
     nodes: list[onnx.NodeProto] = []
     # A branch reads values without listing them.
-    branches = any(each.HasField("g") for node in graph.node for each in node.attribute)
+    branches = any(attribute.HasField("g") for node in graph.node for attribute in node.attribute)
     for node in reversed(stored.graph.node):
         if branches or needed.intersection(node.output):
             needed.update(node.input)
             nodes += reversed(_counting_from_the_start(node) if node.op_type == "Gather" else [node])
     del graph.node[:], graph.output[:]
     graph.node.extend(reversed(nodes))
-    graph.output.extend(each for each in stored.graph.output if each.name == output)
+    graph.output.extend(value for value in stored.graph.output if value.name == output)
     return plain
 
 
 def _counting_from_the_start(gather: onnx.NodeProto) -> list[onnx.NodeProto]:
     """onnx2fx fails on a negative index, so each is taken modulo the length of its axis."""
     (data, indices), name = gather.input, gather.output[0]
-    axis = next((each.i for each in gather.attribute if each.name == "axis"), 0)
+    axis = next((attribute.i for attribute in gather.attribute if attribute.name == "axis"), 0)
     shape, place, length, single, long, wrapped = (f"{name}/{number}" for number in range(6))
     return [
         helper.make_node("Shape", [data], [shape]),

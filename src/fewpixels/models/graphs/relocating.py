@@ -15,7 +15,8 @@ def for_the_cpu(path: Path) -> tuple[io.BytesIO, list[str]]:
     """A copy of the archive that names only the CPU, and the names of its members. It may run code."""
     copied = io.BytesIO()
     with zipfile.ZipFile(path) as archive, zipfile.ZipFile(copied, "w") as result:
-        for name in (names := archive.namelist()):
+        names = archive.namelist()
+        for name in names:
             result.writestr(name, _moved(name, archive.read(name)))
     copied.seek(0)
     return copied, names
@@ -28,8 +29,7 @@ def _moved(name: str, content: bytes) -> bytes:
         # At the same length, since other members point into the code.
         return _IN_CODE.sub(lambda found: b'torch.device("cpu")'.ljust(len(found[0])), content)
     if name.endswith(".pt") and content:
-        torch.save(
-            torch.load(io.BytesIO(content), map_location="cpu", weights_only=False), saved := io.BytesIO()
-        )
+        saved = io.BytesIO()
+        torch.save(torch.load(io.BytesIO(content), map_location="cpu", weights_only=False), saved)
         return saved.getvalue()
     return content

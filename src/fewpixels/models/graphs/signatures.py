@@ -36,8 +36,8 @@ def read_input(
         "flat": [None] * 3,
     }
     channels, height, width = by_layout[layouts[0]]
-    axes = tuple(1 if side == 1 else -1 for side in sides) if layouts == ["flat"] else (-1,)
-    signatures = [Signature(layout, dtype, batch or 1, batch, axes) for layout in layouts]
+    flat_shape = tuple(1 if side == 1 else -1 for side in sides)
+    signatures = [Signature(layout, dtype, batch or 1, batch, flat_shape) for layout in layouts]
     return signatures, Preprocessing((height, width) if height and width else None, channels=channels)
 
 
@@ -50,6 +50,8 @@ def _layouts(sides: Sequence[int | None]) -> list[Layout]:
     if not any(sides):
         return ["NCHW", "NHWC"]
     # The channels are the odd side out of a square image, or else the shorter end.
-    if middle in (first, last):
-        return ["NCHW" if middle == last else "NHWC"]
+    if middle == last:
+        return ["NCHW"]
+    if middle == first:
+        return ["NHWC"]
     return ["NHWC" if (last or MAX_VALUES) < (first or MAX_VALUES) else "NCHW"]

@@ -20,7 +20,7 @@ def unquantised(stored: onnx.ModelProto) -> onnx.ModelProto:
     graph = plain.graph
     fixed = {tensor.name: tensor for tensor in graph.initializer}
     fixed |= {node.output[0]: node.attribute[0].t for node in graph.node if node.op_type == "Constant"}
-    inputs = {each.name for each in graph.input} - fixed.keys()
+    inputs = {value.name for value in graph.input} - fixed.keys()
     sums = {node.output[0] for node in graph.node if node.op_type in _SUMS}
     squashed = {node.output[0] for node in graph.node if node.op_type in ("Softmax", "Sigmoid")}
 
@@ -34,11 +34,11 @@ def unquantised(stored: onnx.ModelProto) -> onnx.ModelProto:
             nodes.append(node)
             continue
         source, result = node.input[0], node.output[0]
-        given = [numpy_helper.to_array(fixed[name]) for name in node.input[1:] if name]
-        scale, zero = [*given, np.zeros((), np.uint8)][:2]
+        scale, *given_zero = (numpy_helper.to_array(fixed[name]) for name in node.input[1:] if name)
+        zero = given_zero[0] if given_zero else np.zeros((), np.uint8)
         if node.op_type == "DequantizeLinear" and source in fixed:
             weights = numpy_helper.to_array(fixed[source]).astype(np.float32)
-            axis = next((each.i for each in node.attribute if each.name == "axis"), 1)
+            axis = next((attribute.i for attribute in node.attribute if attribute.name == "axis"), 1)
             shape = [-1 if place == axis % weights.ndim else 1 for place in range(weights.ndim)]
             constant(result, (weights - np.reshape(zero, shape)) * np.reshape(scale, shape))
         elif node.op_type == "DequantizeLinear" and source in inputs:
