@@ -1,4 +1,3 @@
-import contextlib
 import os
 import pickle
 
@@ -9,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fewpixels as fp
+from tests.data.refusals import may_be_refused
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (3, 3, 32, 32), dtype=np.uint8)
 LABELS = np.array([2, 0, 1])
@@ -16,11 +16,8 @@ LABELS = np.array([2, 0, 1])
 
 def assert_holds(path, pixels=PIXELS):
     images, labels = zip(*fp.load_data(path), strict=True)
-    assert torch.allclose(torch.stack(images), torch.tensor(pixels) / 255, atol=1e-7) and list(labels) == [
-        2,
-        0,
-        1,
-    ]
+    assert torch.allclose(torch.stack(images), torch.tensor(pixels) / 255, atol=1e-7)
+    assert list(labels) == [2, 0, 1]
 
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
@@ -102,7 +99,7 @@ def test_a_damaged_npz_is_refused_or_unharmed(tmp_path_factory, where, flip, cut
     raw = bytearray(path.read_bytes())
     raw[int(where * len(raw))] ^= flip
     path.write_bytes(raw[: int(where * len(raw))] if cut else raw)
-    with contextlib.suppress(fp.InputError):
+    with may_be_refused(naming="d.npz"):
         assert_holds(path, PIXELS[:, :, :5, :5])
 
 

@@ -11,6 +11,7 @@ from scipy.io import savemat
 
 import fewpixels as fp
 from tests import toys
+from tests.data.refusals import may_be_refused
 from tests.radar import magnitudes, phoenix_bytes, write_chip, write_sample
 
 
@@ -173,12 +174,8 @@ def test_a_damaged_chip_is_named_and_never_skipped(tmp_path, cause):
 @given(place=st.integers(0, len(WHOLE) - 1), patch=st.binary(max_size=4), cut=st.integers(0, 4))
 def test_an_altered_chip_is_refused_or_has_the_same_pixels(tmp_path, place, patch, cut):
     (path := tmp_path / "a.000").write_bytes(WHOLE[:place] + patch + WHOLE[place + cut :])
-    try:
-        pixels = first(path)
-    except fp.InputError as error:
-        assert "a.000" in str(error)
-    else:
-        assert np.array_equal(pixels, magnitudes() / magnitudes().max())
+    with may_be_refused(naming="a.000"):
+        assert np.array_equal(first(path), magnitudes() / magnitudes().max())
 
 
 def test_sample_chips_are_labelled_by_name_or_by_variables(tmp_path):

@@ -105,7 +105,7 @@ def test_an_npy_never_takes_the_labels_of_other_images(names):
 @pytest.mark.parametrize(
     "others", [{}, {"x_test": COLOUR, "test_ids": LABELS}, {"x_new": COLOUR, "y_new": LABELS}]
 )
-def test_the_training_images_never_stand_in_for_the_test_images(others):
+def test_the_training_images_are_never_taken_for_the_test_images(others):
     np.savez("all.npz", x_train=COLOUR, y_train=LABELS, **others)
     with pytest.raises(fp.InputError, match=r"only train.*--split|test_ids"):
         fp.load_data("all.npz")
@@ -121,12 +121,11 @@ def test_the_training_images_never_stand_in_for_the_test_images(others):
     ],
 )
 def test_a_number_is_not_taken_for_a_file_nor_a_mask_for_an_image(tmp_path, name, text, labels):
-    for folder, images in (("images", LAST), ("labels", LAST[2:])):
+    folders = {"images": LAST[:2], "labels": LAST[2:4]} if name == "labels.csv" else {"images": LAST[:2]}
+    for folder, images in folders.items():
         (tmp_path / folder).mkdir()
-        for number in range(2 * (folder == "images" or name == "labels.csv")):
-            Image.fromarray(images[number]).save(tmp_path / folder / f"{number}.png")
-        if not any((tmp_path / folder).iterdir()):
-            (tmp_path / folder).rmdir()
+        for number, image in enumerate(images):
+            Image.fromarray(image).save(tmp_path / folder / f"{number}.png")
     (tmp_path / name).write_text(text)
     assert holds(fp.load_data("."), COLOUR[:2], labels)
 
@@ -139,14 +138,15 @@ def test_three_planes_are_one_image_or_three_as_the_channels_say():
 
 
 @pytest.mark.parametrize(
-    ("stored", "wanted"), [(LAST, COLOUR), (COLOUR / 255, COLOUR), (GREY[:, 0], GREY), (LAST[..., :1], GREY)]
+    ("stored", "expected"),
+    [(LAST, COLOUR), (COLOUR / 255, COLOUR), (GREY[:, 0], GREY), (LAST[..., :1], GREY)],
 )
-def test_an_npy_for_each_image(tmp_path, stored, wanted):
+def test_an_npy_for_each_image(tmp_path, stored, expected):
     for number, (image, label) in enumerate(zip(stored, LABELS, strict=True)):
         (folder := tmp_path / "set" / "abc"[label]).mkdir(parents=True, exist_ok=True)
         np.save(folder / f"{number}.npy", image)
     (tmp_path / "set.csv").write_text("".join(f"{'abc'[n]}/{row},{n}\n" for row, n in enumerate(LABELS)))
-    assert holds(fp.load_data("set"), wanted) and holds(fp.load_data("set.csv"), wanted)
+    assert holds(fp.load_data("set"), expected) and holds(fp.load_data("set.csv"), expected)
     pictures(tmp_path / "set" / "d")
     with pytest.raises(fp.InputError, match="both pictures and a folder of arrays"):
         fp.load_data("set")
@@ -172,11 +172,12 @@ def test_mnist(tmp_path, packed):
         (raw / f"{start}-images-idx3-ubyte").write_bytes(idx_bytes(GREY[rows, 0]))
         (raw / f"{start}-labels-idx1-ubyte").write_bytes(idx_bytes(LABELS[rows]))
     theirs = {split: datasets.MNIST(".", train=split == "train") for split in ("train", None)}
-    for file in list(raw.iterdir()) * packed:
-        file.rename(f"{file}.gz").write_bytes(gzip.compress(file.with_suffix(".gz").read_bytes()))
-    for split, wanted in theirs.items():
+    if packed:
+        for file in list(raw.iterdir()):
+            file.rename(f"{file}.gz").write_bytes(gzip.compress(file.with_suffix(".gz").read_bytes()))
+    for split, expected in theirs.items():
         for path in (".", "MNIST", raw):
-            assert holds(fp.load_data(path, split=split), wanted.data[:, None], wanted.targets.tolist())
+            assert holds(fp.load_data(path, split=split), expected.data[:, None], expected.targets.tolist())
     file = next(raw.glob("train-images*"))
     assert holds(fp.load_data(file), GREY[:4], LABELS[:4])
     file.write_bytes(file.read_bytes()[:-9])

@@ -43,10 +43,8 @@ def test_numbers_are_numbers_unless_the_classes_say_otherwise(tmp_path):
 def test_a_models_own_names_and_wordnet_ids_are_looked_up(tmp_path):
     names = ["tench, Tinca tinca", "great white shark", "crane", "crane"] + [f"other {n}" for n in range(996)]
     model = SimpleNamespace(classes=names)
-    assert fp.load_data(folders(tmp_path / "a", "Great_White_Shark", "tench"), model).labels.tolist() == [
-        1,
-        0,
-    ]
+    named = folders(tmp_path / "a", "Great_White_Shark", "tench")
+    assert fp.load_data(named, model).labels.tolist() == [1, 0]
     assert fp.load_data(folders(tmp_path / "b", "n01443537", "n02123045"), model).labels.tolist() == [1, 281]
     for name, hint in (("crane", "could be any"), ("unicorn", "not a class")):
         with pytest.raises(fp.InputError, match=hint):

@@ -1,5 +1,3 @@
-import contextlib
-
 import numpy as np
 import pytest
 from hypothesis import given
@@ -7,6 +5,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import fewpixels as fp
+from tests.data.refusals import may_be_refused
 
 EXPECTED = [(10, 2), (20, 0)]
 
@@ -37,19 +36,21 @@ def load(tmp_path_factory):
 )
 def test_a_table_as_people_save_it_gives_the_same_data(load, delimiter, newline, header, title, flags):
     mark, quoted, blanks, backslashes, swapped, decimals = flags
-    slash, point = "\\" if backslashes else "/", ".0" * decimals
+    slash = "\\" if backslashes else "/"
+    point = ".0" if decimals else ""
     rows = [header, (f"in{slash}a.png", f"2{point}"), (f"in{slash}b é.png", f"0{point}")]
     lines = [
         delimiter.join(f'"{cell}"' if quoted else cell for cell in row[:: -1 if swapped else 1])
         for row in rows
     ]
-    lines[2:2] = ["", delimiter] * blanks
+    if blanks:
+        lines[2:2] = ["", delimiter]
     assert load(newline.join(title + lines), "utf-8-sig" if mark else "utf-8") == EXPECTED
 
 
 @given(st.text(st.sampled_from([*'abin/.png012,;"\n\r\0- ', "é"]), max_size=60))
 def test_any_text_gives_data_or_an_input_error(load, text):
-    with contextlib.suppress(fp.InputError):
+    with may_be_refused():
         assert load("file,label\nin/a.png,1\n" + text)[0][0] == 10
 
 

@@ -17,7 +17,7 @@ from fewpixels.core.errors import InputError, blamed_on, whole_number
 from fewpixels.core.files import checksum, read_tensors, write_tensors
 from fewpixels.core.images import check_size
 from fewpixels.core.preprocessing import Preprocessing
-from fewpixels.core.stored import Json, Steps, migrated
+from fewpixels.core.stored import Json, Steps, migrated, unchanged
 
 FORMAT = 3
 MAX_CHANNELS = 4096
@@ -31,6 +31,7 @@ class Card:
     architecture: str | None
     """None for the user's own code, which a file never names."""
     shape: tuple[int, ...]
+    """C x H x W of the input."""
     outputs: int
     """How many classes."""
     classes: list[str] | None
@@ -43,19 +44,16 @@ class Card:
     """The network's mode when its weights were taken. Some layers, such as LoRA's, merge theirs in `eval`."""
 
 
-def _from_1(stored: Json) -> Json:
-    """Every generator was FSAA's."""
-    method = {"method": "fsaa"} if stored["kind"] == "generator" else {}
-    return stored | {"settings": stored["settings"] | method}
-
-
-def _from_2(stored: Json) -> Json:
-    """FSAA's generators still left their method out."""
-    return (stored if "method" in stored["settings"] else _from_1(stored)) | {"mode": "eval"}
+def _with_method(stored: Json) -> Json:
+    """Up to format 2, a generator that names no method is FSAA's."""
+    settings = stored.get("settings")
+    if stored.get("kind") == "generator" and isinstance(settings, dict) and "method" not in settings:
+        return stored | {"settings": settings | {"method": "fsaa"}}
+    return stored
 
 
 # By the format that each step starts from.
-_STEPS: Steps = {1: _from_1, 2: _from_2}
+_STEPS: Steps = {1: unchanged, 2: lambda stored: _with_method(stored) | {"mode": "eval"}}
 
 
 def write_model_file(path: Path, card: Card, state: dict[str, Tensor]) -> None:
@@ -70,19 +68,23 @@ def has_card(path: Path) -> bool:
 
 
 def read_card(path: Path) -> Card:
-    with blamed_on(f"{path} is damaged"):
-        stored = json.loads(_metadata(path)[_CARD])
-        return msgspec.convert(migrated(stored, stored["format"], _STEPS, path), Card)
+    """Of a file that `has_card`, without reading its weights."""
+    return _parsed(_metadata(path)[_CARD], path)
 
 
 def read_model_file(path: Path, kind: str) -> tuple[Card, dict[str, Tensor]]:
-    with blamed_on(f"{path} is damaged, or is not a file from `fewpixels train {kind}`"):
+    """The card and the weights, once their checksum and sizes have passed."""
+    foreign = f"{path} is damaged, or is not a file from `fewpixels train {kind}`"
+    with blamed_on(foreign):
         state, metadata = read_tensors(path)
-        intact = checksum(metadata[_CARD], state) == metadata["sha256"]
-        card = read_card(path)
-        if not intact:
-            raise InputError(f"{path} fails its checksum: it was damaged or altered.")
-        check_dimensions(card.shape, card.outputs)
+    if _CARD not in metadata:
+        raise InputError(f"{foreign}.")
+    card = _parsed(metadata[_CARD], path)
+    if checksum(metadata[_CARD], state) != metadata.get("sha256"):
+        raise InputError(f"{path} fails its checksum: it was damaged or altered.")
+    if len(card.shape) != 3:
+        raise InputError(f"{path} is damaged: its input is {card.shape}, not C x H x W.")
+    check_dimensions(card.shape, card.outputs)
     if card.kind != kind:
         raise InputError(f"{path} holds a {card.kind}, but a {kind} is needed here.")
     return card, state
@@ -96,6 +98,16 @@ def check_dimensions(shape: tuple[int, ...], classes: int) -> None:
             f"There are {channels:,} channels and {classes:,} classes; the limits are {MAX_CHANNELS:,} and "
             f"{MAX_CLASSES:,}."
         )
+
+
+def _parsed(text: str, path: Path) -> Card:
+    with blamed_on(f"{path} is damaged"):
+        stored = msgspec.convert(json.loads(text), dict)
+    if "format" not in stored:
+        raise InputError(f"{path} is damaged: its card names no format.")
+    current = migrated(stored, stored["format"], _STEPS, path)
+    with blamed_on(f"{path} is damaged"):
+        return msgspec.convert(current, Card)
 
 
 def _metadata(path: Path) -> dict[str, str]:

@@ -19,7 +19,7 @@ from fewpixels.data.dataset import Kind, Stored
 from fewpixels.data.formats import matlab, phoenix, sample
 from fewpixels.data.formats.chips import head_of, header_of, is_chip
 from fewpixels.data.formats.rows import channels_first, kind_of, open_npy
-from fewpixels.data.formats.wide_images import read_wide_png, read_wide_ppm, read_wide_tiff
+from fewpixels.data.formats.wide_images import first_page, read_wide_png, read_wide_ppm, read_wide_tiff
 
 SUFFIXES = frozenset(
     {".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"}
@@ -90,7 +90,7 @@ def _kind_of(path: Path) -> Kind:
             return "wide"
         if head.startswith(_TIFF_MAGIC):
             with blamed_on(_unreadable(path)), tifffile.TiffFile(path) as tiff:
-                page = tiff.pages.first
+                page = first_page(tiff, path)
                 if page.bitspersample > 8 and page.software != _SOFTWARE:
                     return "raw" if np.dtype(page.dtype).kind == "c" else "wide"
     return "rendered"

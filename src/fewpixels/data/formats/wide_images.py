@@ -14,7 +14,12 @@ from fewpixels.core.images import MAX_VALUES
 
 _TYPES = (np.uint8, np.uint16, np.float32, np.float64, np.complex64, np.complex128)
 _ALPHAS = (tifffile.EXTRASAMPLE.ASSOCALPHA, tifffile.EXTRASAMPLE.UNASSALPHA)
-_GREY = (tifffile.PHOTOMETRIC.MINISWHITE, tifffile.PHOTOMETRIC.MINISBLACK, tifffile.PHOTOMETRIC.PALETTE)
+_COLOUR_BANDS: dict[int, int] = {
+    tifffile.PHOTOMETRIC.MINISWHITE: 1,
+    tifffile.PHOTOMETRIC.MINISBLACK: 1,
+    tifffile.PHOTOMETRIC.PALETTE: 1,
+    tifffile.PHOTOMETRIC.SEPARATED: 4,
+}
 _PLAIN = (tifffile.PHOTOMETRIC.MINISBLACK, tifffile.PHOTOMETRIC.RGB)
 
 
@@ -22,7 +27,10 @@ def read_wide_png(path: Path, opened: Image.Image, channels: int | None) -> NDAr
     _check_values(path, 3 * opened.width * opened.height)
     orientation = opened.getexif().get(ExifTags.Base.Orientation, 1)
     pixels = np.atleast_3d(imagecodecs.png_decode(path.read_bytes())).transpose(2, 0, 1)
-    return _upright(pixels[:-1] if len(pixels) in (2, 4) and len(pixels) != channels else pixels, orientation)
+    has_alpha = len(pixels) in (2, 4)
+    if has_alpha and len(pixels) != channels:
+        pixels = pixels[:-1]
+    return _upright(pixels, orientation)
 
 
 def read_wide_ppm(file: BinaryIO, path: Path, opened: Image.Image) -> NDArray[Any] | None:
@@ -30,9 +38,12 @@ def read_wide_ppm(file: BinaryIO, path: Path, opened: Image.Image) -> NDArray[An
     codec, _, start, settings = opened.tile[0]  # type: ignore[attr-defined]
     if opened.mode != "RGB" or codec != "ppm" or settings[-1] < 256:
         return None
-    _check_values(path, count := 3 * opened.width * opened.height)
+    count = 3 * opened.width * opened.height
+    _check_values(path, count)
     file.seek(start)
-    levels = np.frombuffer(file.read(2 * count), ">u2").reshape(opened.height, opened.width, 3)
+    if len(content := file.read(2 * count)) < 2 * count:
+        raise InputError(f"{path} is cut off.")
+    levels = np.frombuffer(content, ">u2").reshape(opened.height, opened.width, 3)
     return _stretched(levels.transpose(2, 0, 1), settings[-1])
 
 
@@ -40,32 +51,35 @@ def _stretched(levels: NDArray[Any], white: int) -> NDArray[Any]:
     return np.asarray((levels.clip(max=white) * (65535 / white)).round().astype(np.uint16))
 
 
+def first_page(tiff: tifffile.TiffFile, path: Path) -> tifffile.TiffPage:
+    page = tiff.pages.first
+    # tifffile gives a tuple where a tag has several values.
+    if not isinstance(page.bitspersample, int):
+        raise InputError(f"{path} is damaged, or has bands of different bit depths. Save it with one depth.")
+    if not all(isinstance(side, int) for side in (page.imagelength, page.imagewidth, page.samplesperpixel)):
+        raise InputError(f"{path} is damaged: it does not state one height, width and number of bands.")
+    return page
+
+
 def read_wide_tiff(path: Path, channels: int | None) -> NDArray[Any] | None:
     """None for a TIFF that Pillow reads whole."""
     with tifffile.TiffFile(path) as tiff:
-        page = tiff.pages.first
+        page = first_page(tiff, path)
         # tifffile itself writes a C x H x W array of grey bands as C pages.
         paged = page.samplesperpixel == 1 and (channels or 0) > 1 and len(tiff.pages) == channels
-        paged = paged and all(each.shape == page.shape for each in tiff.pages)
+        paged = paged and all(other.shape == page.shape for other in tiff.pages)
         if _is_picture(page) and not paged:
             return None
-        if page.dtype not in _TYPES:
-            raise InputError(
-                f"{path} holds {page.dtype} values. Use unsigned 8-bit or 16-bit, float or complex."
-            )
-        _check_values(path, max(page.size, int(np.prod(page.chunks, dtype=object))))
-        ends = (start + length for start, length in zip(page.dataoffsets, page.databytecounts, strict=True))
-        if max(ends) > tiff.filehandle.size:
-            raise InputError(f"{path} is cut off.")
-        _check_values(path, page.size * len(tiff.pages) if paged else 0)
-        pixels = np.stack([each.asarray() for each in tiff.pages]) if paged else page.asarray()
+        _check_page(page, path, tiff.filehandle.size)
+        if paged:
+            _check_values(path, page.size * len(tiff.pages))
+            pixels = np.stack([band.asarray() for band in tiff.pages])
+        else:
+            pixels = page.asarray()
         pixels = pixels.transpose(2, 0, 1) if page.axes == "YXS" else pixels.reshape(-1, *pixels.shape[-2:])
         # A fourth band is often marked as alpha though it is data, so it goes only if fewer are wanted.
-        if (
-            page.extrasamples
-            and page.extrasamples[-1] in _ALPHAS
-            and (channels or len(pixels)) != len(pixels)
-        ):
+        marked_alpha = page.extrasamples and page.extrasamples[-1] in _ALPHAS
+        if marked_alpha and channels not in (None, len(pixels)):
             pixels = pixels[:-1]
         elif page.photometric == tifffile.PHOTOMETRIC.RGB and channels in (1, 3):
             pixels = pixels[:3]
@@ -73,17 +87,31 @@ def read_wide_tiff(path: Path, channels: int | None) -> NDArray[Any] | None:
             pixels = _stretched(pixels, 2**page.bitspersample - 1)
         if page.photometric not in _PLAIN:
             pixels = _as_light(pixels, page.photometric, path)
-        return _upright(pixels, int(page.tags.valueof("Orientation", 1)))
+        orientation = page.tags.valueof("Orientation", 1)
+        if not isinstance(orientation, int):
+            raise InputError(f"{path} is damaged: its orientation is not one number.")
+        return _upright(pixels, orientation)
+
+
+def _check_page(page: tifffile.TiffPage, path: Path, file_bytes: int) -> None:
+    if page.dtype not in _TYPES:
+        raise InputError(f"{path} holds {page.dtype} values. Use unsigned 8-bit or 16-bit, float or complex.")
+    _check_values(path, max(page.size, int(np.prod(page.chunks, dtype=object))))
+    starts, lengths = page.dataoffsets, page.databytecounts
+    in_numbers = all(isinstance(value, int) for value in (*starts, *lengths))
+    if not (page.size and starts and len(starts) == len(lengths) and in_numbers):
+        raise InputError(f"{path} is damaged: it does not say where its pixels lie.")
+    if max(start + length for start, length in zip(starts, lengths, strict=True)) > file_bytes:
+        raise InputError(f"{path} is cut off.")
 
 
 def _is_picture(page: tifffile.TiffPage) -> bool:
     """Of up to 8 unsigned bits, with no band beyond its colours but alpha."""
-    colours = (
-        1 if page.photometric in _GREY else 4 if page.photometric == tifffile.PHOTOMETRIC.SEPARATED else 3
-    )
-    alpha = [each in _ALPHAS for each in page.extrasamples] == [True]
+    bands = _COLOUR_BANDS.get(page.photometric, 3)
+    if len(page.extrasamples) == 1 and page.extrasamples[0] in _ALPHAS:
+        bands += 1
     unsigned = page.bitspersample <= 8 and page.sampleformat == tifffile.SAMPLEFORMAT.UINT
-    return unsigned and page.samplesperpixel <= min(4, colours + alpha)
+    return unsigned and page.samplesperpixel <= min(4, bands)
 
 
 def _as_light(pixels: NDArray[Any], photometric: int, path: Path) -> NDArray[Any]:
