@@ -52,14 +52,20 @@ def main() -> None:
     print(machine(options.device))
     print_row("Format", "Right when clean", *(f"k={k}" for k in KS), "Seconds")
     for name, (loaded, tuning) in rows.items():
-        began = time.perf_counter()
+        start = time.perf_counter()
         result = fp.attack(
-            loaded, images, labels, fp.Budget(KS[-1], unit="value"), passes=PASSES, minimize=True,
-            tuning=tuning, device=options.device,
-        )  # fmt: skip
+            loaded,
+            images,
+            labels,
+            fp.Budget(KS[-1], unit="value"),
+            passes=PASSES,
+            minimize=True,
+            tuning=tuning,
+            device=options.device,
+        )
         attacked = int(result.attacked.sum())
         rates = (f"{100 * int((result.success & (result.changed <= k)).sum()) / attacked:.1f}" for k in KS)
-        print_row(name, attacked, *rates, f"{time.perf_counter() - began:.0f}")
+        print_row(name, attacked, *rates, f"{time.perf_counter() - start:.0f}")
 
 
 if __name__ == "__main__":

@@ -24,9 +24,9 @@ class Pictures:
     def __getitem__(self, index): return {"image": Image.new("RGB", (32, 32), index), "label": index % 10}
 
 from PIL import Image
-load, before, began = fp.load_data, peak(), time.perf_counter()
+load, before, start = fp.load_data, peak(), time.perf_counter()
 Selection(load(sys.argv[1]) if sys.argv[1] else torch.utils.data.DataLoader(Pictures(), 64), None, 0).scan()
-print(f"{time.perf_counter() - began:.1f} s, {peak() - before:.0f} MiB")
+print(f"{time.perf_counter() - start:.1f} s, {peak() - before:.0f} MiB")
 """
 
 
@@ -44,8 +44,8 @@ def written(folder: Path, count: int) -> dict[str, Path | str]:
     for name, values in (("images-idx3", images[..., 0]), ("labels-idx1", labels.astype("u1"))):
         head = struct.pack(f">{1 + values.ndim}I", 0x800 + values.ndim, *values.shape)
         (folder / f"t10k-{name}-ubyte.gz").write_bytes(gzip.compress(head + values.tobytes(), 1))
-    for each in ("photos", *(f"chips/{label}" for label in range(10))):
-        (folder / each).mkdir(parents=True)
+    for name in ("photos", *(f"chips/{label}" for label in range(10))):
+        (folder / name).mkdir(parents=True)
     for number, (image, label) in enumerate(zip(images, labels, strict=True)):
         np.save(folder / f"chips/{label}/{number}.npy", image)
         Image.fromarray(image).save(folder / f"photos/{number}.bmp")

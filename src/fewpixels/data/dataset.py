@@ -28,10 +28,14 @@ Box = tuple[float, float, float, float]
 
 @dataclass(frozen=True)
 class ChipHeader:
+    """What a raw radar chip says about itself."""
+
     target: str
+    """Its class, such as "T72"."""
     serial: str | None
+    """The serial number of the vehicle."""
     depression: int | None
-    """In whole degrees."""
+    """The radar's angle below the horizon, in whole degrees."""
 
 
 @dataclass(frozen=True)
@@ -102,10 +106,15 @@ class DataSource:
     """Enough to load the same data again."""
 
     path: str | None
+    """None if the path does not give just these images."""
     preprocessing: Preprocessing
+    """How a stored image becomes the model's input."""
     classes: list[str] | None
+    """The class names, in the order of their numbers."""
     split: str | None = None
+    """The split that was asked for."""
     depression: list[int] | None = None
+    """The depression angles that were asked for."""
     channels: int | None = None
     """What the model turned out to need, where the preprocessing does not say."""
 
@@ -125,7 +134,18 @@ def for_training(data: Any) -> Any:
 
 
 class ImageData(Dataset[tuple[Tensor, int]]):
-    """Items are (float C x H x W image in [0, 1], class number). The label is -1 if there is none."""
+    """A data set from `fp.load_data`.
+
+    An item is a float C x H x W image in [0, 1], and its class number, or -1 if it has none. Each image is
+    read and preprocessed when it is asked for, and a damaged file then raises `InputError`.
+
+    Attributes:
+        labels: The class number of every image, or None for unlabelled data.
+        classes: The class names in the order of their numbers, if they are known.
+        origin: The path, preprocessing and split, which a run records.
+        raw: Whether the images are radar magnitudes that are scaled as they are read.
+        headers: The class, serial and depression of each raw radar chip; None for other data.
+    """
 
     def __init__(
         self, stored: Stored, labels: Tensor | None, origin: DataSource, numbering: Numbering = "given"
@@ -136,17 +156,17 @@ class ImageData(Dataset[tuple[Tensor, int]]):
         self.origin = origin
         self.raw = stored.kind == "raw"
         self.headers = stored.headers
-        """Class, serial and depression of each raw chip."""
         self.numbering = numbering
         self.arguments: Arguments | None = None
         """None unless it comes straight from `load_data`."""
         self.training_split: Callable[[], ImageData] | None = None
-        """Loads that, if these are test images only because no split was chosen."""
+        """Loads the training images, if these are the test images only because no split was chosen."""
 
     def __len__(self) -> int:
         return self._stored.count
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        # This checks the bounds, and counts a negative index from the end.
         index = range(len(self))[index]
         pixels = self._stored.read(index)
         steps = self.origin.preprocessing
@@ -166,14 +186,27 @@ class ImageData(Dataset[tuple[Tensor, int]]):
         return (self[index] for index in range(len(self)))
 
     def source(self, index: int) -> str:
-        """The image's file, followed by `#row` if the file holds many."""
+        """Where an image comes from: its file, followed by `#row` if the file holds many.
+
+        Args:
+            index: The image's place in the data set.
+        """
         return self._stored.source(index)
 
     def stored_shape(self, index: int) -> tuple[int, ...]:
-        """C x H x W before preprocessing."""
+        """An image's C x H x W before preprocessing.
+
+        Args:
+            index: The image's place in the data set.
+        """
         return self._stored.read(index).shape
 
     def with_preprocessing(self, steps: Preprocessing) -> Self:
+        """The same images and labels, prepared in another way.
+
+        Args:
+            steps: The preprocessing to use in place of `origin.preprocessing`.
+        """
         origin = replace(self.origin, preprocessing=steps)
         changed = type(self)(self._stored, self.labels, origin, self.numbering)
         if load := self.training_split:
@@ -181,6 +214,11 @@ class ImageData(Dataset[tuple[Tensor, int]]):
         return changed
 
     def select(self, rows: Sequence[int]) -> Self:
+        """A data set of some of these images.
+
+        Args:
+            rows: Their places in this data set, in the order to keep.
+        """
         labels = None if self.labels is None else self.labels[list(rows)]
         # The path no longer gives these images.
         origin = self.origin if list(rows) == list(range(len(self))) else replace(self.origin, path=None)
@@ -188,13 +226,23 @@ class ImageData(Dataset[tuple[Tensor, int]]):
 
     @property
     def has_boxes(self) -> bool:
+        """Whether any image has a bounding box."""
         return self._stored.boxes is not None
 
     def has_box(self, index: int) -> bool:
+        """Whether an image has a bounding box.
+
+        Args:
+            index: The image's place in the data set.
+        """
         return self._stored.boxes is not None and bool(self._stored.boxes(index))
 
     def box_mask(self, index: int) -> NDArray[Any]:
-        """Bool H x W: the image's boxes, carried through its resize and crop."""
+        """An image's bounding boxes as a bool H x W mask, carried through its resize and crop.
+
+        Args:
+            index: The image's place in the data set.
+        """
         if self._stored.boxes is None:
             raise InputError("The data has no boxes. They come from a CSV with the columns x0, y0, x1, y1.")
         if not self.has_box(index):

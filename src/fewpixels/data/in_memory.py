@@ -25,18 +25,20 @@ MOST_LAST_CHANNELS = 16
 
 
 @dataclass(frozen=True)
-class Held:
+class Items:
+    """Any form of data, by place."""
+
     count: int
     item: Callable[[int], tuple[Any, Any]]
     """An image, and its label or None."""
 
 
 @blamed_on("The data is in no form that is known")
-def held(data: Any) -> Held:
+def as_items(data: Any) -> Items:
     if isinstance(data, DataLoader) and not isinstance(data.dataset, IterableDataset):
         return _from_loader(data)
     if isinstance(data, Mapping):
-        data = _parts(data)
+        data = _image_and_label(data)
     indexed = hasattr(data, "__len__") and hasattr(data, "__getitem__")
     if isinstance(data, str | IterableDataset) or not indexed:
         raise InputError(
@@ -45,17 +47,18 @@ def held(data: Any) -> Held:
         )
     if not _is_pair(data):
         check_several(data, None)
-        return Held(len(data), lambda index: _parts(data[index]))
+        return Items(len(data), lambda index: _image_and_label(data[index]))
     images, labels = data
     check_several(images, labels)
     if labels is not None and len(labels) != len(images):
         raise InputError(f"There are {len(images)} images, but {len(labels)} labels.")
     # By place, whatever a pandas column's own index.
     labels = getattr(labels, "iloc", labels)
-    return Held(len(images), lambda index: (images[index], None if labels is None else labels[index]))
+    return Items(len(images), lambda index: (images[index], None if labels is None else labels[index]))
 
 
 def check_several(images: Any, labels: Any) -> None:
+    """Refuses an array of three axes that may be one colour image, unless the labels show it to be many."""
     shape = tuple(images.shape) if _is_array(images) else ()
     if len(shape) == 3 and 3 in (shape[0], shape[2]) and np.shape(labels)[:1] != shape[:1]:
         raise InputError(
@@ -69,8 +72,9 @@ class Arranger:
 
     def __init__(self, model: object) -> None:
         steps = getattr(model, "preprocessing", None)
-        self._model, self._steps = model, steps if isinstance(steps, Preprocessing) else Preprocessing()
-        self._is_last = cache(self._needs_permuting)
+        self._model = model
+        self._steps = steps if isinstance(steps, Preprocessing) else Preprocessing()
+        self._has_channels_last = cache(self._needs_permuting)
 
     def one(self, image: Any) -> Tensor:
         if isinstance(image, Image.Image):
@@ -84,7 +88,9 @@ class Arranger:
     def batch(self, images: Tensor) -> Tensor:
         if images.ndim == 3:
             return images.unsqueeze(1)
-        return images.permute(0, 3, 1, 2) if images.ndim == 4 and self._is_last(images.shape[1:]) else images
+        if images.ndim == 4 and self._has_channels_last(images.shape[1:]):
+            return images.permute(0, 3, 1, 2)
+        return images
 
     def _needs_permuting(self, shape: torch.Size) -> bool:
         """Where the shape does not tell, the model does."""
@@ -93,18 +99,19 @@ class Arranger:
         if not (callable(self._model) and 0 < shape[2] < min(shape[:2]) and shape[2] <= MOST_LAST_CHANNELS):
             return False
         blank = torch.full((2, *shape), 0.5)
-        return not classes_on(self._model, blank) and bool(
-            classes_on(self._model, blank.permute(0, 3, 1, 2).contiguous())
-        )
+        if classes_on(self._model, blank):
+            return False
+        return bool(classes_on(self._model, blank.permute(0, 3, 1, 2).contiguous()))
 
 
 def as_label(label: Any, index: int) -> int:
-    with blamed_on(f"The label of image {index} must be a class number, or one-hot"):
+    rule = f"The label of image {index} must be a class number, or one-hot"
+    with blamed_on(rule):
         if np.ndim(label):
             label = from_one_hot(as_tensor(label, "A label").cpu().double().reshape(1, -1).numpy()).item()
         number = float(NO_LABEL if label is None else label)
-        if not number.is_integer():
-            raise ValueError(number)
+    if not number.is_integer():
+        raise InputError(f"{rule}, not {number}.")
     return int(number)
 
 
@@ -126,7 +133,7 @@ def _is_image(value: Any) -> bool:
     return isinstance(value, Image.Image) or (_is_array(value) and value.ndim >= 2)
 
 
-def _parts(item: Any) -> tuple[Any, Any]:
+def _image_and_label(item: Any) -> tuple[Any, Any]:
     if isinstance(item, tuple | list) and item:
         return item[0], item[1] if len(item) > 1 else None
     if not isinstance(item, Mapping):
@@ -143,7 +150,7 @@ def _parts(item: Any) -> tuple[Any, Any]:
     return item[image], None if label is None else item[label]
 
 
-def _from_loader(loader: DataLoader[Any]) -> Held:
+def _from_loader(loader: DataLoader[Any]) -> Items:
     """What its sampler can draw, once each and unshuffled, so that a repeated run meets the same data."""
     batched = loader.batch_sampler is not None
     # The sampler inside the batches also has the last few, which `drop_last` leaves out.
@@ -159,15 +166,15 @@ def _from_loader(loader: DataLoader[Any]) -> Held:
         )
 
     def item(index: int) -> tuple[Any, Any]:
-        one = loader.dataset[places[index]]
+        example = loader.dataset[places[index]]
         if loader.collate_fn is torch.utils.data.default_collate or not batched:
-            return _parts(one)
-        images, labels = _parts(loader.collate_fn([one]))
+            return _image_and_label(example)
+        images, labels = _image_and_label(loader.collate_fn([example]))
         return images[0], None if labels is None else labels[0]
 
-    return Held(len(places), item)
+    return Items(len(places), item)
 
 
 def _drawn(sampler: Any, seed: int) -> list[int]:
     with seeded(seed, torch.device("cpu")):
-        return sorted({int(place) for each in sampler for place in np.ravel(each)})
+        return sorted({int(place) for drawn in sampler for place in np.ravel(drawn)})

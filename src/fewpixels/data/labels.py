@@ -30,7 +30,8 @@ def number_labels(
     if given is None and any(map(is_number, of_model or ())):
         # The model was trained on numbered classes in an order of its own.
         given = of_model
-    if given is not None and not (numeric and not any(is_number(name) for name in given)):
+    # Numbers are looked up only in a list that has numbers for names.
+    if given is not None and (not numeric or any(map(is_number, given))):
         numbers = _look_up(used, given)
     elif numeric:
         numbers = {name: int(float(name)) for name in used}
@@ -48,8 +49,10 @@ def number_labels(
 def _in_one_form(labels: Sequence[str], present: Sequence[str]) -> tuple[list[str], list[str]]:
     """macOS stores accents apart from their letters, so one name may come in two Unicode forms."""
     forms: dict[str, str] = {}
-    one = {name: forms.setdefault(composed(name), name) for name in sorted({*labels, *present}, reverse=True)}
-    return [one[name] for name in labels], [one[name] for name in present]
+    unified = {
+        name: forms.setdefault(composed(name), name) for name in sorted({*labels, *present}, reverse=True)
+    }
+    return [unified[name] for name in labels], [unified[name] for name in present]
 
 
 def imagenet_names() -> list[str]:
@@ -59,11 +62,11 @@ def imagenet_names() -> list[str]:
 def check_count(names: Sequence[str], classes: int) -> None:
     """Places in a list are class numbers only if it lacks none of the model's classes."""
     if len(names) != classes:
-        shown = ", ".join(names[:4]) + ", ..." * (len(names) > 4)
+        shown = ", ".join(names if len(names) <= 4 else [*names[:4], "..."])
+        noun = "class" if len(names) == 1 else "classes"
         raise InputError(
-            f"The data names {len(names)} class{'es' * (len(names) != 1)} ({shown}) and the model has "
-            f"{classes}, so the names cannot be numbered. List all the model's classes in order, with "
-            "--classes."
+            f"The data names {len(names)} {noun} ({shown}) and the model has {classes}, so the names cannot "
+            "be numbered. List all the model's classes in order, with --classes."
         )
 
 
@@ -94,6 +97,7 @@ def _refuse_mixed(names: Sequence[str]) -> None:
 
 
 def _plain(name: str) -> str:
+    """Without differences of letter case, spacing and end punctuation."""
     return re.sub(r"[\s_]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip(" .,;")
 
 

@@ -19,7 +19,7 @@ from fewpixels.core.files import hash_of
 from fewpixels.core.preprocessing import Preprocessing
 from fewpixels.core.scaling import linear
 from fewpixels.data.dataset import ImageData
-from fewpixels.data.formats.image_files import SUFFIXES, read_image
+from fewpixels.data.formats.image_files import SUFFIXES, is_array, read_image
 from fewpixels.data.readers.folders import files_under
 from fewpixels.data.segmentation import SEGMENTERS, segment
 from fewpixels.data.selection import Selection
@@ -52,12 +52,14 @@ def as_regions(region: Any, images: Selection, model: object = None) -> Regions 
             return _for_each_image("masks", _masks_in(path, _files_of(images, "masks"), images.shape), images)
         region = read_region(path)
     fixed = as_region(region, images.available, *images.shape[1:])
-    return Regions(hash_of([fixed[:1] if fixed.stride(0) == 0 else fixed]), lambda places, _: fixed[places])
+    # One mask that all images share is hashed once.
+    distinct = fixed[:1] if fixed.stride(0) == 0 else fixed
+    return Regions(hash_of([distinct]), lambda places, _: fixed[places])
 
 
 def read_region(path: Path) -> NDArray[Any]:
     """A black and white image or an .npy. Non-zero may change."""
-    if path.suffix.lower() == ".npy":
+    if is_array(path):
         with blamed_on(f"{path} cannot be read as a region"):
             mask = np.load(path, allow_pickle=False).astype(float)
     else:
@@ -70,9 +72,9 @@ def read_region(path: Path) -> NDArray[Any]:
     return np.asarray(mask != 0)
 
 
-def _files_of(images: Selection, wanted: str) -> ImageData:
+def _files_of(images: Selection, what: str) -> ImageData:
     if images.files is None:
-        raise InputError(f"Only data from fp.load_data can be matched with {wanted}. Pass a bool array.")
+        raise InputError(f"Only data from fp.load_data can be matched with {what}. Pass a bool array.")
     return images.files
 
 
@@ -88,10 +90,10 @@ def _for_each_image(kind: str, mask_of: Callable[[int], NDArray[Any]], images: S
 def _masks_in(folder: Path, data: ImageData, shape: tuple[int, ...]) -> Callable[[int], NDArray[Any]]:
     by_stem = defaultdict(list)
     for file in files_under(folder):
-        if file.suffix.lower() in (*SUFFIXES, ".npy"):
+        if file.suffix.lower() in SUFFIXES or is_array(file):
             by_stem[file.stem].append(file)
 
-    sharing = Counter(Path(data.source(index)).stem for index in range(len(data)))
+    images_named = Counter(Path(data.source(index)).stem for index in range(len(data)))
 
     def mask_of(index: int) -> NDArray[Any]:
         source = Path(data.source(index))
@@ -99,8 +101,8 @@ def _masks_in(folder: Path, data: ImageData, shape: tuple[int, ...]) -> Callable
         name = source.name if data.raw or source.name in by_stem else source.stem
         found = by_stem.get(name, [])
         # A mask under another class's folder belongs to another image of the same name.
-        own = [file for file in found if _same_folders(source, file.relative_to(folder))]
-        found = own or [file for file in found if file.parent == folder and sharing[name] < 2]
+        in_its_folder = [file for file in found if _same_folders(source, file.relative_to(folder))]
+        found = in_its_folder or [file for file in found if file.parent == folder and images_named[name] < 2]
         if len(found) != 1:
             raise InputError(
                 f"{folder} has {len(found) or 'no'} masks for {source}. It needs one, named "

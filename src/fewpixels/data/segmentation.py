@@ -24,8 +24,8 @@ def segment(images: Tensor, method: str) -> Tensor:
 
 def target_by(cut: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
     """The same for any `cut` from N x H x W grey images to masks."""
-    parts = images.cpu().split(max(1, _PIXELS_AT_ONCE // images[0, 0].numel()))
-    greys = (part.double().mean(1) for part in parts)
+    batches = images.cpu().split(max(1, _PIXELS_AT_ONCE // images[0, 0].numel()))
+    greys = (batch.double().mean(1) for batch in batches)
     return torch.cat([_largest_piece(cut(grey) & _varies(grey)) for grey in greys]).unsqueeze(1)
 
 
@@ -41,6 +41,7 @@ def above_otsu(grey: Tensor) -> Tensor:
 
 
 def brightest(grey: Tensor, share: float) -> Tensor:
+    """That share of each image's pixels, once its speckle is smoothed."""
     smooth = _despeckled(grey)
     least = smooth.flatten(1).topk(math.ceil(share * grey[0].numel())).values[:, -1]
     return smooth >= least.view(-1, 1, 1)
@@ -51,13 +52,14 @@ def _otsu(grey: Tensor) -> Tensor:
 
 
 def _gabor(grey: Tensor) -> Tensor:
-    """The brighter of two clusters of texture."""
+    """The brighter of two clusters of texture, by k-means on the responses of Gabor filters."""
     features = _textures(grey).flatten(2)
     spread, mean = torch.std_mean(features, 2, correction=0, keepdim=True)
     features = (features - mean) / spread.clamp(min=1e-12)
     inside = above_otsu(features.mean(1).view_as(grey)).flatten(1)
     for _ in range(CLUSTERING_ROUNDS):
         near, far = (_mean_over(features, side) for side in (inside, ~inside))
+        # A pixel is nearer to the centre `near` if it lies on that side of the plane halfway between the two.
         inside = ((near - far).mT @ features - (near - far).mT @ (near + far) / 2).squeeze(1) > 0
     near, far = (_mean_over(grey.flatten(1).unsqueeze(1), side) for side in (inside, ~inside))
     return (inside == (near >= far).squeeze(1)).view_as(grey)
@@ -97,6 +99,7 @@ def _varies(grey: Tensor) -> Tensor:
 
 
 def _largest_piece(masks: Tensor) -> Tensor:
+    """The largest connected component of each mask, after closing small gaps."""
     closed = ndimage.grey_closing(masks.numpy(), (1, 3, 3))
     within_one_image = np.pad(np.ones((1, 3, 3)), [(1, 1), (0, 0), (0, 0)])
     pieces = torch.from_numpy(ndimage.label(closed, within_one_image)[0]).long().flatten(1)

@@ -11,24 +11,25 @@ from fewpixels.core import randomness
 from fewpixels.core.errors import InputError, whole_number
 from fewpixels.core.images import MAX_IMAGES, as_images
 from fewpixels.data.dataset import NO_LABEL, ImageData
-from fewpixels.data.in_memory import Arranger, as_label, held
+from fewpixels.data.in_memory import Arranger, as_items, as_label
 
-MOST_NAMED = 10
+MOST_PROBLEMS_LISTED = 10
 
 
 class Selection:
     """A data set of (image, label), a pair (images, labels), or images alone; perhaps a sample of it."""
 
     def __init__(self, data: Any, limit: int | None, seed: int, model: object = None) -> None:
-        self._held, self._arranger = held(data), Arranger(model)
+        self._items = as_items(data)
+        self._arranger = Arranger(model)
         self.files = data if isinstance(data, ImageData) else None
-        self.available = self._held.count
+        self.available = self._items.count
         if not 0 < self.available <= MAX_IMAGES:
             raise InputError(f"There are {self.available:,} images; a run takes 1 to {MAX_IMAGES:,}.")
         self.indices = torch.arange(self.available)
-        """Their places in the data."""
+        """The places of the selected images in the data."""
         self.all_labels: Tensor | None = None
-        """Of all the data, if only a sample is used."""
+        """The labels of all the data, if only a sample is used."""
         if limit is not None and whole_number("limit", limit) < self.available:
             self.all_labels = self._all_labels()
             self.indices = sample_across_classes(self.all_labels, limit, seed)
@@ -49,14 +50,16 @@ class Selection:
 
     def scan(self, on_progress: Callable[[int], None] = lambda done: None) -> tuple[str, Tensor | None]:
         """Read everything once, so that a bad file stops the run at once. Returns a hash and the labels."""
-        digest, labels, problems = hashlib.sha256(repr(self.shape).encode()), [], []
+        digest = hashlib.sha256(repr(self.shape).encode())
+        labels, problems = [], []
         for done, index in enumerate(self.indices.tolist(), 1):
             try:
                 image, label = self._item(index)
             except InputError as error:
                 # Naming several spares the user a new start for each.
                 problems.append(str(error))
-                if len(problems) == MOST_NAMED:
+                if len(problems) == MOST_PROBLEMS_LISTED:
+                    problems.append("There may be more.")
                     break
                 continue
             self._check_shape(index, image)
@@ -64,7 +67,7 @@ class Selection:
             labels.append(label)
             on_progress(done)
         if problems:
-            raise InputError("\n".join(problems) + "\nThere may be more." * (len(problems) == MOST_NAMED))
+            raise InputError("\n".join(problems))
         if set(labels) == {NO_LABEL}:
             return digest.hexdigest(), None
         return digest.hexdigest(), torch.tensor(labels)
@@ -80,15 +83,15 @@ class Selection:
     def _item(self, index: int) -> tuple[Tensor, int]:
         if self.files is not None:
             return self.files[index]
-        image, label = self._held.item(index)
+        image, label = self._items.item(index)
         return as_images(self._arranger.one(image))[0], as_label(label, index)
 
     def _all_labels(self) -> Tensor:
         if self.files is None:
             return torch.tensor([self._item(index)[1] for index in range(self.available)])
-        return (
-            torch.zeros(self.available, dtype=torch.long) if self.files.labels is None else self.files.labels
-        )
+        if self.files.labels is None:
+            return torch.zeros(self.available, dtype=torch.long)
+        return self.files.labels
 
 
 def sample_across_classes(labels: Tensor, count: int, seed: int) -> Tensor:
@@ -97,5 +100,6 @@ def sample_across_classes(labels: Tensor, count: int, seed: int) -> Tensor:
     draws = randomness.uniform(key, len(labels) + 1)[0]
     shuffled = draws[1:].argsort(stable=True)
     by_class = shuffled[labels[shuffled].argsort(stable=True)]
+    # Systematic sampling: even steps from a random start.
     offset = int(float(draws[0]) * len(labels))
     return by_class[(offset + torch.arange(count) * len(labels)) // count].sort().values

@@ -53,11 +53,11 @@ class Checkpoint:
 
     @classmethod
     def named(cls, name: str | Path, trust: bool) -> Self:
-        whole = Path(name).expanduser().absolute()
-        file, _, entry = whole.name.rpartition("#")
-        if whole.exists() or not (file and entry):
-            return cls(whole, None, trust)
-        return cls(whole.with_name(file), entry, trust)
+        path = Path(name).expanduser().absolute()
+        file, _, entry = path.name.rpartition("#")
+        if path.exists() or not (file and entry):
+            return cls(path, None, trust)
+        return cls(path.with_name(file), entry, trust)
 
     def __str__(self) -> str:
         return str(self.path) if self.entry is None else f"{self.path}#{self.entry}"
@@ -67,8 +67,10 @@ class Checkpoint:
         kind = format_of(self.path)
         if kind not in (Format.SAFETENSORS, Format.PICKLE):
             raise InputError(f"{self.path} is a whole {kind} model, not weights. It is a MODEL by itself.")
+        if kind is Format.PICKLE:
+            return self.weights_in(self.unpickled())
         with blamed_on(f"{self.path} cannot be read as weights; it may be cut off"):
-            return load_file(self.path) if kind is Format.SAFETENSORS else self.weights_in(self.unpickled())
+            return load_file(self.path)
 
     def unpickled(self) -> Any:
         """What torch.save or pickle wrote. Anything beyond tensors and plain values needs trust."""
@@ -82,9 +84,11 @@ class Checkpoint:
                 with torch.serialization.safe_globals(_HARMLESS), warnings.catch_warnings(action="ignore"):
                     return torch.load(file, map_location="cpu", weights_only=True)
             except pickle.UnpicklingError as error:
-                named = "GLOBAL" in str(error)
+                names_objects = "GLOBAL" in str(error)
         holds = (
-            "holds pickled Python objects" if named else "is a pickle that torch's safe loader cannot read"
+            "holds pickled Python objects"
+            if names_objects
+            else "is a pickle that torch's safe loader cannot read"
         )
         require_trust(path, holds, self.trust, "torch.save(model.state_dict(), FILE)")
         with blamed_on(f"{path} cannot be unpickled; the code that it names must be importable"):
@@ -100,8 +104,8 @@ class Checkpoint:
         averaged = [name for name in names if is_averaged(name)]
         raw = [name for name in names if name not in averaged]
         raw = [name for name in raw if name.partition(".")[0] in _USUAL_KEYS] or raw
-        usual = (raw or averaged) if self.entry == RAW else (averaged or raw)
-        chosen = [name for name in names if f".{self.entry}." in f".{name}."] or usual
+        preferred = raw if self.entry == RAW else averaged
+        chosen = [name for name in names if f".{self.entry}." in f".{name}."] or preferred or raw or averaged
         if len(chosen) != 1:
             raise InputError(
                 f"{self.path} holds several sets of weights ({', '.join(names)}). Choose one, as in "
@@ -110,8 +114,10 @@ class Checkpoint:
         if self.entry is None and averaged and raw:
             notes.warning(
                 "fewpixels: Taking the averaged weights (%s). For the others, give %s#%s.",
-                chosen[0], self.path.name, RAW,
-            )  # fmt: skip
+                chosen[0],
+                self.path.name,
+                RAW,
+            )
         self.chosen.append(chosen[0])
         return chosen[0]
 
@@ -120,29 +126,37 @@ class Checkpoint:
             raise InputError(f"{self.path} has no set of weights named {self.entry!r}.")
 
     def weights_in(self, content: Any) -> dict[str, Tensor]:
-        sets = dict(_sets_in(content, ()))
-        # Tensors in a list, such as a history of scores, are the weights only if no others have names.
+        """The one set of weights to use, out of all the tensors that the file holds."""
+        try:
+            sets = dict(_sets_in(content, ()))
+        except RecursionError:
+            raise InputError(f"{self.path} nests its entries too deeply, or within themselves.") from None
         raw = {name: state for name, state in sets.items() if not is_averaged(name)}
+        # Tensors in a list, such as a history of scores, are the weights only if no others have names.
         raw = {name: state for name, state in raw.items() if not _is_list(state)} or raw
         most = max(map(len, raw.values()), default=0)
-        # A meter or a random generator's state is small beside a network.
-        names = [
-            name
-            for name in sets
-            if (name in raw or is_averaged(name))
-            and (4 * len(sets[name]) > most or _has_layer(sets[name]) or name in (*_USUAL_KEYS, self.entry))
-            and (name != TOP or len(sets[name]) == most)
-        ]
+
+        def is_network(name: str) -> bool:
+            """A meter or a random generator's state is small beside a network."""
+            state = sets[name]
+            if name == TOP and len(state) != most:
+                return False
+            return len(state) > most / 4 or _has_layer(state) or name in (*_USUAL_KEYS, self.entry)
+
+        names = [name for name in sets if (name in raw or is_averaged(name)) and is_network(name)]
         if not names:
             raise InputError(
                 f"{self.path} holds no weights. Save them: torch.save(model.state_dict(), FILE)."
             )
-        name = self.choose(names)
-        others = [raw[each] for each in names if each in raw]
-        return _with_statistics(sets[name], others[0]) if name not in raw and len(others) == 1 else sets[name]
+        chosen = self.choose(names)
+        raw_networks = [raw[name] for name in names if name in raw]
+        if chosen not in raw and len(raw_networks) == 1:
+            return _with_statistics(sets[chosen], raw_networks[0])
+        return sets[chosen]
 
 
 def is_averaged(name: str) -> bool:
+    """Whether it names EMA or SWA weights, in snake_case or CamelCase."""
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name)
     return bool(_AVERAGED.search(words.lower()))
 
@@ -151,12 +165,13 @@ def entries_of(content: Any) -> dict[str, Any]:
     """Of a dict, or of a list by their places."""
     if isinstance(content, Mapping):
         return {str(key): value for key, value in content.items()}
-    return (
-        {str(place): each for place, each in enumerate(content)} if isinstance(content, list | tuple) else {}
-    )
+    if isinstance(content, list | tuple):
+        return {str(place): value for place, value in enumerate(content)}
+    return {}
 
 
 def search_too(*folders: Path) -> None:
+    """Lets Python import from these folders, after all others."""
     sys.path += [str(folder) for folder in dict.fromkeys(folders) if str(folder) not in sys.path]
 
 

@@ -35,9 +35,10 @@ def from_function(spec: str) -> Network:
         raise InputError(f"{place} has no function named {name!r}.")
     code = hash_of_code(build)
     if not isinstance(build, nn.Module) and (needed := _required_arguments(build)):
+        example = ", ".join(f"{argument}=..." for argument in needed)
         raise InputError(
             f"{spec} needs the arguments {', '.join(needed)}, and is called with none. Name a function that "
-            f"gives them, such as: def build(): return {name}({', '.join(f'{each}=...' for each in needed)})"
+            f"gives them, such as: def build(): return {name}({example})"
         )
     with blamed_on(f"{spec} failed when called with no arguments"):
         network = build if isinstance(build, nn.Module) else build()
@@ -45,7 +46,8 @@ def from_function(spec: str) -> Network:
         raise InputError(f"{spec} must return a model, but it returns {type(network).__name__}.")
     # Without a writable home, `verify` only has to be told the model again.
     with suppress(OSError):
-        (mark := _mark_of(spec)).parent.mkdir(parents=True, exist_ok=True)
+        mark = _mark_of(spec)
+        mark.parent.mkdir(parents=True, exist_ok=True)
         mark.touch()
     return Network(network, code=code)
 
@@ -54,8 +56,9 @@ def _required_arguments(function: Callable[..., object]) -> list[str]:
     with suppress(TypeError, ValueError):
         return [
             name
-            for name, each in inspect.signature(function, follow_wrapped=False).parameters.items()
-            if each.default is each.empty and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+            for name, parameter in inspect.signature(function, follow_wrapped=False).parameters.items()
+            if parameter.default is parameter.empty
+            and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
         ]
     return []
 

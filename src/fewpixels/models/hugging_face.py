@@ -31,54 +31,61 @@ def from_hugging_face(name: str, weights: Checkpoint | None) -> Network:
     except ImportError as error:
         raise InputError(f"{name} needs the extra 'hf': pip install transformers ({error}).") from error
 
-    safely: dict[str, Any] = {"trust_remote_code": False}
+    no_remote_code: dict[str, Any] = {"trust_remote_code": False}
     with blamed_on(f"transformers cannot load {name!r} as an image classifier"):
-        if transformers.AutoConfig.from_pretrained(name, **safely).model_type == "timm_wrapper":
+        if transformers.AutoConfig.from_pretrained(name, **no_remote_code).model_type == "timm_wrapper":
             return from_timm(f"{'local-dir' if Path(name).is_dir() else 'hf-hub'}:{name}", weights)
         network, report = transformers.AutoModelForImageClassification.from_pretrained(
-            name, output_loading_info=True, **safely
+            name, output_loading_info=True, **no_remote_code
         )
     # A classifier does not use the pooler of the backbone that it was made from.
     stray = [key for key in report["unexpected_keys"] if ".pooler." not in key]
-    stored: dict[str, tuple[float, ...]] = {}
+    standardisation: dict[str, tuple[float, ...]] = {}
     if weights is not None:
-        stored = load_weights(network, weights.read(), weights)
+        standardisation = load_weights(network, weights.read(), weights)
     elif missing := sorted(report["missing_keys"]):
         raise InputError(f"{name} is not a trained classifier: it has no weights for {missing[0]!r}.")
     elif stray:
         raise InputError(f"{name} has weights that {type(network).__name__} lacks, such as {min(stray)!r}.")
     with blamed_on(f"{name} has no image processor that can be read, so its preprocessing is not known"):
-        processor = transformers.AutoImageProcessor.from_pretrained(name, **safely)
-        steps, mean, std = _steps_of(processor, name, getattr(network.config, "num_channels", 3))
+        processor = transformers.AutoImageProcessor.from_pretrained(name, **no_remote_code)
+        steps, mean, std = _preprocessing_of(processor, name, getattr(network.config, "num_channels", 3))
     labels = network.config.id2label
     names = [str(labels[number]) for number in range(len(labels))]
     # Unnamed classes get LABEL_0 and so on; a single output stands for two classes.
     named = len(names) > 1 and names != [f"LABEL_{number}" for number in range(len(names))]
     return Network(
-        network.float(), steps, names if named else None, stored.get("mean", mean), stored.get("std", std)
+        network.float(),
+        steps,
+        names if named else None,
+        standardisation.get("mean", mean),
+        standardisation.get("std", std),
     )
 
 
-def _steps_of(processor: Any, name: str, channels: int) -> tuple[Preprocessing, list[float], list[float]]:
+def _preprocessing_of(
+    processor: Any, name: str, channels: int
+) -> tuple[Preprocessing, list[float], list[float]]:
     """Processors read their settings in many ways, so the steps are found by trying this one."""
 
     def processed(pixels: NDArray[Any]) -> NDArray[Any]:
         image = Image.fromarray(pixels[0] if channels == 1 else pixels.transpose(1, 2, 0))
         return np.asarray(processor(image, return_tensors="pt")["pixel_values"][0], np.float64)
 
+    # Black and white images give its standardisation, and noise its resizing.
     blank = np.zeros((channels, *_TRIED_SIZES[0]), np.uint8)
     black, white = (np.median(processed(blank + level), (1, 2), keepdims=True) for level in (0, 255))
     draws = np.random.default_rng(0)
     noise = [draws.integers(0, 256, (channels, *size), np.uint8) for size in _TRIED_SIZES]
-    wanted = [255 * (processed(each) - black) / (white - black) for each in noise]
+    expected = [255 * (processed(image) - black) / (white - black) for image in noise]
 
     def gap(steps: Preprocessing) -> float:
-        pairs = [(steps.apply(each), theirs) for each, theirs in zip(noise, wanted, strict=True)]
+        pairs = [(steps.apply(image), theirs) for image, theirs in zip(noise, expected, strict=True)]
         return max(
             np.abs(ours - theirs).max() if ours.shape == theirs.shape else 255 for ours, theirs in pairs
         )
 
-    best = min(_candidates(processor, wanted[0].shape), key=gap)
+    best = min(_candidates(processor, expected[0].shape), key=gap)
     if gap(best) > MOST_LEVELS_OFF:
         raise InputError(
             f"{name}'s {type(processor).__name__} prepares images in a way that fewpixels lacks. Load the "

@@ -1,4 +1,4 @@
-"""`fp.load_model`."""
+"""`fp.load_model`: pick the loader for a name or a file, and apply any weights, mean and std."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -19,7 +19,7 @@ from fewpixels.models.graphs.onnx_graphs import from_onnx
 from fewpixels.models.graphs.torch_graphs import from_exported, from_torchscript
 from fewpixels.models.hugging_face import from_hugging_face
 from fewpixels.models.model import Model, ModelSource, Network, per_channel
-from fewpixels.models.model_file import Card, has_card, read_model_file
+from fewpixels.models.model_file import Card, has_card, read_card, read_model_file
 from fewpixels.models.weights import load_weights
 from fewpixels.models.zoo import from_timm, from_torchvision
 
@@ -37,51 +37,43 @@ def load_model(
     std: float | Sequence[float] | None = None,
     trust: bool = False,
 ) -> Model:
-    """Load `timm:NAME`, `torchvision:NAME`, `hf:NAME`, `file.py:function`, `module:function` or a model file.
+    """Load a classifier, together with what is known of its preprocessing and classes.
 
-    A name or a file from `fp.train_classifier` brings its weights, preprocessing, standardisation and class
-    names. `weights`, `mean` and `std` override those. The result takes images in [0, 1]. Where a checkpoint
-    has several sets of weights, "FILE#ENTRY" chooses one.
+    A published name, or a file from `fp.train_classifier`, brings its weights, preprocessing, standardisation
+    and class names. An ONNX, torch.export or traced file brings its input size.
 
-    A file may also be ONNX, which brings its input size. TorchScript, torch.export and pickled files can run
-    code as they load, so they need `trust=True`.
+    Args:
+        spec: `timm:NAME`, `torchvision:NAME`, `hf:NAME` or `hf:FOLDER`; `file.py:function` or
+            `module:function`, which is called with no arguments and returns the model; or a model file, whose
+            format is told from its content.
+        weights: A safetensors or `torch.save` checkpoint to load into the network. Where it has several sets
+            of weights, "FILE#ENTRY" chooses one.
+        mean: What to subtract from images in [0, 1]: one number, or one for each channel. It overrides what
+            the model brings.
+        std: What to divide them by after that, in the same form.
+        trust: Allows TorchScript, torch.export and pickled files, which can run any code as they load.
+
+    Returns:
+        A `torch.nn.Module` that takes float N x C x H x W images in [0, 1].
+
+    Raises:
+        InputError: If the model cannot be loaded, or if any layer of the checkpoint is missing or stray.
     """
     spec = _absolute(str(spec))
-    zoo, _, name = spec.partition(":")
     checkpoint = None if weights is None else Checkpoint.named(weights, trust)
-    path = None if checkpoint is None else checkpoint.path
-    if path is not None and not path.is_file():
-        raise InputError(f"{path} does not exist, or is not a file.")
-    means, stds = per_channel("mean", mean), per_channel("std", std)
+    if checkpoint is not None and not checkpoint.path.is_file():
+        raise InputError(f"{checkpoint.path} does not exist, or is not a file.")
+    source = ModelSource(
+        spec,
+        None if checkpoint is None else str(checkpoint),
+        per_channel("mean", mean),
+        per_channel("std", std),
+        trust,
+    )
     # Building a network draws its initial weights from the caller's generator.
     with seeded(0, torch.device("cpu")):
-        card = read_model_file(path, "classifier")[0] if path and has_card(path) else None
-        if zoo not in ZOOS:
-            network = from_function(spec) if runs_code(spec) else _from_file(Checkpoint.named(spec, trust))
-            if checkpoint is not None:
-                _fill(network, checkpoint, spec, told=bool(means or stds))
-        elif path and card and card.architecture:
-            network = _from_card(path, canonical_architecture(spec))
-        else:
-            network = ZOOS[zoo](name, checkpoint)
-        if checkpoint is not None:
-            checkpoint.check_entry_found()
-        network = replace(_as_trained(network.function, card), code=network.code) if card else network
-    if network.declared and (means or stds):
-        # A graph's pixel range is replaced as a whole.
-        network = replace(network, mean=None, std=None)
-    network = replace(network, mean=means or network.mean, std=stds or network.std)
-    takes_levels = isinstance(graph := network.function, Packaged) and graph.signature.dtype == torch.uint8
-    if takes_levels and (means or (0,), stds or (1,)) != ((0,), (1,)):
-        raise InputError(f"{spec} takes 8-bit images and standardises them itself, so give no mean or std.")
-    widths = {len(values) for values in (network.mean, network.std) if values and len(values) > 1}
-    if len(widths | {network.preprocessing.channels or max(widths, default=1)}) > 1:
-        raise InputError("mean and std must each be one number, or one for each of the model's channels.")
-    if widths:
-        network = replace(network, preprocessing=replace(network.preprocessing, channels=max(widths)))
-    model = Model(
-        network, ModelSource(spec, None if checkpoint is None else str(checkpoint), means, stds, trust)
-    )
+        network = _network(source, checkpoint)
+    model = Model(_with_standardisation(network, source), source)
     model.hash_as_loaded = model.own_hash()
     return model
 
@@ -90,11 +82,8 @@ def architecture_of(source: ModelSource) -> str | None:
     """The name under which a model file could hold it; None for the user's own code."""
     if source.spec.partition(":")[0] in ZOOS:
         return canonical_architecture(source.spec.partition(".")[0])
-    return (
-        read_model_file(Path(source.spec), "classifier")[0].architecture
-        if has_card(Path(source.spec))
-        else None
-    )
+    path = Path(source.spec)
+    return read_card(path).architecture if has_card(path) else None
 
 
 def runs_code(spec: str) -> bool:
@@ -116,15 +105,62 @@ def _absolute(spec: str) -> str:
     return f"hf:{path}" if (path / "config.json").is_file() else str(path)
 
 
-def _fill(network: Network, checkpoint: Checkpoint, spec: str, told: bool) -> None:
-    """`told` is whether the user has given a standardisation."""
-    if not isinstance(network.function, nn.Module) or network.declared:
-        raise InputError(f"Weights go with a name or a torch.nn.Module, and {spec} gives neither.")
-    if (stored := load_weights(network.function, checkpoint.read(), checkpoint)) and not told:
-        words = " ".join(f"--{name} {','.join(f'{x:.6g}' for x in each)}" for name, each in stored.items())
+def _network(source: ModelSource, checkpoint: Checkpoint | None) -> Network:
+    spec = source.spec
+    zoo, _, name = spec.partition(":")
+    card = None
+    if checkpoint is not None and has_card(checkpoint.path):
+        card, _ = read_model_file(checkpoint.path, "classifier")
+
+    if zoo not in ZOOS:
+        network = (
+            from_function(spec) if runs_code(spec) else _from_file(Checkpoint.named(spec, source.trusted))
+        )
+        if checkpoint is not None:
+            _load_checkpoint(network, checkpoint, source)
+    elif checkpoint is not None and card is not None and card.architecture:
+        network = _from_model_file(checkpoint.path, canonical_architecture(spec))
+    else:
+        network = ZOOS[zoo](name, checkpoint)
+
+    if checkpoint is not None:
+        checkpoint.check_entry_found()
+    # Weights that fewpixels trained bring their own preprocessing and classes.
+    return network if card is None else replace(_as_trained(network.function, card), code=network.code)
+
+
+def _with_standardisation(network: Network, source: ModelSource) -> Network:
+    """With the caller's mean and std in place of its own."""
+    if network.declared and (source.mean or source.std):
+        # A graph's pixel range is replaced as a whole.
+        network = replace(network, mean=None, std=None)
+    network = replace(network, mean=source.mean or network.mean, std=source.std or network.std)
+
+    takes_bytes = isinstance(network.function, Packaged) and network.function.signature.dtype == torch.uint8
+    if takes_bytes and (source.mean not in (None, (0,)) or source.std not in (None, (1,))):
         raise InputError(
-            f"{checkpoint} stores a standardisation beside the network. Give {words} to apply it, or "
-            "--mean 0 --std 1 if your code does that itself."
+            f"{source.spec} takes 8-bit images and standardises them itself, so give no mean or std."
+        )
+    # A mean or std of several numbers tells the channels.
+    for values in (network.mean, network.std):
+        if values and len(values) > 1:
+            if network.preprocessing.channels not in (None, len(values)):
+                raise InputError(
+                    "mean and std must each be one number, or one for each of the model's channels."
+                )
+            network = replace(network, preprocessing=replace(network.preprocessing, channels=len(values)))
+    return network
+
+
+def _load_checkpoint(network: Network, checkpoint: Checkpoint, source: ModelSource) -> None:
+    if not isinstance(network.function, nn.Module) or network.declared:
+        raise InputError(f"Weights go with a name or a torch.nn.Module, and {source.spec} gives neither.")
+    standardisation = load_weights(network.function, checkpoint.read(), checkpoint)
+    if standardisation and not (source.mean or source.std):
+        mean, std = (",".join(f"{value:.6g}" for value in standardisation[name]) for name in ("mean", "std"))
+        raise InputError(
+            f"{checkpoint} stores a standardisation beside the network. Give --mean {mean} --std {std} to "
+            "apply it, or --mean 0 --std 1 if your code does that itself."
         )
 
 
@@ -136,7 +172,7 @@ def _from_file(source: Checkpoint) -> Network:
             "TensorFlow SavedModel must be converted to ONNX."
         )
     if has_card(path):
-        return _from_card(path)
+        return _from_model_file(path)
     if not path.is_file():
         raise InputError(f"{path} does not exist, or is not a file. {_MODELS}")
     kind = format_of(path)
@@ -145,19 +181,8 @@ def _from_file(source: Checkpoint) -> Network:
     if kind in (Format.TORCHSCRIPT, Format.EXPORTED):
         require_trust(path, f"is a {kind} file", trust, "ONNX")
         return from_torchscript(path) if kind is Format.TORCHSCRIPT else from_exported(path)
-    whole = source.unpickled() if kind is Format.PICKLE else None
-    entries = {"model": whole} if isinstance(whole, nn.Module) else entries_of(whole)
-    networks = {name: each for name, each in entries.items() if isinstance(each, nn.Module)}
-    # A checkpoint may keep its loss function beside the network.
-    networks = {name: each for name, each in networks.items() if list(each.parameters())} or networks
-    if networks:
-        averaged = any(is_averaged(name) and entries_of(each) for name, each in entries.items())
-        network = next(iter(networks.values())) if averaged else networks[source.choose(networks)]
-        network = network.module if isinstance(network, nn.DataParallel) else network
-        if averaged:
-            load_weights(network, source.weights_in(whole), source)
-        source.check_entry_found()
-        return Network(network)
+    if kind is Format.PICKLE and (module := _pickled_module(source)) is not None:
+        return Network(module)
     # It names the cause if the file is cut off.
     source.read()
     raise InputError(
@@ -166,7 +191,27 @@ def _from_file(source: Checkpoint) -> Network:
     )
 
 
-def _from_card(path: Path, named: str | None = None) -> Network:
+def _pickled_module(source: Checkpoint) -> nn.Module | None:
+    """The network that was saved whole, alone or within a checkpoint; with its averaged weights, if any."""
+    content = source.unpickled()
+    entries = {"model": content} if isinstance(content, nn.Module) else entries_of(content)
+    modules = {name: entry for name, entry in entries.items() if isinstance(entry, nn.Module)}
+    # A checkpoint may keep its loss function beside the network.
+    modules = {name: module for name, module in modules.items() if list(module.parameters())} or modules
+    if not modules:
+        return None
+    has_averaged = any(is_averaged(name) and entries_of(entry) for name, entry in entries.items())
+    module = next(iter(modules.values())) if has_averaged else modules[source.choose(modules)]
+    if isinstance(module, nn.DataParallel):
+        module = module.module
+    if has_averaged:
+        load_weights(module, source.weights_in(content), source)
+    source.check_entry_found()
+    return module
+
+
+def _from_model_file(path: Path, named: str | None = None) -> Network:
+    """`named` is the architecture that the caller expects in it."""
     card, state = read_model_file(path, "classifier")
     if card.architecture is None:
         raise InputError(
@@ -174,7 +219,7 @@ def _from_card(path: Path, named: str | None = None) -> Network:
         )
     if named and named.partition(".")[0] != card.architecture.partition(".")[0]:
         raise InputError(f"{path} holds {card.architecture}, not {named}. It is a MODEL by itself.")
-    network = build(str(card.architecture), card.shape, card.outputs)
+    network = build(card.architecture, card.shape, card.outputs)
     load_weights(network, state, Checkpoint(path))
     return _as_trained(network, card)
 

@@ -19,16 +19,20 @@ class ModelSource:
     """The arguments of `load_model`, with absolute paths."""
 
     spec: str
+    """The model's name or file."""
     weights: str | None = None
+    """The checkpoint, with any `#ENTRY`."""
     mean: Sequence[float] | None = None
+    """The mean that the caller gave, if any."""
     std: Sequence[float] | None = None
+    """The standard deviation that the caller gave, if any."""
     trusted: bool = False
     """Only for the record. A run folder cannot vouch for a file."""
 
 
 @dataclass(frozen=True)
 class Network:
-    """What a loader finds."""
+    """What the loader of one format returns: a function on standardised images, and how to feed it."""
 
     function: Callable[[Tensor], Any]
     preprocessing: Preprocessing = Preprocessing()  # noqa: RUF009, it is frozen
@@ -44,7 +48,18 @@ class Network:
 
 
 class Model(nn.Module):
-    """Takes images in [0, 1], and standardises them itself."""
+    """A classifier from `fp.load_model`, in evaluation mode.
+
+    Call it on float N x C x H x W images in [0, 1]; it standardises them itself. Give it to `fp.load_data`,
+    which then prepares the images and numbers the labels as this model needs.
+
+    Attributes:
+        network: The module or function inside, which takes standardised images.
+        preprocessing: How a stored image becomes its input: the size, fit, channels and scale.
+        classes: The class names in the order of its scores, or None if it has none.
+        source: The arguments of `fp.load_model`, which a run records.
+        record: How it was trained and how it did, for a file from `fp.train_classifier` or `fp.harden`.
+    """
 
     mean: Tensor
     std: Tensor
@@ -73,22 +88,35 @@ class Model(nn.Module):
         return pair if self.standardises else {}
 
     def own_hash(self) -> str:
-        """It shows whether the model is still what its source gives."""
+        """A hash of the weights. While it equals `hash_as_loaded`, `source` gives this same model."""
         values = self.state_dict().values()
-        return hash_of(each for each in values if isinstance(each, Tensor) and not nn.parameter.is_lazy(each))
+        return hash_of(
+            value for value in values if isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
+        )
 
     def forward(self, images: Tensor) -> Any:
+        """Classify a batch.
+
+        Args:
+            images: Float N x C x H x W, in [0, 1].
+
+        Returns:
+            What the network returns, usually N x classes logits.
+        """
         if self.standardises:
             images = (images - self.mean) / self.std
         return self.network(images)
 
 
 def per_channel(name: str, values: float | Sequence[float] | None) -> tuple[float, ...] | None:
+    """Checks a "mean" or a "std": one number, or one for each channel."""
     if values is None:
         return None
     numbers = (float(values),) if isinstance(values, int | float) else tuple(map(float, values))
-    if not numbers or not all(map(math.isfinite, numbers)) or (name == "std" and min(numbers) <= 0):
-        raise InputError(f"{name} must be finite numbers{', above 0' * (name == 'std')}, not {values!r}.")
+    if not numbers or not all(map(math.isfinite, numbers)):
+        raise InputError(f"{name} must be finite numbers, not {values!r}.")
+    if name == "std" and min(numbers) <= 0:
+        raise InputError(f"std must be finite numbers, above 0, not {values!r}.")
     if name == "mean" and max(numbers) > 1:
         raise InputError(
             f"Images are in [0, 1], so a mean of {max(numbers):g} is too large. Divide mean and std by 255."

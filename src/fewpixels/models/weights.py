@@ -1,14 +1,14 @@
 """Fitting a checkpoint's tensors to a network. A layer left at its random start would give a wrong figure."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fewpixels.core.errors import InputError
+from fewpixels.core.errors import InputError, blamed_on
 from fewpixels.core.files import hash_of
 from fewpixels.core.images import LEVELS
 from fewpixels.models.checkpoints import Checkpoint, is_averaged
@@ -28,7 +28,7 @@ _DEVIATIONS = {"mean": "std", "mu": "sigma"}
 @dataclass(frozen=True)
 class Matched:
     state: State
-    """Under the network's own keys; and any stray ones."""
+    """The checkpoint's tensors under the network's keys, and any stray ones under theirs."""
     standardisation: dict[str, tuple[float, ...]] = field(default_factory=dict)
     """The `mean` and `std` that were stored beside the network."""
 
@@ -37,61 +37,72 @@ def load_weights(network: nn.Module, state: State, source: Checkpoint) -> dict[s
     """Every key must match. Returns the standardisation that was stored beside them, if any."""
     if has_card(source.path):
         network.train(read_card(source.path).mode == "train")
-    own = network.state_dict()
-    found = matched(own, state, source)
+    expected = network.state_dict()
+    found = matched(expected, state, source)
     # Old checkpoints lack this counter, which evaluation never reads.
-    state = {key: value for key, value in own.items() if _is_optional(key)} | dict(found.state)
+    state = {key: value for key, value in expected.items() if _is_optional(key)} | dict(found.state)
     problems = {
-        "lacks": [key for key in own if key not in state],
-        "has the extra": [key for key in state if key not in own],
+        "lacks": [key for key in expected if key not in state],
+        "has the extra": [key for key in state if key not in expected],
         "has another shape for": [
-            key for key in own if key in state and np.shape(state[key]) != np.shape(own[key])
+            key for key in expected if key in state and np.shape(state[key]) != np.shape(expected[key])
         ],
     }
-    listed = [
-        f"{problem} {keys[0]!r}" + (f" and {len(keys) - 1} more" if len(keys) > 1 else "")
-        for problem, keys in problems.items()
-        if keys
-    ]
+    listed = [f"{problem} {_first_of(keys)}" for problem, keys in problems.items() if keys]
     if listed:
         raise InputError(f"{source} does not fit the model: it {'; it '.join(listed)}.")
-    network.load_state_dict(state)
+    with blamed_on(f"{source} does not fit the model"):
+        network.load_state_dict(state)
     return found.standardisation
 
 
-def matched(own: State, state: State, source: Checkpoint) -> Matched:
-    """By their names alone, without the keys that are known to be no part of a network."""
-    if list(state) == [str(place) for place in range(len(state))] and not own.keys() & state.keys():
-        if len(state) != len(own):
+def _first_of(keys: list[str]) -> str:
+    return repr(keys[0]) if len(keys) == 1 else f"{keys[0]!r} and {len(keys) - 1} more"
+
+
+def matched(expected: State, state: State, source: Checkpoint) -> Matched:
+    """Pairs a checkpoint's tensors with the network's by name, leaving out what is no part of a network."""
+    if list(state) == [str(place) for place in range(len(state))] and not expected.keys() & state.keys():
+        if len(state) != len(expected):
             raise InputError(
-                f"{source} is a list of {len(state)} tensors, and the model has {len(own)}, its buffers "
+                f"{source} is a list of {len(state)} tensors, and the model has {len(expected)}, its buffers "
                 "included. Save model.state_dict()."
             )
-        return Matched(dict(zip(own, state.values(), strict=True)))
-    state = _unpruned({key.replace("_orig_mod.", ""): value for key, value in state.items()}, own)
-    for depth, names in enumerate(_spellings(own)):
-        needed = [name for name in names if not _is_optional(name)]
-        starts = (key.removesuffix(needed[0]) for key in state if needed and key.endswith(needed[0]))
-        prefixes = [
-            each for each in starts if each[-1:] in ("", ".") and all(each + name in state for name in needed)
-        ]
-        # With a wrapper's name left out on both sides, a layer would load into one of another name.
-        prefixes = [each for each in prefixes if not (depth and _WRAPPERS.sub("", each))]
+        return Matched(dict(zip(expected, state.values(), strict=True)))
+    state = _unpruned({key.replace("_orig_mod.", ""): value for key, value in state.items()}, expected)
+    for depth, names in enumerate(_spellings(expected)):
+        prefixes = _prefixes_holding([name for name in names if not _is_optional(name)], state)
+        if depth > 0:
+            # With a wrapper's name left out on both sides, a layer would load into one of another name.
+            prefixes = [prefix for prefix in prefixes if not _WRAPPERS.sub("", prefix)]
         if prefixes:
             return _under(prefixes, names, state, source)
     # For the error, which should not list every key merely because of a wrapper.
-    names = {_WRAPPERS.sub("", key): key for key in own}
+    names = {_WRAPPERS.sub("", key): key for key in expected}
     bare = {_WRAPPERS.sub("", key): tensor for key, tensor in state.items()}
     return Matched({names.get(key, key): bare[key] for key in bare} if len(bare) == len(state) else state)
 
 
-def _spellings(own: State) -> Iterator[dict[str, str]]:
+def _prefixes_holding(names: list[str], state: State) -> list[str]:
+    """The prefixes, such as "" or "module.", under which the checkpoint has all these names."""
+    if not names:
+        return []
+    prefixes = (key.removesuffix(names[0]) for key in state if key.endswith(names[0]))
+    return [
+        prefix
+        for prefix in prefixes
+        if prefix[-1:] in ("", ".") and all(prefix + name in state for name in names)
+    ]
+
+
+def _spellings(expected: State) -> Iterator[dict[str, str]]:
     """The network's keys by their names in a checkpoint, which may be of the network inside a wrapper."""
-    names = {key.replace("_orig_mod.", ""): key for key in own}
+    names = {key.replace("_orig_mod.", ""): key for key in expected}
     yield names
     # The last two parts name a layer and its tensor.
     while len({name.partition(".")[0] for name in names}) == 1 and any(name.count(".") > 1 for name in names):
-        yield (names := {name.partition(".")[2]: key for name, key in names.items()})
+        names = {name.partition(".")[2]: key for name, key in names.items()}
+        yield names
 
 
 def _under(prefixes: list[str], names: dict[str, str], state: State, source: Checkpoint) -> Matched:
@@ -100,12 +111,8 @@ def _under(prefixes: list[str], names: dict[str, str], state: State, source: Che
         prefix: {name: state[prefix + name] for name in names if prefix + name in state}
         for prefix in prefixes
     }
-    first = copies[prefixes[0]]
-    if (
-        len(copies) == 1
-        or len({hash_of(filter(torch.is_tensor, each.values())) for each in copies.values()}) == 1
-    ):
-        chosen = first
+    if len(copies) == 1 or _all_equal(copies.values()):
+        chosen = copies[prefixes[0]]
     elif "" in copies and not any(map(is_averaged, prefixes)):
         # The others are more likely layers that the network lacks.
         chosen, copies = copies[""], {"": copies[""]}
@@ -115,13 +122,17 @@ def _under(prefixes: list[str], names: dict[str, str], state: State, source: Che
     used = {prefix + name for prefix, copy in copies.items() for name in copy}
     rest = {key: value for key, value in state.items() if key not in used and not _is_bookkeeping(key, value)}
     standardisation, taken = _normaliser(rest)
-    # One with the name of a layer inside the prefix must not give way to that.
+    # A stray key that equals one of the network's must still be reported, and not be overwritten.
     stray = {
         f"{key} (a second one)" if key in names.values() else key: rest[key]
         for key in rest
         if key not in taken
     }
     return Matched(stray | {names[name]: tensor for name, tensor in chosen.items()}, standardisation)
+
+
+def _all_equal(copies: Iterable[State]) -> bool:
+    return len({hash_of(filter(torch.is_tensor, copy.values())) for copy in copies}) == 1
 
 
 def _is_optional(key: str) -> bool:
@@ -135,9 +146,9 @@ def _is_bookkeeping(key: str, value: Tensor) -> bool:
     return bool(_LOSS.search(key.lower())) and len(np.shape(value)) <= 1
 
 
-def _unpruned(state: State, own: State) -> State:
+def _unpruned(state: State, expected: State) -> State:
     """torch.nn.utils.prune stores a weight as X_orig and X_mask."""
-    if any(key.endswith("_mask") and f"{key.removesuffix('_mask')}_orig" in own for key in own):
+    if any(key.endswith("_mask") and f"{key.removesuffix('_mask')}_orig" in expected for key in expected):
         return state
     state = dict(state)
     for name in [key.removesuffix("_orig") for key in state if key.endswith("_orig")]:
@@ -147,17 +158,20 @@ def _unpruned(state: State, own: State) -> State:
 
 
 def _normaliser(rest: State) -> tuple[dict[str, tuple[float, ...]], set[str]]:
-    """The one mean and deviation for each channel among these tensors, and their keys."""
+    """The one mean and deviation for value channel among these tensors, and their keys."""
     pairs = set()
     keys: set[str] = set()
     for key in rest:
         if (match := _NORMALISER.fullmatch(key)) and "running" not in key:
-            both = key, match[1] + _DEVIATIONS[match[2]]
-            if all(each in rest and rest[each].numel() <= 4 for each in both):
-                pairs.add(tuple(tuple(rest[each].flatten().tolist()) for each in both))
-                keys.update(both)
+            mean_key, std_key = key, match[1] + _DEVIATIONS[match[2]]
+            if std_key in rest and max(rest[mean_key].numel(), rest[std_key].numel()) <= 4:
+                pairs.add((tuple(rest[mean_key].flatten().tolist()), tuple(rest[std_key].flatten().tolist())))
+                keys |= {mean_key, std_key}
     if len(pairs) != 1:
         return {}, set()
     ((mean, std),) = pairs
-    top = LEVELS if max(mean) > 1 else 1
-    return {"mean": tuple(each / top for each in mean), "std": tuple(each / top for each in std)}, keys
+    white = LEVELS if max(mean) > 1 else 1
+    return {
+        "mean": tuple(value / white for value in mean),
+        "std": tuple(value / white for value in std),
+    }, keys

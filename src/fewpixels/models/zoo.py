@@ -18,39 +18,47 @@ _TIMM_FITS: dict[str, Fit] = {"center": "resize-crop", "squash": "squash", "bord
 
 def from_timm(name: str, weights: Checkpoint | None) -> Network:
     import timm
-    from timm.data.dataset_info import DatasetInfo
-    from timm.data.imagenet_info import ImageNetInfo, infer_imagenet_subset
 
-    state: State | None = None if weights is None else weights.read()
+    state = None if weights is None else weights.read()
     with blamed_on(f"timm cannot load {name!r}"):
         network: Any = timm.create_model(name, pretrained=state is None)
         config = dict(network.pretrained_cfg)
         channels, height, width = config["input_size"]
-        if weights is not None and state is not None:
-            found = matched(network.state_dict(), state, weights)
-            state, stored = found.state, found.standardisation
-            first = state.get(f"{config.get('first_conv')}.weight")
-            channels = channels if first is None or first.ndim != 4 else first.shape[1]
-            classes = _classes_in(state, network, network.num_classes)
+    if weights is not None and state is not None:
+        found = matched(network.state_dict(), state, weights)
+        first_layer = found.state.get(f"{config.get('first_conv')}.weight")
+        if first_layer is not None and first_layer.ndim == 4:
+            channels = first_layer.shape[1]
+        classes = _classes_in(found.state, network, network.num_classes)
+        with blamed_on(f"timm cannot load {name!r}"):
             network = timm.create_model(name, num_classes=classes, in_chans=channels)
-            load_weights(network, state, weights)
-            config |= stored
+        load_weights(network, found.state, weights)
+        config |= found.standardisation
 
-    subset = infer_imagenet_subset(network) if network.num_classes == config.get("num_classes") else None
-    info: DatasetInfo | None = ImageNetInfo(subset) if subset and not config.get("label_names") else None
-    names = (
-        None if info is None else [info.index_to_description(index) for index in range(info.num_classes())]
-    )
     fit, fraction = _TIMM_FITS[config.get("crop_mode") or "center"], config.get("crop_pct") or 0.875
-    fit = "resize" if (fit, fraction) == ("squash", 1) else fit
+    if fit == "squash" and fraction == 1:
+        fit = "resize"
     preprocessing = Preprocessing((height, width), fit, channels, fraction, config["interpolation"])
     if fit == "border":
         preprocessing = replace(preprocessing, fill=tuple(config["mean"]))
+    names = _imagenet_names(network, config)
+    if names is None and weights is None:
+        names = config.get("label_names")
     # The published standardisation says nothing about a network with other channels.
     mean, std = (config[key] if len(config[key]) in (1, channels) else None for key in ("mean", "std"))
-    return Network(
-        network, preprocessing, names or (None if weights else config.get("label_names")), mean, std
-    )
+    return Network(network, preprocessing, names, mean, std)
+
+
+def _imagenet_names(network: Any, config: dict[str, Any]) -> list[str] | None:
+    """If a timm network has the classes of some version of ImageNet."""
+    from timm.data.imagenet_info import ImageNetInfo, infer_imagenet_subset
+
+    if config.get("label_names") or network.num_classes != config.get("num_classes"):
+        return None
+    if not (subset := infer_imagenet_subset(network)):
+        return None
+    info: Any = ImageNetInfo(subset)
+    return [info.index_to_description(index) for index in range(info.num_classes())]
 
 
 def from_torchvision(name: str, weights: Checkpoint | None) -> Network:
@@ -60,28 +68,29 @@ def from_torchvision(name: str, weights: Checkpoint | None) -> Network:
     architecture, _, version = name.partition(".")
     if architecture.lower() not in models.list_models(module=models):
         raise InputError(f"torchvision has no classifier named {architecture!r}.")
-    state: State | None = None if weights is None else weights.read()
-    stored: dict[str, tuple[float, ...]] = {}
     with blamed_on(f"torchvision cannot load {name!r}"):
         published = models.get_model_weights(architecture)[version.upper() or "DEFAULT"]
-        names = list(published.meta["categories"])
-        if weights is None or state is None:
+    names = list(published.meta["categories"])
+    transform = published.transforms()
+    side = transform.crop_size[0]
+    fraction = min(side / transform.resize_size[0], 1.0)
+    preprocessing = Preprocessing((side, side), "resize-crop", 3, fraction, transform.interpolation.value)
+    if weights is None:
+        with blamed_on(f"torchvision cannot load {name!r}"):
             network = models.get_model(architecture, weights=published)
-        else:
-            build = _torchvision_builder(architecture.lower(), state)
-            found = matched((network := build(len(names))).state_dict(), state, weights)
-            state, stored = found.state, found.standardisation
-            classes = _classes_in(state, network, len(names))
-            network = network if classes == len(names) else build(classes)
-            load_weights(network, state, weights)
-            names = names if classes == len(names) else []
-    steps = published.transforms()
-    side = steps.crop_size[0]
-    fraction = min(side / steps.resize_size[0], 1.0)
-    preprocessing = Preprocessing((side, side), "resize-crop", 3, fraction, steps.interpolation.value)
-    return Network(
-        network, preprocessing, names or None, stored.get("mean", steps.mean), stored.get("std", steps.std)
-    )
+        return Network(network, preprocessing, names, transform.mean, transform.std)
+
+    state = weights.read()
+    build = _torchvision_builder(architecture.lower(), state)
+    network = build(len(names))
+    found = matched(network.state_dict(), state, weights)
+    classes = _classes_in(found.state, network, len(names))
+    if classes != len(names):
+        network = build(classes)
+    load_weights(network, found.state, weights)
+    mean = found.standardisation.get("mean", transform.mean)
+    std = found.standardisation.get("std", transform.std)
+    return Network(network, preprocessing, names if classes == len(names) else None, mean, std)
 
 
 def _torchvision_builder(architecture: str, state: State) -> Callable[[int], nn.Module]:
