@@ -1,4 +1,4 @@
-"""The report's figures, against counts made by hand."""
+"""The report's figures, against cases whose answers are known."""
 
 import base64
 import html
@@ -17,15 +17,17 @@ from typer.testing import CliRunner
 
 import fewpixels as fp
 from fewpixels.cli import app
-from fewpixels.report import classes
+from fewpixels.report.class_tables import rates_by_class
+from fewpixels.report.conditions import conditions_of
+from fewpixels.report.gallery import gallery_of
 from fewpixels.report.verdict import verdict_of
 from fewpixels.runs.analysis.breakdown import break_down
 from tests import toys
 
 
 def pictures(page, alt):
-    found = re.findall(rf'alt="{alt}" src="data:image/png;base64,([^"]+)"', page)
-    return [torch.tensor(np.array(Image.open(io.BytesIO(base64.b64decode(each))))) / 255 for each in found]
+    encoded = re.findall(rf'alt="{alt}" src="data:image/png;base64,([^"]+)"', page)
+    return [torch.tensor(np.array(Image.open(io.BytesIO(base64.b64decode(png))))) / 255 for png in encoded]
 
 
 def test_the_page_shows_the_real_example_with_its_change_ringed(tmp_path):
@@ -63,24 +65,34 @@ def known(tmp_path_factory):
 
 
 def test_the_verdict_and_the_tables_by_class(known):
-    verdict, parts = verdict_of(known), break_down(known)
+    verdict, breakdown = verdict_of(known.figures), break_down(known)
     assert verdict.sentence == (
         "Changing 1 pixel takes accuracy from 85.7% to 42.9%. With up to 2 pixels, it is 14.3%."
     )
-    assert (
-        "within a given mask" in verdict.conditions["Threat model"]
-        and "7 images give wide" in verdict.caution
-    )
-    rows = {name: [text for text, _ in cells] for name, cells in classes.by_class(known, parts, 99).rows}
+    assert "7 images give wide" in verdict.caution
+    assert "within a given mask" in conditions_of(known)["Threat model"]
+    rows = {name: [text for text, _ in cells] for name, cells in rates_by_class(known, breakdown, 99).rows}
     assert rows == {"class 2": ["1", "0%", "0%", "0%"], "class 0": ["6", "100%", "50%", "17%"]}
-    assert parts.turns == {(0, 1): 3, (0, 2): 2}
+    assert breakdown.turns == {(0, 1): 3, (0, 2): 2}
+
+
+def test_classes_take_turns_in_the_gallery_each_with_its_sparsest_example_first(tmp_path):
+    budgets = [fp.Budget(k) for k in (1, 2, 4, 9)]
+    run = fp.evaluate(toys.linear(), toys.images(30), budgets, tmp_path, passes=30)
+    sizes = sorted((example.changed, example.label) for example in run.examples())
+    sparsest = {label: changed for changed, label in reversed(sizes)}
+    assert len(sparsest) == 3 and sizes[0][0] < sizes[-1][0]
+    cards = gallery_of(run, break_down(run), most_cards=6, most_bytes=10**6)
+    assert [card.label for card in cards] == 2 * sorted(sparsest, key=lambda label: (sparsest[label], label))
+    assert {card.label: int(card.changed.split()[0]) for card in cards[:3]} == sparsest
+    assert gallery_of(run, break_down(run), 6, cards[0].page_bytes + cards[1].page_bytes) == cards[:2]
 
 
 def test_the_heat_map_counts_changed_pixels_where_they_are(known):
-    parts = break_down(known)
+    breakdown = break_down(known)
     expected = torch.zeros(44, 24, dtype=torch.long)
     expected[0, 23], expected[43, 0] = 3, 4
-    assert parts.cell == 3 and torch.equal(parts.heat, expected)
+    assert breakdown.cell == 3 and torch.equal(breakdown.heat, expected)
 
 
 def test_a_large_image_has_a_close_up_of_its_change(known):

@@ -5,14 +5,14 @@ from fewpixels.cli.output import print_table
 def attacks() -> None:
     """List the attacks, and what each supports."""
     rows = [
-        [name, method.gradients, _how_k(method), method.summary]
+        [name, method.gradients, _how_k_is_met(method), method.summary]
         for name, method in fp.attacks.METHODS.items()
     ]
     print_table(["Name", "Gradients", "k", "Method"], rows)
     print("Each takes pixels or values, any eps and regions. All but the generators take targets.")
 
 
-def _how_k(method: "fp.attacks.Method") -> str:
+def _how_k_is_met(method: "fp.attacks.Method") -> str:
     from fewpixels.search.search import minimises
 
     if method.needs_generator:

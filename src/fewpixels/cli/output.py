@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 CHECK_FAILED = 1
 BAD_INPUT = 2
 INTERRUPTED = 130
+_HOW_TO_RESUME = "Finished work is kept; repeat the command to go on."
 
 
 def say(message: str) -> None:
@@ -25,6 +26,8 @@ def say(message: str) -> None:
 
 
 class Saying(logging.Handler):
+    """Shows log messages on standard error."""
+
     def emit(self, record: logging.LogRecord) -> None:
         say(record.getMessage())
 
@@ -36,8 +39,9 @@ def working() -> Iterator[None]:
         with redirect_stdout(sys.stderr):
             yield
     except (InputError, OSError) as error:
-        passing = isinstance(error, WorkerDiedError) or getattr(error, "errno", None) in (ENOSPC, EDQUOT)
-        say(f"Error: {error}" + "\nFinished work is kept; repeat the command to go on." * passing)
+        say(f"Error: {error}")
+        if isinstance(error, WorkerDiedError) or getattr(error, "errno", None) in (ENOSPC, EDQUOT):
+            say(_HOW_TO_RESUME)
         raise typer.Exit(BAD_INPUT) from None
     except Exception as error:
         if RAISED_BY_MODEL not in getattr(error, "__notes__", ()):
@@ -45,7 +49,7 @@ def working() -> Iterator[None]:
         say(f"Error: The model failed ({one_line(error)}). Finished work is kept.")
         raise typer.Exit(BAD_INPUT) from None
     except KeyboardInterrupt:
-        say("Stopped. Finished work is kept; repeat the command to go on.")
+        say(f"Stopped. {_HOW_TO_RESUME}")
         raise typer.Exit(INTERRUPTED) from None
 
 
@@ -59,17 +63,16 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
         column.overflow = "fold"
     for row in rows:
         table.add_row(*map(printable, row))
-    Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 200).print(
-        table
-    )
+    width = None if sys.stdout.isatty() else 200
+    Console(markup=False, emoji=False, highlight=False, width=width).print(table)
 
 
 def print_figures(run: "Run") -> None:
-    from fewpixels.report.tables import clean_line, tables
+    from fewpixels.report.tables import clean_line, run_tables
 
     print(f"Trust: {run.trust}")
     print(clean_line(run.figures))
-    for table in tables(run.figures):
+    for table in run_tables(run.figures):
         print()
         print_titled(table)
 

@@ -53,7 +53,7 @@ def saif(
     with working():
         classifier = options.load_model_if_named(model, weights, mean, std, trust)
         plan = fp.plan_saif(data, out, protocol=protocol, cifar_model=classifier, seed=seed, device=device)
-    _carry_out(plan, only, estimate)
+    _run_or_estimate(plan, only, estimate)
 
 
 @reproduce.command()
@@ -76,12 +76,13 @@ def fsaa(
     """The FSAA paper's Tables 2 to 7, its confusion matrices and its grid of examples."""
     with working():
         plan = fp.plan_fsaa(data, out, protocol=protocol, scale=scale, seed=seed, device=device)
-    _carry_out(plan, only, estimate)
+    _run_or_estimate(plan, only, estimate)
 
 
-def _carry_out(plan: "fp.Plan", only: list[str] | None, estimate: bool) -> None:
+def _run_or_estimate(plan: "fp.Plan", only: list[str] | None, estimate: bool) -> None:
     with working():
-        plan = plan.only(*only) if only else plan
+        if only:
+            plan = plan.only(*only)
         text = plan.estimate().text(each_job=True) if estimate else plan.run().read_text(encoding="utf-8")
     print(text)
     if not estimate:

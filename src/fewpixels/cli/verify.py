@@ -26,7 +26,8 @@ def verify(
 ) -> None:
     """Judge every stored example again. Exits 1 on a mismatch."""
     with working():
-        opened, classifier = fp.open_run(run), options.load_model_if_named(model, weights, mean, std, trust)
+        opened = fp.open_run(run)
+        classifier = options.load_model_if_named(model, weights, mean, std, trust)
         outcome = fp.verify(opened, classifier, trust=trust, device=device)
     for note in outcome.skipped:
         say(f"Note: {note}")

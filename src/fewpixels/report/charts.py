@@ -2,86 +2,94 @@
 
 import io
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle
+from typing import NamedTuple
 
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator, PercentFormatter
 
 from fewpixels.metrics.rates import Rate
-from fewpixels.report.pictures import data_uri
+from fewpixels.report.pictures import data_uri, rgb_or_grey
+from fewpixels.report.tables import headline_rate
 from fewpixels.runs.analysis.breakdown import Breakdown
 from fewpixels.runs.analysis.summary import WORST_CASE, Row
 
+
+class Style(NamedTuple):
+    colour: str
+    marker: str
+    symbol: str
+    """The character that looks like the marker, for the legend."""
+    dashes: str = "-"
+
+
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#b07800", "#56b4e9", "#6f4cb3")
-# Matplotlib's marker, and the character that looks like it.
-_MARKERS = (("o", "●"), ("s", "■"), ("^", "▲"), ("D", "◆"), ("v", "▼"), ("P", "✚"))
+_SYMBOLS = {"o": "●", "s": "■", "^": "▲", "D": "◆", "v": "▼", "P": "✚"}
+_WORST_CASE_STYLE = Style("#1c2128", "x", "✕", "--")
+_CLEAN_STYLE = Style("#57606a", "", "┄", ":")
 
 
 @dataclass(frozen=True)
-class Line:
+class Curve:
     name: str
     rows: Sequence[Row]
     measure: str
-    """What `rate_of` means for these rows."""
-    clean: Rate | None = None
+    """What the rows' `headline_rate` is called."""
+    clean_accuracy: Rate | None
 
 
 @dataclass(frozen=True)
 class Chart:
     title: str
     image: str
-    legend: list[tuple[str, str, str]]
-    """Colour, marker and name."""
+    legend: list[tuple[str, Style]]
 
 
-def rate_of(row: Row) -> Rate:
-    """Robust accuracy, or success where the run is targeted."""
-    return row.robust or row.success
+def charts_against_k(curves: Iterable[Curve]) -> list[Chart]:
+    """A chart for each measure, eps and unit. A curve has the same style in all of them."""
+    charts: dict[tuple[str, str, str], list[tuple[Curve, Style]]] = defaultdict(list)
+    for curve, colour, marker in zip(curves, cycle(_COLOURS), cycle(_SYMBOLS)):
+        style = _WORST_CASE_STYLE if curve.name == WORST_CASE else Style(colour, marker, _SYMBOLS[marker])
+        rows_by_chart = defaultdict(list)
+        for row in curve.rows:
+            if row.budget.k is not None and headline_rate(row).total:
+                units = row.budget.unit_type.noun(None)
+                rows_by_chart[curve.measure, row.budget.eps_text, units].append(row)
+        for key, rows in rows_by_chart.items():
+            charts[key].append((replace(curve, rows=rows), style))
+    return [_chart(*key, styled) for key, styled in charts.items()]
 
 
-def curves(lines: Iterable[Line]) -> list[Chart]:
-    """A chart against k for each measure, eps and unit."""
-    groups: dict[tuple[str, str, str], list[tuple[Line, list[Row], str, tuple[str, str]]]] = {}
-    for line, colour, marker in zip(lines, cycle(_COLOURS), cycle(_MARKERS)):
-        parts: dict[tuple[str, str, str], list[Row]] = {}
-        for row in line.rows:
-            if row.budget.k is not None and rate_of(row).total:
-                parts.setdefault((line.measure, row.budget.eps_text, row.budget.unit), []).append(row)
-        for key, rows in parts.items():
-            style = ("#1c2128", ("x", "✕")) if line.name == WORST_CASE else (colour, marker)
-            groups.setdefault(key, []).append((line, rows, *style))
-    return [_chart(*key, drawn) for key, drawn in groups.items()]
-
-
-def _chart(
-    measure: str, eps: str, unit: str, drawn: list[tuple[Line, list[Row], str, tuple[str, str]]]
-) -> Chart:
+def _chart(measure: str, eps: str, units: str, curves: list[tuple[Curve, Style]]) -> Chart:
     figure = Figure(figsize=(5, 3.1), layout="constrained")
     axes = figure.subplots()
-    legend = []
-    for number, (line, rows, colour, (marker, sign)) in enumerate(drawn):
+    legend, clean_colours = [], {}
+    for number, (curve, style) in enumerate(curves):
         # A small step aside keeps equal points and their intervals apart.
-        aside = 1.12 ** ((number - (len(drawn) - 1) / 2) / len(drawn))
-        ks, rates = [(row.budget.k or 0) * aside for row in rows], [rate_of(row) for row in rows]
-        dashes = "--" if line.name == WORST_CASE else "-"
-        values = [rate.value or 0 for rate in rates]
-        axes.plot(ks, values, dashes, color=colour, marker=marker, markersize=5, clip_on=False)
+        aside = 1.12 ** ((number - (len(curves) - 1) / 2) / len(curves))
+        ks = [(row.budget.k or 0) * aside for row in curve.rows]
+        rates = [headline_rate(row) for row in curve.rows]
+        values = [rate.count / rate.total for rate in rates]
+        axes.plot(ks, values, style.dashes, c=style.colour, marker=style.marker, markersize=5, clip_on=False)
         low, high = zip(*(rate.interval for rate in rates), strict=True)
-        axes.vlines(ks, low, high, color=colour, alpha=0.4)
-        legend.append((colour, sign, line.name))
-    cleans = {line.clean.value: colour for line, _, colour, _ in drawn if line.clean and line.clean.total}
-    for value, colour in cleans.items():
-        axes.axhline(value or 0, color=colour if len(cleans) > 1 else "#57606a", linestyle=":", clip_on=False)
-    legend += [("#57606a", "┄", "clean accuracy")] * bool(cleans)
-    ticks = sorted({row.budget.k or 0 for _, rows, _, _ in drawn for row in rows})
-    axes.set(
-        xscale="log", xlim=(ticks[0] / 1.25, ticks[-1] * 1.25), ylim=(0, 1), ylabel=measure,
-        xlabel=f"k: {unit}s changed, at most",
-    )  # fmt: skip
-    ticks = _spaced(ticks)
+        axes.vlines(ks, low, high, color=style.colour, alpha=0.4)
+        legend.append((curve.name, style))
+        if curve.clean_accuracy and curve.clean_accuracy.value is not None:
+            clean_colours[curve.clean_accuracy.value] = style.colour
+    for accuracy, curve_colour in clean_colours.items():
+        colour = curve_colour if len(clean_colours) > 1 else _CLEAN_STYLE.colour
+        axes.axhline(accuracy, color=colour, linestyle=_CLEAN_STYLE.dashes, clip_on=False)
+    if clean_colours:
+        legend.append(("clean accuracy", _CLEAN_STYLE))
+
+    every_k = sorted({row.budget.k or 0 for curve, _ in curves for row in curve.rows})
+    axes.set(xscale="log", xlim=(every_k[0] / 1.25, every_k[-1] * 1.25), ylim=(0, 1))
+    axes.set(xlabel=f"k: {units} changed, at most", ylabel=measure)
+    ticks = _spaced_ticks(every_k)
     axes.set_xticks(ticks, map(str, ticks))
     axes.xaxis.set_minor_locator(NullLocator())
     axes.yaxis.set_major_formatter(PercentFormatter(1))
@@ -90,26 +98,26 @@ def _chart(
     return Chart(f"{measure} against k, at eps {eps}", _svg(figure), legend)
 
 
-def _spaced(ticks: list[int]) -> list[int]:
+def _spaced_ticks(ks: list[int]) -> list[int]:
     """Those whose labels do not touch on a logarithmic axis."""
-    kept, least = ticks[:1], math.log(ticks[-1] / ticks[0]) / 11
-    for tick in ticks[1:]:
-        if math.log(tick / kept[-1]) >= least:
-            kept.append(tick)
-    return kept
+    ticks, least_gap = ks[:1], math.log(ks[-1] / ks[0]) / 11
+    for k in ks[1:]:
+        if math.log(k / ticks[-1]) >= least_gap:
+            ticks.append(k)
+    return ticks
 
 
-def heat_map(parts: Breakdown, height: int, width: int) -> str:
-    """Beside the mean image, which shows what usually lies there."""
+def heat_map(breakdown: Breakdown, height: int, width: int) -> str:
+    """Where the changes fall, beside the mean image, which shows what usually lies there."""
     figure = Figure(figsize=(5, 2.35), layout="constrained")
     left, right = figure.subplots(1, 2)
-    mean = parts.mean_image.permute(1, 2, 0) if len(parts.mean_image) == 3 else parts.mean_image.mean(0)
+    mean = rgb_or_grey(breakdown.mean_image)
     # Means are grey and radar chips are dark, so the contrast is stretched.
     mean = (mean - mean.min()) / (mean.max() - mean.min()).clamp(min=1e-6)
-    rows, columns = parts.heat.shape
+    rows, columns = breakdown.heat.shape
     left.imshow(mean.numpy(), cmap="gray", vmin=0, vmax=1, extent=(0, width, height, 0), interpolation="none")
-    extent = (0, columns * parts.cell, rows * parts.cell, 0)
-    heat = right.imshow(parts.heat.numpy(), cmap="magma", vmin=0, extent=extent, interpolation="none")
+    extent = (0, columns * breakdown.cell, rows * breakdown.cell, 0)
+    heat = right.imshow(breakdown.heat.numpy(), cmap="magma", vmin=0, extent=extent, interpolation="none")
     figure.colorbar(heat, ax=right, ticks=MaxNLocator(4, integer=True), shrink=0.85)
     for axes, title in ((left, "Mean fooled image"), (right, "Changed pixels")):
         axes.set(xlim=(0, width), ylim=(height, 0), xticks=(0, width), yticks=(0, height))

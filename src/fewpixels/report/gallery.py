@@ -1,112 +1,105 @@
 """Examples made ready to show: enlarged, ringed, and few enough for the page."""
 
-from collections.abc import Iterable
+from collections import defaultdict
 from dataclasses import dataclass, replace
-from pathlib import PureWindowsPath
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from fewpixels.attacks import label
+from fewpixels import attacks
 from fewpixels.core.images import LEVELS
 from fewpixels.core.units import Unit
 from fewpixels.data.labels import class_name
-from fewpixels.report.pictures import change_map, picture
+from fewpixels.report.conditions import file_name
+from fewpixels.report.pictures import change_map, png_uri
+from fewpixels.runs.analysis.breakdown import Breakdown
 from fewpixels.runs.run import Example, StoredRun
 
 # More rings than this would hide the picture.
 MOST_RINGS = 100
 # In a smaller image each pixel is already several on the screen.
 CLOSE_UP_FROM_SIDE = 49
-_CLOSE_UP = 7, 15
+CLOSE_UP_SHAPE = (7, 15)
 _BYTES_OF_A_RING = 100
+_BYTES_OF_MARKUP = 2000
 
 
 @dataclass(frozen=True)
 class Card:
+    """One example in the gallery. Its pictures are data URIs."""
+
     label: int
-    before: str
-    after: str
-    """The two class names."""
-    caption: str
-    origin: str
+    class_before: str
+    class_after: str
+    changed: str
+    details: str
     height: int
     width: int
     rings: list[list[int]]
     """Row and column of each changed pixel."""
     clean: str
     adversarial: str
-    changes: str
+    change_map: str
     close_ups: tuple[str, ...]
     """Before and after, around the largest change."""
 
     @property
-    def size(self) -> int:
-        """About its bytes in the page."""
-        pictures = self.clean, self.adversarial, self.changes, *self.close_ups
-        return sum(map(len, pictures)) + _BYTES_OF_A_RING * len(self.rings) + 2000
+    def page_bytes(self) -> int:
+        pictures = self.clean, self.adversarial, self.change_map, *self.close_ups
+        return sum(map(len, pictures)) + _BYTES_OF_A_RING * len(self.rings) + _BYTES_OF_MARKUP
 
 
-def card(example: Example, unit: Unit, classes: list[str] | None) -> Card:
-    clean, adversarial = example.clean, example.adversarial
-    sizes = (adversarial - clean).abs().amax(0)
-    changed, (height, width) = sizes.nonzero(), sizes.shape
-    close_ups = _close_ups(example, sizes) if max(height, width) >= CLOSE_UP_FROM_SIDE else ()
-    amount = f"{example.changed:,} {unit.noun(example.changed)}"
+def make_card(example: Example, unit: Unit, classes: list[str] | None) -> Card:
+    sizes = (example.adversarial - example.clean).abs().amax(0)
+    changed_pixels = sizes.nonzero()
     largest = f"largest change {float(sizes.max()) * LEVELS:.3g}/{LEVELS}"
     return Card(
-        example.label,
-        class_name(example.label, classes),
-        class_name(example.predicted, classes),
-        amount,
-        "; ".join(filter(None, (PureWindowsPath(example.source).name, label(example.attack), largest))),
-        height,
-        width,
-        changed.tolist() if len(changed) <= MOST_RINGS else [],
-        picture(clean),
-        picture(adversarial),
-        picture(change_map(clean, adversarial)),
-        close_ups,
+        label=example.label,
+        class_before=class_name(example.label, classes),
+        class_after=class_name(example.predicted, classes),
+        changed=f"{example.changed:,} {unit.noun(example.changed)}",
+        details="; ".join(filter(None, (file_name(example.source), attacks.label(example.attack), largest))),
+        height=sizes.shape[0],
+        width=sizes.shape[1],
+        rings=changed_pixels.tolist() if len(changed_pixels) <= MOST_RINGS else [],
+        clean=png_uri(example.clean),
+        adversarial=png_uri(example.adversarial),
+        change_map=png_uri(change_map(example.clean, example.adversarial)),
+        close_ups=_close_ups(example, sizes) if max(sizes.shape) >= CLOSE_UP_FROM_SIDE else (),
     )
 
 
-def _close_ups(example: Example, sizes: Tensor) -> tuple[str, ...]:
+def _close_ups(example: Example, sizes: Tensor) -> tuple[str, str]:
     centre = divmod(int(sizes.argmax()), sizes.shape[1])
-    top, left = (
-        max(0, min(middle - side // 2, whole - side))
-        for middle, side, whole in zip(centre, _CLOSE_UP, sizes.shape, strict=True)
-    )
-    window = slice(None), slice(top, top + _CLOSE_UP[0]), slice(left, left + _CLOSE_UP[1])
-    return picture(example.clean[window]), picture(example.adversarial[window])
+    window = [slice(None)]
+    for middle, length, image_length in zip(centre, CLOSE_UP_SHAPE, sizes.shape, strict=True):
+        start = max(0, min(middle - length // 2, image_length - length))
+        window.append(slice(start, start + length))
+    return png_uri(example.clean[*window]), png_uri(example.adversarial[*window])
 
 
-def cards_of(run: StoredRun, examples: Tensor, most: int, most_bytes: int) -> list[Card]:
-    """`examples` is the breakdown's. Classes take turns: each one's sparsest, and then a random sample."""
-    chosen = _in_turns(examples)[:most]
-    shown = (
-        replace(each, clean=run.as_stored(each.clean), adversarial=run.as_stored(each.adversarial))
-        for each in run.examples(chosen)
-    )
-    made = {each.index: card(each, run.unit, run.manifest.data.class_names) for each in shown}
-    return _within((made[index] for index in chosen), most_bytes)
+def gallery_of(run: StoredRun, breakdown: Breakdown, most_cards: int, most_bytes: int) -> list[Card]:
+    indices = _gallery_order(breakdown.examples)[:most_cards]
+    cards = {}
+    for example in run.examples(indices):
+        clean, adversarial = run.as_stored(example.clean), run.as_stored(example.adversarial)
+        in_rgb = replace(example, clean=clean, adversarial=adversarial)
+        cards[example.index] = make_card(in_rgb, run.unit, run.manifest.data.class_names)
+    totals = accumulate(cards[index].page_bytes for index in indices)
+    return [cards[index] for index, total in zip(indices, totals, strict=True) if total <= most_bytes]
 
 
-def _in_turns(examples: Tensor) -> list[int]:
+def _gallery_order(examples: Tensor) -> list[int]:
+    """The images' indices. Classes take turns, each with its sparsest example and then a random sample."""
     shuffled = examples[torch.randperm(len(examples), generator=torch.Generator().manual_seed(0))]
-    by_class: dict[int, list[tuple[int, int]]] = {}
-    for index, number, changed in shuffled.tolist():
-        by_class.setdefault(number, []).append((changed, index))
-    turns = []
-    for number, found in by_class.items():
-        found.insert(0, found.pop(found.index(min(found, key=lambda each: each[0]))))
-        turns += [(turn, found[0][0], number, index) for turn, (_, index) in enumerate(found)]
-    return [index for *_, index in sorted(turns)]
-
-
-def _within(cards: Iterable[Card], room: int) -> list[Card]:
-    kept = []
-    for each in cards:
-        if (room := room - each.size) < 0:
-            break
-        kept.append(each)
-    return kept
+    changed_by_class: dict[int, dict[int, int]] = defaultdict(dict)
+    for index, label, count in shuffled.tolist():
+        changed_by_class[label][index] = count
+    ranks = {}
+    for label, changed in changed_by_class.items():
+        sparsest = min(changed, key=changed.__getitem__)
+        others = [index for index in changed if index != sparsest]
+        for turn, index in enumerate([sparsest, *others]):
+            ranks[index] = turn, changed[sparsest], label
+    return sorted(ranks, key=ranks.__getitem__)

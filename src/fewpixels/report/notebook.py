@@ -6,9 +6,9 @@ from itertools import islice
 from fewpixels.core.budget import Budget
 from fewpixels.core.findings import Assessment
 from fewpixels.metrics.rates import Rate
-from fewpixels.report.gallery import card, cards_of
+from fewpixels.report.gallery import gallery_of, make_card
 from fewpixels.report.rendering import render
-from fewpixels.report.tables import Table, tables
+from fewpixels.report.tables import Table, run_tables
 from fewpixels.report.verdict import verdict_of
 from fewpixels.runs.analysis.breakdown import break_down
 from fewpixels.runs.run import Example, StoredRun
@@ -21,10 +21,10 @@ MOST_BYTES = 2_000_000
 def run_html(run: StoredRun) -> str:
     return render(
         "notebook.html",
-        verdict=verdict_of(run),
+        verdict=verdict_of(run.figures),
         assessment=run.figures.assessment,
-        table=tables(run.figures)[0],
-        cards=cards_of(run, break_down(run).examples, EXAMPLES, MOST_BYTES),
+        table=run_tables(run.figures)[0],
+        cards=gallery_of(run, break_down(run), EXAMPLES, MOST_BYTES),
     )
 
 
@@ -37,5 +37,5 @@ def result_html(
 ) -> str:
     row = [str(budget), *map(str, rates.values())]
     table = Table("", ["Budget", *rates], [row], "In brackets: the count, and the 95% interval.")
-    cards = [card(example, budget.unit_type, class_names) for example in islice(examples, EXAMPLES)]
+    cards = [make_card(example, budget.unit_type, class_names) for example in islice(examples, EXAMPLES)]
     return render("notebook.html", verdict=None, assessment=assessment, table=table, cards=cards)

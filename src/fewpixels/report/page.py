@@ -8,30 +8,47 @@ from fewpixels import __version__
 from fewpixels.attacks import label
 from fewpixels.core.errors import InputError
 from fewpixels.core.files import write_atomically
-from fewpixels.report import classes
-from fewpixels.report.charts import Line, curves, heat_map
-from fewpixels.report.gallery import cards_of
+from fewpixels.report.charts import Curve, charts_against_k, heat_map
+from fewpixels.report.class_tables import class_transitions, rates_by_class
+from fewpixels.report.conditions import conditions_of
+from fewpixels.report.gallery import gallery_of
+from fewpixels.report.provenance import how_to_repeat, provenance_of
 from fewpixels.report.rendering import render, script_hash
-from fewpixels.report.side_by_side import differences, shared_conditions, side_by_side
-from fewpixels.report.tables import tables
-from fewpixels.report.verdict import measure_of, record_of, repeat_of, terms_for, verdict_of
+from fewpixels.report.side_by_side import confounders, shared_conditions, side_by_side
+from fewpixels.report.tables import headline_name, run_tables
+from fewpixels.report.verdict import glossary, verdict_of
 from fewpixels.runs.analysis.breakdown import break_down
-from fewpixels.runs.analysis.summary import WORST_CASE
+from fewpixels.runs.analysis.summary import WORST_CASE, Summary
 from fewpixels.runs.run import StoredRun
 
 # The runs of a page share these, which keeps it under 10 MB.
 MOST_EXAMPLES = 240
 GALLERY_BYTES = 7_000_000
-SECTION_BYTES = 120_000
 CLASS_CELLS = 40_000
+# What a run's section takes besides its gallery.
+SECTION_BYTES = 120_000
 _TITLE = b"<title>fewpixels report"
 
 
 def write_report(
     run: StoredRun | str | Path, *others: StoredRun | str | Path, out: str | Path | None = None
 ) -> Path:
-    """Write report.html in the first run's folder, or the file `out`. Several runs are compared."""
-    runs = [each if isinstance(each, StoredRun) else StoredRun(each) for each in (run, *others)]
+    """Write a run's verdict, tables and examples as one HTML page that works offline.
+
+    It needs only the run folders, not the model or the data.
+
+    Args:
+        run: A run, or the path of its folder.
+        *others: Further runs. The page then opens with all of them side by side.
+        out: The file to write. By default it is report.html in the first run's folder.
+
+    Returns:
+        The path of the page.
+
+    Raises:
+        InputError: If the file exists and is not a report. Only a report is overwritten.
+    """
+    runs = [given if isinstance(given, StoredRun) else StoredRun(given) for given in (run, *others)]
     path = runs[0].path / "report.html" if out is None else Path(out).expanduser()
     if path.exists() and not (path.is_file() and _TITLE in path.read_bytes()[:1000]):
         raise InputError(f"{path} exists and is not a report. Nothing is overwritten; choose another --out.")
@@ -40,59 +57,59 @@ def write_report(
 
 def write_page(runs: list[StoredRun], path: Path, warnings: Sequence[str] = ()) -> Path:
     """`warnings` concern the comparison of the runs, and come first."""
-    others = runs[1:]
-    named = {
-        f"{number}. " * bool(others) + each.path.resolve().name: each for number, each in enumerate(runs, 1)
-    }
-    comparison = others and {
-        "table": side_by_side(named),
-        "shared": shared_conditions(named),
-        "differences": differences(named),
-        "charts": curves(_line(name, each, WORST_CASE) for name, each in named.items()),
-    }
+    # Numbered, since two folders may have the same name.
+    named = {f"{number}. {run.path.resolve().name}": run for number, run in enumerate(runs, 1)}
     page = render(
         "page.html",
         warnings=warnings,
-        comparison=comparison,
-        sections=[_section(name, each, len(runs)) for name, each in named.items()],
+        comparison=_comparison(named) if len(runs) > 1 else None,
+        sections=[_section(name, run, len(runs)) for name, run in named.items()],
         written=f"{datetime.now(UTC):%Y-%m-%d} by fewpixels {__version__}",
-        terms=terms_for([each.figures for each in runs]),
+        glossary=glossary([run.figures for run in runs]),
         script_hash=script_hash(),
     )
     write_atomically(path, page.encode(errors="backslashreplace"))
     return path
 
 
-def _line(name: str, run: StoredRun, attack: str) -> Line:
-    summary = run.figures
-    rows = [row for row in summary.rows if row.attack == attack]
-    return Line(
-        name, rows, measure_of(summary), summary.clean if summary.labelled and not summary.targeted else None
-    )
+def _comparison(runs: dict[str, StoredRun]) -> dict[str, object]:
+    return {
+        "table": side_by_side(runs),
+        "shared": shared_conditions(runs),
+        "confounders": confounders(runs),
+        "charts": charts_against_k(_curve(name, run.figures, WORST_CASE) for name, run in runs.items()),
+    }
 
 
-def _section(name: str, run: StoredRun, sharing: int) -> dict[str, object]:
-    attacks, parts = list(run.manifest.settings.attacks), break_down(run)
-    cards = cards_of(
-        run, parts.examples, max(1, MOST_EXAMPLES // sharing), GALLERY_BYTES // sharing - SECTION_BYTES
-    )
-    fooled = len(parts.examples)
+def _section(name: str, run: StoredRun, runs_on_page: int) -> dict[str, object]:
+    summary, breakdown = run.figures, break_down(run)
+    attacks = list(run.manifest.settings.attacks)
+    if len(attacks) > 1:
+        attacks.append(WORST_CASE)
+    most_cards = max(1, MOST_EXAMPLES // runs_on_page)
+    cards = gallery_of(run, breakdown, most_cards, GALLERY_BYTES // runs_on_page - SECTION_BYTES)
+    fooled = len(breakdown.examples)
     return {
         "name": name,
         "model": run.manifest.model.name,
-        "verdict": verdict_of(run),
-        "assessment": run.figures.assessment,
-        "charts": curves(
-            _line(label(each), run, each) for each in attacks + [WORST_CASE] * (len(attacks) > 1)
-        ),
-        "tables": tables(run.figures),
-        "by_class": classes.by_class(run, parts, CLASS_CELLS // sharing),
+        "verdict": verdict_of(summary),
+        "assessment": summary.assessment,
+        "conditions": conditions_of(run),
+        "charts": charts_against_k(_curve(label(attack), summary, attack) for attack in attacks),
+        "tables": run_tables(summary),
+        "by_class": rates_by_class(run, breakdown, CLASS_CELLS // runs_on_page),
         "fooled": fooled,
-        "turns": fooled and classes.turns(run, parts),
-        "heat_map": fooled and heat_map(parts, *run.manifest.data.shape[1:]),
-        "cell": parts.cell,
+        "transitions": class_transitions(run, breakdown) if fooled else None,
+        "heat_map": heat_map(breakdown, *run.manifest.data.shape[1:]) if fooled else None,
+        "heat_map_cell": breakdown.cell,
         "cards": cards,
-        "card_classes": sorted({(each.before, each.label) for each in cards}),
-        "record": record_of(run, parts),
-        "repeat": repeat_of(run),
+        "card_classes": sorted({(card.class_before, card.label) for card in cards}),
+        "provenance": provenance_of(run, breakdown),
+        "repeat": how_to_repeat(run),
     }
+
+
+def _curve(name: str, summary: Summary, attack: str) -> Curve:
+    rows = [row for row in summary.rows if row.attack == attack]
+    clean_accuracy = summary.clean if summary.labelled and not summary.targeted else None
+    return Curve(name, rows, headline_name(summary), clean_accuracy)

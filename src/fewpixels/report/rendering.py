@@ -1,25 +1,21 @@
-"""Filling the templates. Every value is escaped, so names stay text."""
+"""Rendering the templates. Every value is escaped, so names stay text."""
 
 import base64
 import hashlib
-from functools import cache
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-
-@cache
-def _environment() -> Environment:
-    return Environment(
-        loader=PackageLoader("fewpixels.report"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        keep_trailing_newline=True,
-    )
+_ENVIRONMENT = Environment(
+    loader=PackageLoader("fewpixels.report"),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    keep_trailing_newline=True,
+)
 
 
 def render(template: str, **values: object) -> str:
-    return _environment().get_template(template).render(**values)
+    return _ENVIRONMENT.get_template(template).render(**values)
 
 
 def script_hash() -> str:

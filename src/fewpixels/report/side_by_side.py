@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Mapping
 
-from fewpixels.report.charts import rate_of
-from fewpixels.report.tables import Table
-from fewpixels.report.verdict import measure_of, verdict_of
+from fewpixels.core.budget import Budget
+from fewpixels.report.conditions import conditions_of
+from fewpixels.report.tables import Table, headline_name, headline_rate
 from fewpixels.runs.run import StoredRun
 
 # A gap between two runs says something about their models only where these are the same.
-_CONDITIONS: dict[str, Callable[[StoredRun], object]] = {
+_CONFOUNDERS: dict[str, Callable[[StoredRun], object]] = {
     "input images": lambda run: run.manifest.data.sha256,
     "attacks": lambda run: run.manifest.settings.attacks,
     "passes": lambda run: run.manifest.settings.passes,
@@ -18,38 +18,42 @@ _CONDITIONS: dict[str, Callable[[StoredRun], object]] = {
 
 
 def side_by_side(runs: Mapping[str, StoredRun], brief: bool = False) -> Table:
-    """If `brief`, without the conditions in which they differ."""
-    verdicts = [verdict_of(run) for run in runs.values()]
-    differing = [name for name in verdicts[0].conditions if not brief and name not in shared_conditions(runs)]
-    rows = [[name, *(each.conditions[name] for each in verdicts)] for name in differing]
+    """A column for each run. If `brief`, without the rows for the conditions in which they differ."""
+    rows = [["Trust", *map(_trust, runs.values())]]
+    if not brief:
+        conditions, shared = [conditions_of(run) for run in runs.values()], shared_conditions(runs)
+        differing = [name for name in conditions[0] if name not in shared]
+        rows += [[name, *(column[name] for column in conditions)] for name in differing]
     summaries = [run.figures for run in runs.values()]
-    rows.append(
-        ["Clean accuracy", *(str(each.clean) if each.labelled else "unlabelled" for each in summaries)]
-    )
-    rates = [{(measure_of(each), row.budget): rate_of(row) for row in each.worst_case} for each in summaries]
-    keys = sorted(
-        {key for each in rates for key in each},
-        key=lambda key: (key[0], key[1].eps, key[1].unit, key[1].k is None, key[1].k),
-    )
-    rows += [[f"{key[0]} at {key[1]}", *(str(each.get(key, "not run")) for each in rates)] for key in keys]
-    trust = ["Trust", *(_trust(run) for run in runs.values())]
-    return Table(
-        "Side by side",
-        ["", *runs],
-        [trust, *rows],
+    clean = [str(summary.clean) if summary.labelled else "unlabelled" for summary in summaries]
+    rows.append(["Clean accuracy", *clean])
+    columns = [
+        {(headline_name(summary), row.budget): str(headline_rate(row)) for row in summary.worst_case}
+        for summary in summaries
+    ]
+    for name, budget in sorted({key for column in columns for key in column}, key=_row_order):
+        rows.append([f"{name} at {budget}", *(column.get((name, budget), "not run") for column in columns)])
+    note = (
         "Each run's worst case over its attacks. In brackets: the count, and the 95% interval. Where two "
-        "intervals overlap, the gap may be chance.",
+        "intervals overlap, the gap may be chance."
     )
+    return Table("Side by side", ["", *runs], rows, note)
 
 
 def shared_conditions(runs: Mapping[str, StoredRun]) -> dict[str, str]:
-    first, *others = (verdict_of(run).conditions for run in runs.values())
-    return {name: text for name, text in first.items() if all(each[name] == text for each in others)}
+    first, *others = map(conditions_of, runs.values())
+    return {name: text for name, text in first.items() if all(other[name] == text for other in others)}
 
 
-def differences(runs: Mapping[str, StoredRun]) -> list[str]:
+def confounders(runs: Mapping[str, StoredRun]) -> list[str]:
+    """What differs between the runs, besides their models, that could explain a gap."""
     first, *others = runs.values()
-    return [name for name, of in _CONDITIONS.items() if any(of(run) != of(first) for run in others)]
+    return [name for name, read in _CONFOUNDERS.items() if any(read(run) != read(first) for run in others)]
+
+
+def _row_order(key: tuple[str, Budget]) -> tuple[str, float, str, float]:
+    name, budget = key
+    return name, budget.eps, budget.unit, budget.k or float("inf")
 
 
 def _trust(run: StoredRun) -> str:

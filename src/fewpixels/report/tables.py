@@ -9,7 +9,7 @@ from fewpixels.metrics.rates import Rate
 from fewpixels.runs.analysis.localise import Localisation
 from fewpixels.runs.analysis.summary import WORST_CASE, Row, Summary
 
-MOST_COLUMNS = 20
+MOST_CLASSES = 20
 
 
 @dataclass(frozen=True)
@@ -20,122 +20,129 @@ class Table:
     note: str
 
 
+def headline_rate(row: Row) -> Rate:
+    """Robust accuracy, or success where the run is targeted."""
+    return row.robust or row.success
+
+
+def headline_name(summary: Summary) -> str:
+    """What `headline_rate` is called in this run."""
+    if summary.targeted:
+        return "Reached the target"
+    return "Robust accuracy" if summary.labelled else "Predictions kept"
+
+
 def clean_line(summary: Summary) -> str:
     if summary.labelled:
         return f"Clean accuracy: {summary.clean}"
     return f"{summary.clean.total} unlabelled images, judged against the model's own predictions"
 
 
-def tables(summary: Summary) -> list[Table]:
-    return [
-        table
-        for table in (_results(summary), _changes(summary), _predictions(summary), _relaxed(summary))
-        if table.rows
-    ]
+def run_tables(summary: Summary) -> list[Table]:
+    """The verified results, and then the further tables that have rows."""
+    tables = _results(summary), _changes(summary), _predictions(summary), _relaxed(summary)
+    return [table for table in tables if table.rows]
 
 
-def _shown(summary: Summary) -> list[Row]:
-    """The worst case of one attack is that attack."""
-    attacks = {row.attack for row in summary.rows} - {WORST_CASE}
-    return [row for row in summary.rows if len(attacks) > 1 or row.attack != WORST_CASE]
+def _shown_rows(summary: Summary) -> list[Row]:
+    """The worst case of one attack is that attack, so it gets no rows of its own."""
+    names = {row.attack for row in summary.rows} - {WORST_CASE}
+    return [row for row in summary.rows if len(names) > 1 or row.attack != WORST_CASE]
 
 
-def _named(row: Row | Localisation) -> list[str]:
+def _attack_and_budget(row: Row | Localisation) -> list[str]:
     return [attacks.label(row.attack), row.budget.k_text, row.budget.eps_text]
 
 
+def _cell(value: float | None, template: str, scale: int = 1) -> str:
+    return "" if value is None else template.format(scale * value)
+
+
 def _results(summary: Summary) -> Table:
-    header = ["Attack", "k", "eps", "Reached the target" if summary.targeted else "Success rate"]
     base = "the images that were right when clean" if summary.labelled else "the images"
     if summary.targeted:
+        columns = ["Reached the target"]
         note = f"Out of {base} and not of the target class. A targeted run gives no robust accuracy."
     elif summary.labelled:
-        header.append("Robust accuracy")
+        columns = ["Success rate", "Robust accuracy"]
         note = f"Success is out of {base}; robust accuracy is right and unbroken, out of all images."
     else:
-        header.append("Prediction kept")
+        columns = ["Success rate", "Prediction kept"]
         note = "Success is a changed prediction."
-    cells = [
-        [*_named(row), str(row.success), *([str(row.robust)] if row.robust else [])]
-        for row in _shown(summary)
+    rows = [
+        _attack_and_budget(row) + [str(rate) for rate in (row.success, row.robust) if rate is not None]
+        for row in _shown_rows(summary)
     ]
-    return Table("Verified results", header, cells, f"{note} In brackets: the count, and the 95% interval.")
+    note += " In brackets: the count, and the 95% interval."
+    return Table("Verified results", ["Attack", "k", "eps", *columns], rows, note)
 
 
 def _changes(summary: Summary) -> Table:
-    def cells(row: Row) -> list[str]:
-        found = row.changes
-        figures = (
-            (found.mean_changed, "{:.1f}"),
-            (found.sparsity and 100 * found.sparsity, "{:.3g}%"),
-            (found.global_ssim, "{:.4f}"),
-            (found.windowed_ssim, "{:.4f}"),
-            (row.seconds and 1000 * row.seconds, "{:,.1f} ms"),
-        )
-        return [*_named(row), *("" if value is None else form.format(value) for value, form in figures)]
-
+    rows = [
+        [
+            *_attack_and_budget(row),
+            _cell(row.changes.mean_changed, "{:.1f}"),
+            _cell(row.changes.sparsity, "{:.3g}%", scale=100),
+            _cell(row.changes.global_ssim, "{:.4f}"),
+            _cell(row.changes.windowed_ssim, "{:.4f}"),
+            _cell(row.seconds, "{:,.1f} ms", scale=1000),
+        ]
+        for row in _shown_rows(summary)
+    ]
     return Table(
         "Size of the changes",
         ["Attack", "k", "eps", "Changed", "Sparsity", "Global SSIM", "Windowed SSIM", "Time per image"],
-        [cells(row) for row in _shown(summary)],
+        rows,
         "Means over the fooled images. Time is for each image searched, judging included. Where one search "
         "served several k, each row has its whole time.",
     )
 
 
 def _predictions(summary: Summary) -> Table:
-    """For each attack's largest budget."""
-    rows = [row for row in _shown(summary) if row.budget == summary.rows[-1].budget]
-    totals = sum((Counter(row.changes.predicted) for row in rows), Counter[int]())
-    shown = sorted(number for number, _ in totals.most_common(MOST_COLUMNS))
-    cells = [
-        [
-            class_name(number, summary.class_names),
-            *(str(row.changes.predicted.get(number, 0)) for row in rows),
-        ]
-        for number in shown
+    """A column for each attack, at the largest budget."""
+    budget = summary.rows[-1].budget
+    columns = {
+        attacks.label(row.attack): Counter(row.changes.predicted)
+        for row in _shown_rows(summary)
+        if row.budget == budget
+    }
+    totals = sum(columns.values(), Counter[int]())
+    rows = [
+        [class_name(predicted, summary.class_names), *(str(counts[predicted]) for counts in columns.values())]
+        for predicted, _ in sorted(totals.most_common(MOST_CLASSES))
     ]
-    return Table(
-        f"Predicted classes under attack, at {summary.rows[-1].budget}",
-        ["Class", *(attacks.label(row.attack) for row in rows)],
-        cells,
-        "Of all images; an unbroken one keeps its clean prediction."
-        + f" These are the {MOST_COLUMNS} commonest classes." * (len(totals) > len(shown)),
-    )
+    note = "Of all images; an unbroken one keeps its clean prediction."
+    if len(totals) > MOST_CLASSES:
+        note += f" These are the {MOST_CLASSES} commonest classes."
+    return Table(f"Predicted classes under attack, at {budget}", ["Class", *columns], rows, note)
 
 
 def _relaxed(summary: Summary) -> Table:
-    cells = [
-        [
-            row.budget.k_text,
-            row.budget.eps_text,
-            str(row.relaxed.success),
-            ""
-            if row.relaxed.median_changed is None
-            else f"{row.relaxed.median_changed:g} {row.budget.unit}s",
-        ]
-        for row in summary.rows
-        if row.relaxed is not None
-    ]
+    rows = []
+    for row in summary.rows:
+        if row.relaxed is not None:
+            median = _cell(row.relaxed.median_changed, "{:g} " + row.budget.unit_type.noun(None))
+            rows.append([row.budget.k_text, row.budget.eps_text, str(row.relaxed.success), median])
     return Table(
         "Diagnostic: SAIF's raw iterate, not within k",
         ["k", "eps", "Fooled", "Median really changed"],
-        cells,
+        rows,
         "The paper's relaxed mask can change more than k. These are not verified, and are not results.",
     )
 
 
 def localisation_table(scores: list[Localisation]) -> Table:
-    def cells(row: Localisation) -> list[str]:
-        figures = (row.score.value, ".4f"), (row.highest, ".4f"), (row.inside, ".0%"), (row.by_chance, ".0%")
-        score, *others = ("" if value is None else format(value, form) for value, form in figures)
-        interval = " ({:.4f}-{:.4f})".format(*row.score.interval) if row.score.interval else ""
-        return [*_named(row), str(row.score.total), score + interval, *others]
-
+    rows = []
+    for row in scores:
+        score = _cell(row.score.value, "{:.4f}")
+        if row.score.interval:
+            score += " ({:.4f}-{:.4f})".format(*row.score.interval)
+        context = _cell(row.highest, "{:.4f}"), _cell(row.inside, "{:.0%}"), _cell(row.by_chance, "{:.0%}")
+        rows.append([*_attack_and_budget(row), str(row.score.total), score, *context])
     return Table(
         "Localisation",
         ["Attack", "k", "eps", "Images", "Score", "Highest that k allows", "Changes in the box", "By chance"],
-        [cells(row) for row in scores],
+        rows,
         "The score is the changed pixels in the box, over the pixels that are changed or in the box. Means "
         "over the fooled images that have a box; in brackets, the 95% interval.",
     )
@@ -143,18 +150,19 @@ def localisation_table(scores: list[Localisation]) -> Table:
 
 def confusion_table(title: str, pairs: list[list[int]], classes: list[str] | None) -> Table:
     """`pairs` holds label, predicted class and count."""
-    counts = Counter({(label, guess): count for label, guess, count in pairs})
-    right = sum(count for (label, guess), count in counts.items() if label == guess)
-    title = f"{title} accuracy: {Rate(right, counts.total())}"
+    counts = Counter({(label, predicted): count for label, predicted, count in pairs})
+    correct = sum(count for label, predicted, count in pairs if label == predicted)
+    title = f"{title} accuracy: {Rate(correct, counts.total())}"
     present = sorted({number for pair in counts for number in pair})
     names = {number: class_name(number, classes) for number in present}
-    if len(present) <= MOST_COLUMNS:
-        rows = [[names[label], *(str(counts[label, guess]) for guess in present)] for label in present]
-        return Table(
-            title, ["", *names.values()], rows, "Rows are true classes, and columns are predictions."
-        )
-    wrong = [(pair, count) for pair, count in counts.most_common() if pair[0] != pair[1]][:MOST_COLUMNS]
-    rows = [[names[label], names[guess], str(count)] for (label, guess), count in wrong]
-    return Table(
-        title, ["Class", "Taken for", "Images"], rows, "The commonest mistakes. --json gives them all."
-    )
+    if len(names) <= MOST_CLASSES:
+        rows = [[names[label], *(str(counts[label, predicted]) for predicted in names)] for label in names]
+        note = "Rows are true classes, and columns are predictions."
+        return Table(title, ["", *names.values()], rows, note)
+    mistakes = [
+        [names[label], names[predicted], str(count)]
+        for (label, predicted), count in counts.most_common()
+        if label != predicted
+    ]
+    note = "The commonest mistakes. --json gives them all."
+    return Table(title, ["Class", "Taken for", "Images"], mistakes[:MOST_CLASSES], note)

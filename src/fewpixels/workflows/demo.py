@@ -1,4 +1,4 @@
-"""The main job in miniature, on a small pretrained model and photos that scikit-image ships."""
+"""A whole evaluation in miniature, of a small pretrained model and photos that scikit-image ships."""
 
 from pathlib import Path
 
@@ -27,6 +27,6 @@ def demo(out: Path, device: str | None = None) -> Run:
         "cameraman": samples.camera(),
     }
     pixels = [np.atleast_3d(photo).transpose(2, 0, 1) for photo in photos.values()]
-    stored = Stored(len(photos), pixels.__getitem__, list(photos).__getitem__, labels=None)
+    stored = Stored(len(photos), read=pixels.__getitem__, source=list(photos).__getitem__, labels=None)
     data = ImageData(stored, None, DataSource(None, model.preprocessing, model.classes))
     return evaluate(model, data, [Budget(k) for k in KS], out, passes=PASSES, device=device)
