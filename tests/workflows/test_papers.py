@@ -1,8 +1,9 @@
 """Both reproductions from end to end, on toy data and at a toy scale."""
 
 import csv
+import json
 import shutil
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import numpy as np
 import pytest
@@ -15,15 +16,19 @@ import fewpixels as fp
 from fewpixels.cli import app
 from fewpixels.models.model import Model, ModelSource, Network
 from fewpixels.workflows.papers.fsaa import protocols as fsaa_protocols
-from fewpixels.workflows.papers.fsaa.protocols import FSAAProtocol, Recipe
+from fewpixels.workflows.papers.fsaa.protocols import FSAAProtocol, TrainingConfig
 from fewpixels.workflows.papers.saif import jobs as saif
 from fewpixels.workflows.papers.saif import protocols as saif_protocols
-from fewpixels.workflows.papers.saif.protocols import Scale
+from fewpixels.workflows.papers.saif.protocols import Workload
 from tests import radar, toys
 
 TOY_FSAA = FSAAProtocol(
     "toy",
-    {"shufflenet": Recipe("chip", {"epochs": 12, "batch_size": 8, "augment": "none"}, 1, ablate=True)},
+    {
+        "shufflenet": TrainingConfig(
+            "chip", {"epochs": 12, "batch_size": 8, "augment": "none"}, 1, ablate=True
+        )
+    },
     "compact",
     test_images=None,
     baseline_images=4,
@@ -31,8 +36,8 @@ TOY_FSAA = FSAAProtocol(
     passes=dict.fromkeys(("laa", "sparsefool", "trpg", "tsaa-peng"), 30),
     side=16,
 )
-TOY_SCALE = Scale(6, {"others": 12}, columns=(2,), epsilons=(255,), baseline_epsilons=(255,))
-TOY_SAIF = replace(saif_protocols.PROTOCOLS["quick"], name="toy", cifar=TOY_SCALE, imagenet=TOY_SCALE)
+TOY_WORKLOAD = Workload(6, {"others": 12}, columns=(2,), epsilons=(255,), baseline_epsilons=(255,))
+TOY_SAIF = replace(saif_protocols.PROTOCOLS["quick"], name="toy", cifar=TOY_WORKLOAD, imagenet=TOY_WORKLOAD)
 
 
 def command(*arguments):
@@ -70,15 +75,13 @@ def test_fsaa_tables_hold_the_runs_figures_beside_the_published_ones(fsaa_out):
         ("fsaa", "fsaa", 12.82, 10),
         ("laa (reconstruction)", "laa", 27.18, 4),
     ):
-        run, cell = (
-            fp.open_run(fsaa_out / "runs/shufflenet/attack" / method),
-            accuracy["Method", row, "ShuffleNet"],
-        )
+        run = fp.open_run(fsaa_out / "runs/shufflenet/attack" / method)
+        cell = accuracy["Method", row, "ShuffleNet"]
         assert float(cell["ours"]) == pytest.approx(100 * run.summary["results"][0]["robust_accuracy"])
         assert (float(cell["published"]), int(cell["images"])) == (published, images)
         assert fp.verify(run).ok
     examples = fp.open_run(fsaa_out / "runs/shufflenet/attack/sparsefool").examples()
-    share = np.mean([(each.clean != each.adversarial).float().mean() for each in examples])
+    share = np.mean([(example.clean != example.adversarial).float().mean() for example in examples])
     assert float(changed["Method", "sparsefool", "ShuffleNet"]["ours"]) == pytest.approx(100 * share)
     missing = accuracy["Method", "fsaa", "GoogLeNet"]
     assert (missing["ours"], missing["status"], missing["published"]) == ("", "not run", "4.58")
@@ -89,8 +92,8 @@ def test_fsaa_tables_hold_the_runs_figures_beside_the_published_ones(fsaa_out):
         for (_, row, model), cell in cells(fsaa_out, 6).items()
         if model == "ShuffleNet"
     }
-    ratio, own = seconds.pop("fastest baseline over fsaa"), seconds.pop("fsaa")
-    assert len(seconds) == 4 and ratio == pytest.approx(min(seconds.values()) / own)
+    ratio, fsaa_seconds = seconds.pop("fastest baseline over fsaa"), seconds.pop("fsaa")
+    assert len(seconds) == 4 and ratio == pytest.approx(min(seconds.values()) / fsaa_seconds)
     assert sum(cell["status"] == "run" for cell in cells(fsaa_out, 7).values()) == 12
     for name in ("figure-4", "figure-5"):
         assert np.asarray(Image.open(fsaa_out / f"pictures/{name}.png")).std() > 10
@@ -103,6 +106,24 @@ def test_class_names_are_matched_loosely_and_stay_text(fsaa_out):
     assert r"| =T72\|x | 20 | 5 |" in (fsaa_out / "tables/table-2.md").read_text()
     assert r"=T72$|$x & 20 & 5 \\" in (fsaa_out / "tables/table-2.tex").read_text()
     assert r"Pixels changed, \%" in (fsaa_out / "tables/table-7.tex").read_text()
+
+
+def test_the_protocol_is_recorded_under_the_keys_of_format_1(fsaa_out):
+    """They are the names of fields, so renaming one would lock every user out of their folder."""
+    record = json.loads((fsaa_out / "reproduction.json").read_text())
+    assert list(record) == ["format", "paper", "protocol", "seed", "data"] and record["format"] == 1
+    fsaa, saif_protocol = record["protocol"], asdict(TOY_SAIF)
+    for stored, keys in (
+        (fsaa, "name recipes generator test_images baseline_images timed_images passes side"),
+        (fsaa["recipes"]["shufflenet"], "architecture options generator_epochs ablate"),
+        (saif_protocol["cifar"], "images passes columns epsilons baseline_epsilons"),
+        (
+            saif_protocol,
+            "name cifar imagenet timed_images classifier classifier_epochs generator generator_epochs "
+            "further_epsilons",
+        ),
+    ):
+        assert set(stored) == set(keys.split())
 
 
 def test_a_repeat_does_only_what_is_missing(chips, fsaa_out, tmp_path):
@@ -173,9 +194,8 @@ def test_saif_tables_on_cifar_and_imagenet(tmp_path, monkeypatch):
         assert (result["k"], result["unit"]) == (5, "value")
         assert int(table[block, method, "k = 5"]["count"]) == result["fooled"]
     strict, raw = (table[block, row, "k = 5"] for row in ("saif", "saif, raw iterate (not within k)"))
-    assert (
-        strict["published"] == raw["published"] == "94.46" and int(raw["count"]) >= int(strict["count"]) > 0
-    )
+    assert strict["published"] == raw["published"] == "94.46"
+    assert int(raw["count"]) >= int(strict["count"]) > 0
     assert table[block, "saif", "k = 1"]["status"] == "not run"
     assert "dense-method-cut for strattack" in (out / "tables.md").read_text()
     for number in range(1, 9):
@@ -203,6 +223,5 @@ def test_raw_chips_are_split_by_their_depression(tmp_path):
         )
     fp.plan_fsaa(tmp_path / "raw", tmp_path / "out", protocol=TOY_FSAA, scale="db").only("chips").run()
     counts = cells(tmp_path / "out", 2)
-    assert [
-        counts["Class", name, split]["ours"] for name in ("T72", "BMP2") for split in ("Training", "Test")
-    ] == [*"3110"]
+    for name, expected in (("T72", ["3", "1"]), ("BMP2", ["1", "0"])):
+        assert [counts["Class", name, split]["ours"] for split in ("Training", "Test")] == expected

@@ -1,65 +1,67 @@
 """The kinds of picture that the papers show: examples side by side, and confusion matrices."""
 
 import io
+import math
 import textwrap
 from collections import Counter
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from fewpixels.report.pictures import change_map
+from fewpixels.report.pictures import change_map, rgb_or_grey
 from fewpixels.runs.run import StoredRun
 
+MOST_IMAGES = 3
+_GREEN = "#00701a"
+_RED = "#b00020"
 
-def example_figure(title: str, runs: Mapping[str, StoredRun], images: int = 3) -> bytes | None:
-    """A column for each run, on the images that most of them fooled. Under each example are its changes."""
-    fooled = Counter(
-        index
-        for run in runs.values()
-        for shard in run.shards()
-        for index in shard.indices[shard.example_row.unique()].tolist()
-    )
-    if not fooled:
+
+def example_figure(title: str, runs: Mapping[str, StoredRun]) -> bytes | None:
+    """A PNG with the clean images and a column for each run. Under each example are its changes."""
+    indices = _most_often_fooled(runs.values())
+    if not indices:
         return None
-    ranked = [index for index, count in fooled.most_common() if count == max(fooled.values())]
-    # Spread over the data, which is often sorted by class.
-    chosen = ranked[:: max(1, len(ranked) // images)][:images]
-    chosen += [index for index, _ in fooled.most_common(2 * images) if index not in chosen][
-        : images - len(chosen)
-    ]
-    shown = {name: {each.index: each for each in run.examples(chosen)} for name, run in runs.items()}
-
-    size = max(6.0, 1.9 * (len(runs) + 1)), 4.4 * len(chosen) + 0.5
-    figure = Figure(figsize=size, layout="constrained")
-    figure.suptitle(textwrap.fill(title, round(11 * size[0])), parse_math=False, fontsize=10)
-    axes = figure.subplots(2 * len(chosen), len(runs) + 1, squeeze=False)
+    width, height = max(6.0, 1.9 * (len(runs) + 1)), 4.4 * len(indices) + 0.5
+    figure = Figure(figsize=(width, height), layout="constrained")
+    figure.suptitle(textwrap.fill(title, round(11 * width)), parse_math=False, fontsize=10)
+    axes = figure.subplots(2 * len(indices), len(runs) + 1, squeeze=False)
     for panel in axes.flat:
         panel.set_axis_off()
-    for above, below, index in zip(axes[::2], axes[1::2], chosen, strict=True):
-        for place, (name, run) in enumerate(runs.items(), 1):
-            if (example := shown[name].get(index)) is None:
-                _caption(above[place], f"{name}\nno example")
+    for column, (name, run) in enumerate(runs.items(), 1):
+        examples = {example.index: example for example in run.examples(indices)}
+        for above, below, index in zip(axes[::2], axes[1::2], indices, strict=True):
+            if (example := examples.get(index)) is None:
+                _caption(above[column], f"{name}\nno example")
                 continue
-            _draw(above[0], example.clean, f"clean\n{run.class_name(example.label)}", "#00701a")
-            _draw(
-                above[place], example.adversarial, f"{name}\n{run.class_name(example.predicted)}", "#b00020"
-            )
-            _draw(
-                below[place],
-                change_map(example.clean, example.adversarial),
-                f"{example.changed:,} {run.unit.noun(example.changed)}",
-            )
+            changes = change_map(example.clean, example.adversarial)
+            _draw(above[0], example.clean, f"clean\n{run.class_name(example.label)}", _GREEN)
+            _draw(above[column], example.adversarial, f"{name}\n{run.class_name(example.predicted)}", _RED)
+            _draw(below[column], changes, f"{example.changed:,} {run.unit.noun(example.changed)}")
     return _png(figure)
 
 
+def _most_often_fooled(runs: Iterable[StoredRun]) -> list[int]:
+    """The indices of the few images that the most runs have an example for."""
+    times_fooled: Counter[int] = Counter()
+    for run in runs:
+        for shard in run.shards():
+            times_fooled.update(shard.indices[shard.example_row.unique()].tolist())
+    most = max(times_fooled.values(), default=0)
+    tied = [index for index, count in times_fooled.items() if count == most]
+    if len(tied) < MOST_IMAGES:
+        return [index for index, _ in times_fooled.most_common(MOST_IMAGES)]
+    # Spread over the data, which is often sorted by class.
+    return tied[:: len(tied) // MOST_IMAGES][:MOST_IMAGES]
+
+
 def confusion_figure(runs: Mapping[str, StoredRun]) -> bytes | None:
-    """Of the clean images of each run."""
+    """A PNG with the confusion matrix of each run's clean images."""
     if not runs:
         return None
     across = min(3, len(runs))
-    down = -(-len(runs) // across)
+    down = math.ceil(len(runs) / across)
     figure = Figure(figsize=(5 * across, 5 * down), layout="constrained")
     for place, (name, run) in enumerate(runs.items(), 1):
         counts, classes = run.confusion(), range(run.manifest.model.classes)
@@ -72,19 +74,17 @@ def confusion_figure(runs: Mapping[str, StoredRun]) -> bytes | None:
         panel.set_title(f"{name}: {run.figures.clean}", fontsize=10, parse_math=False)
         for row, column in counts.nonzero().tolist():
             colour = "white" if shares[row, column] > 0.5 else "black"
-            panel.text(
-                column, row, str(int(counts[row, column])), ha="center", va="center", color=colour, size=8
-            )
+            text = str(int(counts[row, column]))
+            panel.text(column, row, text, ha="center", va="center", color=colour, size=8)
     return _png(figure)
 
 
-def _draw(panel: Any, image: Tensor, caption: str, colour: str = "black") -> None:
-    pixels = image.permute(1, 2, 0) if len(image) == 3 else image.mean(0)
-    panel.imshow(pixels.numpy(), cmap="gray", vmin=0, vmax=1, interpolation="nearest")
+def _draw(panel: Axes, image: Tensor, caption: str, colour: str = "black") -> None:
+    panel.imshow(rgb_or_grey(image).numpy(), cmap="gray", vmin=0, vmax=1, interpolation="nearest")
     _caption(panel, caption, colour)
 
 
-def _caption(panel: Any, text: str, colour: str = "black") -> None:
+def _caption(panel: Axes, text: str, colour: str = "black") -> None:
     lines = (textwrap.shorten(line, 30, placeholder="...") for line in text.splitlines())
     panel.set_title("\n".join(lines), fontsize=8, color=colour, parse_math=False)
 

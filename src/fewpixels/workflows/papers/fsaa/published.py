@@ -61,3 +61,8 @@ SECONDS = {
     "no-amplitude": (0.0021, 0.0021, 0.0022, 0.0024, 0.0021),
     "no-sparsity": (0.0022, 0.0024, 0.0026, 0.0025, 0.0023),
 }
+SPEED_UP = tuple(
+    round(min(SECONDS[baseline][column] for baseline in BASELINES) / seconds)
+    for column, seconds in enumerate(SECONDS["fsaa"])
+)
+"""Of FSAA over the fastest baseline."""

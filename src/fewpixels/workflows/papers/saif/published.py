@@ -3,23 +3,27 @@
 Each k counts values, eps is on the 0-255 scale, and success is in percent.
 """
 
-Goal = str
-TARGETED, UNTARGETED = "targeted", "untargeted"
-CIFAR, INCEPTION, RESNET = "cifar", "inception_v3", "resnet50"
+# The two goals and the three models, as the names of jobs have them.
+TARGETED = "targeted"
+UNTARGETED = "untargeted"
+CIFAR = "cifar"
+INCEPTION = "inception_v3"
+RESNET = "resnet50"
 EPSILONS = 255, 100, 10
 
 
-def ks(bench: str, goal: Goal, eps: int) -> tuple[int, ...]:
-    if bench == CIFAR:
+def ks(model: str, goal: str, eps: int) -> tuple[int, ...]:
+    """The five columns of a row of SUCCESS."""
+    if model == CIFAR:
         return {255: (1, 2, 5, 10, 20), 100: (5, 10, 15, 20, 30), 10: (30, 40, 50, 60, 100)}[eps]
     if goal == TARGETED:
         return (1000, 2000, 3000, 4000, 5000) if eps == 10 else (100, 200, 600, 1000, 2000)
     return (200, 500, 1000, 2000, 3000) if eps == 10 else (10, 20, 50, 100, 200)
 
 
-_NONE = (0, 0, 0, 0, 0)
-# The CIFAR-10 figures are of VGG-16.
-SUCCESS: dict[tuple[str, Goal, int], dict[str, tuple[float, ...]]] = {
+_NEVER = (0, 0, 0, 0, 0)
+# By model, goal and eps, and then by method. The CIFAR-10 figures are of VGG-16.
+SUCCESS: dict[tuple[str, str, int], dict[str, tuple[float, ...]]] = {
     (INCEPTION, TARGETED, 255): {
         "greedyfool": (0.4, 1.19, 19.36, 49.7, 87.82),
         "tsaa-he": (0, 1.15, 31.61, 77.01, 100),
@@ -38,17 +42,17 @@ SUCCESS: dict[tuple[str, Goal, int], dict[str, tuple[float, ...]]] = {
     },
     (RESNET, TARGETED, 255): {
         "greedyfool": (0.59, 2.59, 28.94, 70.06, 96.21),
-        "homotopy": _NONE,
+        "homotopy": _NEVER,
         "saif": (80.1, 100, 100, 100, 100),
     },
     (RESNET, TARGETED, 100): {
         "greedyfool": (0.2, 1.59, 12.57, 28.54, 44.11),
-        "homotopy": _NONE,
+        "homotopy": _NEVER,
         "saif": (59.01, 90.72, 100, 100, 100),
     },
     (RESNET, TARGETED, 10): {
         "greedyfool": (5.59, 18.36, 30.14, 39.12, 47.5),
-        "homotopy": _NONE,
+        "homotopy": _NEVER,
         "saif": (60.19, 80.02, 89.93, 90.42, 100),
     },
     (INCEPTION, UNTARGETED, 255): {
@@ -69,7 +73,7 @@ SUCCESS: dict[tuple[str, Goal, int], dict[str, tuple[float, ...]]] = {
     (INCEPTION, UNTARGETED, 10): {
         "sparsefool": (4.19, 14.17, 38.92, 67.86, 82.24),
         "greedyfool": (8.78, 22.55, 40.52, 65.07, 77.25),
-        "tsaa-he": _NONE,
+        "tsaa-he": _NEVER,
         "pgd0": (4.83, 7.69, 11.21, 22.03, 30.47),
         "sa-moo": (4.76, 4.98, 5.02, 9.52, 10.98),
         "saif": (10.21, 52.4, 89.02, 90, 100),
@@ -145,6 +149,7 @@ SECONDS = {
     "sa-moo": 56.07,
     "saif": 15,
 }
-DENSE_SUCCESS, DENSE_SHARE = 100, 1
+DENSE_SUCCESS = 100
+DENSE_SHARE = 1
 CARLINI_WAGNER = {(255, 600): 97.78, (100, 600): 98.30, (10, 3000): 88.97}
 """By eps and k."""
