@@ -19,17 +19,17 @@ def main() -> None:
     options.add_argument("--seed", type=int, default=0)
     arguments = options.parse_args()
     print(machine(arguments.device))
-    folder, began = arguments.root / f"data/mstar-{arguments.rendering}", time.perf_counter()
+    folder, started = arguments.root / f"data/mstar-{arguments.rendering}", time.perf_counter()
+    settings = {"fit": arguments.fit, "seed": arguments.seed, "device": arguments.device}
     model = fp.train_classifier(
-        arguments.architecture, fp.load_data(folder / "train"), arguments.out,
-        fit=arguments.fit, seed=arguments.seed, device=arguments.device,
-    )  # fmt: skip
-    minutes = (time.perf_counter() - began) / 60
-    test = fp.load_data(folder / "test", model)
-    right = sum(
-        count for label, guess, count in confusion_on(model, test, arguments.device) if label == guess
+        arguments.architecture, fp.load_data(folder / "train"), arguments.out, **settings
     )
-    print_row(arguments.architecture, model.preprocessing, Rate(right, len(test)), f"{minutes:.1f} min")
+    minutes = (time.perf_counter() - started) / 60
+    test = fp.load_data(folder / "test", model)
+    correct = sum(
+        count for label, predicted, count in confusion_on(model, test, arguments.device) if label == predicted
+    )
+    print_row(arguments.architecture, model.preprocessing, Rate(correct, len(test)), f"{minutes:.1f} min")
 
 
 if __name__ == "__main__":

@@ -67,6 +67,7 @@ def main() -> None:
         )
         if arguments.swapped:
             order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0)).to(device)
+            # Shuffled within each class: sort the shuffled images by label, and undo the plain sort.
             classmates = order[labels[order].argsort(stable=True)][labels.argsort(stable=True).argsort()]
             for title, donors in (("a random image", order), ("an image of its class", classmates)):
                 print_row(

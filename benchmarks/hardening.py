@@ -50,7 +50,7 @@ def main() -> None:
             model = hardened(
                 name, root, budget, out / f"{name}-{recipe}.safetensors", device, **RECIPES[recipe]
             )
-        began = time.perf_counter()
+        started = time.perf_counter()
         if measure == "fsaa":
             train, file = load_split(name, root, "train"), out / f"{name}-{recipe}-generator.safetensors"
             attack = {
@@ -62,14 +62,16 @@ def main() -> None:
             method, _, passes = measure.rpartition("-")
             attack = {"method": method, "passes": int(passes), "limit": IMAGES, "tuning": options.tuning}
         run = fp.evaluate(model, test, budget, out / step.replace("/", "-"), device=device, **attack)
-        spent = time.perf_counter() - began
-        right = sum(count for label, guess, count in confusion_on(model, test, device) if label == guess)
+        seconds = time.perf_counter() - started
+        correct = sum(
+            count for label, predicted, count in confusion_on(model, test, device) if label == predicted
+        )
         print_row(
             step,
             (model.record or {}).get("seconds", ""),
-            f"{right / len(test):.1%} of {len(test):,}",
+            f"{correct / len(test):.1%} of {len(test):,}",
             run.figures.weakest.robust,
-            f"{spent:.0f}",
+            f"{seconds:.0f}",
             ", ".join(f"{finding.code} ({finding.images})" for finding in run.figures.findings),
         )
 

@@ -86,6 +86,12 @@ def test_a_cifar_folder_means_its_training_batches_in_training(tmp_path):
     ]
 
 
+def test_a_data_set_needs_no_test_split_to_be_trained_on(tmp_path):
+    (folder := tmp_path / "cifar").mkdir()
+    (folder / "data_batch_1.bin").write_bytes(b"".join(bytes([label] * 3073) for label in range(4)))
+    assert json.loads(cli("train classifier chip cifar --out a --epochs 1 --json").stdout)["images"] == 4
+
+
 def test_training_images_are_never_test_images():
     command = "train classifier chip raw --test raw --epochs 1 --json --out"
     record = json.loads(cli(f"{command} a --depression 17").stdout)

@@ -3,6 +3,7 @@ import logging
 
 import pytest
 import torch
+from filelock import FileLock
 from PIL import Image
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
@@ -12,10 +13,9 @@ from fewpixels.core.batch import Batch
 from fewpixels.core.files import checksum
 from fewpixels.core.progress import Bars
 from fewpixels.models.architectures import build
-from fewpixels.training import examples as examples_module
 from fewpixels.training import loop
 from fewpixels.training.augmentation import Augmentation
-from fewpixels.training.examples import Examples
+from fewpixels.training.data import TrainingData
 from tests import radar, toys
 
 
@@ -50,8 +50,8 @@ def test_it_learns_and_the_file_is_a_model_by_itself(tmp_path, shape):
 
 def test_a_tenth_of_each_class_is_held_out_and_never_trained_on(tmp_path, monkeypatch):
     images, labels = radar.bars(200)
-    rows, held = Examples((images, labels), None, 0, Bars(False)).split(0)
-    assert labels[held].bincount().tolist() == [10, 10] and sorted([*rows, *held]) == list(range(200))
+    rows, holdout = TrainingData((images, labels), None, 0, Bars(False)).split()
+    assert labels[holdout].bincount().tolist() == [10, 10] and sorted([*rows, *holdout]) == list(range(200))
     seen = []
     monkeypatch.setattr(Augmentation, "__call__", lambda self, batch: seen.append(batch.images) or batch)
     train(tmp_path / "a", (images, labels), epochs=1, batch_size=32)
@@ -71,16 +71,24 @@ def test_a_stopped_training_resumes_to_the_same_weights(tmp_path, monkeypatch, s
     monkeypatch.setattr(loop, "SECONDS_BETWEEN_CHECKPOINTS", 0)
     monkeypatch.setattr(loop.Task, "after_step", count)
     with pytest.raises(KeyboardInterrupt):
-        train(tmp_path / "parts")
+        train(tmp_path / "resumed")
     with pytest.raises(fp.InputError, match="other settings"):
-        train(tmp_path / "parts", seed=1)
-    train(tmp_path / "parts")
-    assert len(steps) == 12 + 1 and same_weights(tmp_path / "whole", tmp_path / "parts")
+        train(tmp_path / "resumed", seed=1)
+    train(tmp_path / "resumed")
+    assert len(steps) == 12 + 1 and same_weights(tmp_path / "whole", tmp_path / "resumed")
+
+
+def test_a_damaged_checkpoint_and_a_second_command_are_refused(tmp_path):
+    (tmp_path / "a.resume").write_text("cut off")
+    with pytest.raises(fp.InputError, match=r"a\.resume is damaged"):
+        train(tmp_path / "a")
+    with FileLock(tmp_path / ".b.lock"), pytest.raises(fp.InputError, match="Another command"):
+        train(tmp_path / "b")
 
 
 def test_data_too_large_for_memory_gives_the_same_weights(tmp_path, monkeypatch):
     train(tmp_path / "kept")
-    monkeypatch.setattr(examples_module, "MOST_BYTES_IN_MEMORY", 0)
+    monkeypatch.setattr("fewpixels.training.data.MAX_CACHE_BYTES", 0)
     train(tmp_path / "read")
     assert same_weights(tmp_path / "kept", tmp_path / "read")
 

@@ -8,9 +8,12 @@ from torch import nn
 
 import fewpixels as fp
 from fewpixels.attacks.fsaa import Rule
-from fewpixels.models.generators import Maps, build_generator
+from fewpixels.classifier.wrapper import Chunks, Classifier
+from fewpixels.core.batch import Batch
+from fewpixels.models.generators import Generator, Maps, build_generator
 from fewpixels.training import loop
-from fewpixels.training.generator.fsaa_loss import Fooling
+from fewpixels.training.generator.fsaa_loss import LOSS_SCALE, FSAATask
+from fewpixels.training.generator.loss_weights import LossWeightScheduler, Weights
 from tests import radar, toys
 
 WEAK_SPOTS = ((2, 3), (13, 11))
@@ -64,12 +67,12 @@ def test_it_attacks_a_model_that_it_has_not_seen_and_that_has_no_gradients(train
 
 def test_the_amplitude_term_makes_changes_fainter(tmp_path):
     model = two_weak_spots(strength=40)
-    steered, ablated = (
+    adaptive, ablated = (
         train(tmp_path / name, model=model, fooling_rate=0.8, amplitude_weight=weight).record["held_out"][-1]
-        for name, weight in (("steered", None), ("ablated", 0))
+        for name, weight in (("adaptive", None), ("ablated", 0))
     )
-    assert steered["largest_change"] < 0.4 < 0.5 < ablated["largest_change"]
-    assert steered["accuracy"] < 0.5 and steered["global_ssim"] > ablated["global_ssim"]
+    assert adaptive["largest_change"] < 0.4 < 0.5 < ablated["largest_change"]
+    assert adaptive["accuracy"] < 0.5 and adaptive["global_ssim"] > ablated["global_ssim"]
 
 
 def test_the_sparsity_term_is_what_keeps_a_free_count_low(tmp_path):
@@ -89,7 +92,7 @@ def test_a_collapse_is_found_and_mended(tmp_path, caplog, monkeypatch):
         record = train(tmp_path / "mended", amplitude_weight=30).record
     assert record["collapses"] and "collapsed" in caplog.text
     assert record["held_out"][record["kept_epoch"] - 1]["accuracy"] < 0.8
-    monkeypatch.setattr(Fooling, "after_step", lambda self, step: None)
+    monkeypatch.setattr(FSAATask, "after_step", lambda self, step: None)
     assert train(tmp_path / "left", amplitude_weight=30).record["held_out"][-1]["accuracy"] == 1
 
 
@@ -124,9 +127,9 @@ def test_a_stopped_training_resumes_to_the_same_generator(tmp_path, monkeypatch)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(loop, "SECONDS_BETWEEN_CHECKPOINTS", 0)
-        patch.setattr(Fooling, "after_step", stop)
-        train(tmp_path / "parts", epochs=2)
-    assert train(tmp_path / "parts", epochs=2) == whole != train(tmp_path / "other", epochs=2, seed=1)
+        patch.setattr(FSAATask, "after_step", stop)
+        train(tmp_path / "resumed", epochs=2)
+    assert train(tmp_path / "resumed", epochs=2) == whole != train(tmp_path / "other", epochs=2, seed=1)
 
 
 @pytest.mark.parametrize(
@@ -155,6 +158,27 @@ def test_the_threshold_is_equation_1_within_k():
     for k, expected in ((None, [0, 4, 2]), (2, [0, 4]), (4, [0, 4, 2])):
         values, units = Rule(fp.Budget(3), 0.6).changes(Maps(rho * 0 + 0.5, rho.logit()), fp.Budget(k), box)
         assert units[values[:, 0] == 0.75].tolist() == expected and (values != 0.25).sum() == len(expected)
+
+
+def test_with_no_k_the_gradient_is_that_of_equation_2():
+    torch.manual_seed(0)
+    model, clean, budget = toys.linear(), 0.25 + toys.images(6) / 2, fp.Budget(None, 0.2)
+    labels = toys.predictions(model, clean)
+    amplitude, scores = torch.rand(6, 3, 8, 8) * 2 - 1, torch.randn(6, 1, 8, 8)
+    maps = amplitude.requires_grad_(), scores.requires_grad_()
+    network = Generator((3, 8, 8), 3, budget)
+    network.forward = lambda images, labels: Maps(*maps)
+    scheduler = LossWeightScheduler(Weights(1.5, 0.3, 0.02, 0.95), has_k=False, clean_accuracy=1)
+    task = FSAATask(network, Classifier(model, torch.float32, Chunks(6)), Rule(budget, 0.5), scheduler, False)
+    ours = torch.autograd.grad(task(Batch(clean, labels), 0.5), maps)
+
+    rho = scores.sigmoid()
+    mask = (rho > 0.5).float() + rho - rho.detach()
+    delta = 0.2 * amplitude * mask
+    attack = -(1 - model(clean + delta).softmax(1)[range(6), labels]).log()
+    loss = 1.5 * attack + 0.3 * delta.flatten(1).norm(dim=1) + 0.02 * mask.sum((1, 2, 3))
+    for actual, expected in zip(ours, torch.autograd.grad(loss.mean(), maps), strict=True):
+        assert torch.allclose(actual * scheduler.unit_loss_rms / LOSS_SCALE, expected, atol=1e-5)
 
 
 @pytest.fixture(scope="module")

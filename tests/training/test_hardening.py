@@ -15,16 +15,16 @@ import fewpixels as fp
 from fewpixels.classifier.prepared import prepare
 from fewpixels.cli import app
 from fewpixels.core.batch import Batch
-from fewpixels.training.hardening.adversaries import Noise, Scouts, Searching
+from fewpixels.training.hardening.adversaries import AttackAdversary, NoiseAdversary, ScoutsAdversary
 from fewpixels.training.hardening.config import HardeningConfig
-from fewpixels.training.hardening.task import Hardening
+from fewpixels.training.hardening.task import HardeningTask
 from tests import toys
 
 SHAPE, BUDGET = (1, 8, 8), fp.Budget(1)
-QUICK = {"augment": "none", "learning_rate": 0.05, "batch_size": 20, "progress": False}
+SHORT = {"augment": "none", "learning_rate": 0.05, "batch_size": 20, "progress": False}
 
 
-def task(count, seed):
+def toy_data(count, seed):
     """The whole image tells the class, and so does its first pixel, which one change can turn."""
     labels = torch.arange(count) % 2
     levels = torch.randint(0, 40, (count, *SHAPE), generator=torch.Generator().manual_seed(seed))
@@ -43,7 +43,7 @@ def brittle():
     return model
 
 
-TRAIN, TEST = task(120, 0), task(40, 1)
+TRAIN, TEST = toy_data(120, 0), toy_data(40, 1)
 
 
 def exact_robust_accuracy(path):
@@ -66,7 +66,7 @@ def exact_robust_accuracy(path):
 def test_a_brittle_model_becomes_robust_and_the_report_says_by_how_much(tmp_path, options):
     original = brittle()
     done = fp.harden(
-        original, TRAIN, BUDGET, tmp_path / "h.safetensors", epochs=4, test=TEST, passes=30, **QUICK | options
+        original, TRAIN, BUDGET, tmp_path / "h.safetensors", epochs=4, test=TEST, passes=30, **SHORT | options
     )
     before, after = (run.figures.weakest.robust.value for run in (done.before, done.after))
     assert before == 0 and after == exact_robust_accuracy(tmp_path / "h.safetensors") > 0.9
@@ -95,7 +95,8 @@ def test_scouts_find_the_change_that_matters_and_noise_does_not():
     batch = Batch(*TEST)
     with prepare(brittle(), batch.images, 0) as prepared:
         scouts, noise = (
-            toys.predictions(brittle(), kind(BUDGET)(prepared, batch)) for kind in (Scouts, Noise)
+            toys.predictions(brittle(), kind(BUDGET)(prepared, batch))
+            for kind in (ScoutsAdversary, NoiseAdversary)
         )
     assert (scouts != batch.labels).float().mean() > 0.9 and (noise != batch.labels).float().mean() < 0.2
 
@@ -107,24 +108,24 @@ def test_scouts_see_past_a_gradient_that_is_flat_at_both_ends(monkeypatch):
     model = toys.binary(lambda x: (x[..., :16].clamp(0.3, 0.7) - 0.3).sum((1, 2, 3)), 1)
     batch = Batch(torch.zeros(50, 1, 32, 32), torch.zeros(50, dtype=torch.long))
     with prepare(model, toys.images(4, (1, 32, 32)), 0) as prepared:
-        changed = Scouts(fp.Budget(3))(prepared, batch)
+        changed = ScoutsAdversary(fp.Budget(3))(prepared, batch)
     assert toys.predictions(model, changed).all()
     assert changed[..., :16].sum() > 3 * changed[..., 16:].sum()
 
 
 def test_clustered_noise_has_neighbours_and_plain_noise_hardly_any():
     batch = Batch(torch.zeros(64, 1, 64, 64), torch.zeros(64, dtype=torch.long))
-    plain, clustered = (Noise(BUDGET, each)(None, batch) for each in (False, True))
+    plain, clustered = (NoiseAdversary(BUDGET, each)(None, batch) for each in (False, True))
     touching = [float((each * each.roll(1, 3)).sum() / each.sum()) for each in (plain, clustered)]
     assert 20 < plain.sum() / 64 < 35 and touching[0] < 0.03 and touching[1] > 0.1
 
 
 @pytest.mark.parametrize("objective", ["pairing", "sat", "trades"])
 def test_each_loss_is_as_documented(objective, monkeypatch):
-    monkeypatch.setattr("fewpixels.training.hardening.fast_forward.has_bfloat16", lambda _: False)
+    monkeypatch.setattr("fewpixels.training.hardening.layout_and_precision.has_bfloat16", lambda _: False)
     model, (images, labels) = toys.linear(SHAPE, 2), TEST
     with prepare(model, images, 0) as prepared:
-        hardening = Hardening(
+        hardening = HardeningTask(
             prepared, HardeningConfig(BUDGET, objective=objective, beta=None if objective == "sat" else 3), 1
         )
         hardening.adversary = lambda _, batch: batch.images.flip(3)
@@ -140,7 +141,7 @@ def test_each_loss_is_as_documented(objective, monkeypatch):
     assert torch.allclose(loss, expected[objective].mean())
 
 
-def test_a_network_that_refuses_the_quick_calls_trains_without_them(tmp_path):
+def test_a_network_that_refuses_channels_last_and_bfloat16_trains_without_them(tmp_path):
     def picky(features):
         assert features.dtype == torch.float32
         return features.view(len(features), -1)[:, :2]
@@ -148,7 +149,7 @@ def test_a_network_that_refuses_the_quick_calls_trains_without_them(tmp_path):
     model = toys.Then(nn.Conv2d(1, 2, 3), after=picky)
     options = {"epochs": 1, "report_images": 0, "allow_low_accuracy": True}
     assert (
-        fp.harden(model, TRAIN, BUDGET, tmp_path / "h", **QUICK | options).model.record["precision"]
+        fp.harden(model, TRAIN, BUDGET, tmp_path / "h", **SHORT | options).model.record["precision"]
         == "float32"
     )
 
@@ -160,39 +161,36 @@ def test_the_most_robust_epoch_is_kept(tmp_path, monkeypatch):
         states.append({name: tensor.clone() for name, tensor in self.network.state_dict().items()})
         return {"accuracy": 1, "robust_accuracy": 1, "merit": next(merits)}
 
-    monkeypatch.setattr(Hardening, "validate", validate)
-    done = fp.harden(brittle(), TRAIN, BUDGET, tmp_path / "h", epochs=3, report_images=0, **QUICK)
+    monkeypatch.setattr(HardeningTask, "validate", validate)
+    done = fp.harden(brittle(), TRAIN, BUDGET, tmp_path / "h", epochs=3, report_images=0, **SHORT)
     assert done.report is None and torch.equal(load_file(tmp_path / "h")["1.weight"], states[1]["1.weight"])
 
 
 def test_the_report_uses_no_image_that_trained_the_model_or_chose_its_epoch(tmp_path, monkeypatch):
-    seen, forward, validate = [], Hardening.forward, Hardening.validate
-    monkeypatch.setattr(
-        Hardening, "forward", lambda self, batch, at: seen.append(batch.images) or forward(self, batch, at)
-    )
-    monkeypatch.setattr(
-        Hardening,
-        "validate",
-        lambda self, examples, rows, device: (
-            seen.append(TRAIN[0][rows]) or validate(self, examples, rows, device)
-        ),
-    )
+    seen, forward, validate = [], HardeningTask.forward, HardeningTask.validate
+
+    def note(batch):
+        seen.append(batch.images)
+        return batch
+
+    monkeypatch.setattr(HardeningTask, "forward", lambda self, batch, at: forward(self, note(batch), at))
+    monkeypatch.setattr(HardeningTask, "validate", lambda self, batches: validate(self, map(note, batches)))
     shown = [
         each.clean
         for each in fp.harden(
-            brittle(), TRAIN, BUDGET, tmp_path / "a", epochs=1, passes=9, **QUICK
+            brittle(), TRAIN, BUDGET, tmp_path / "a", epochs=1, passes=9, **SHORT
         ).before.examples()
     ]
     assert len(shown) == 6 and not any((torch.cat(seen) == image).flatten(1).all(1).any() for image in shown)
     mixed = tuple(torch.cat([one[:4], two]) for one, two in zip(TRAIN, TEST, strict=True))
     assert (
         fp.harden(
-            brittle(), TRAIN, BUDGET, tmp_path / "b", epochs=1, passes=9, test=mixed, **QUICK
+            brittle(), TRAIN, BUDGET, tmp_path / "b", epochs=1, passes=9, test=mixed, **SHORT
         ).after.summary["images"]
         == 40
     )
     with pytest.raises(fp.InputError, match="also a training image"):
-        fp.harden(brittle(), TRAIN, BUDGET, tmp_path / "c", test=TRAIN, **QUICK)
+        fp.harden(brittle(), TRAIN, BUDGET, tmp_path / "c", test=TRAIN, **SHORT)
 
 
 def test_the_report_leaves_out_copies_of_training_images(tmp_path):
@@ -202,7 +200,7 @@ def test_the_report_leaves_out_copies_of_training_images(tmp_path):
             tuple(each[:2].repeat_interleave(60, 0) for each in TRAIN),
             BUDGET,
             tmp_path / "a",
-            **QUICK,
+            **SHORT,
         )
 
 
@@ -213,14 +211,14 @@ def test_a_spec_that_gives_one_network_every_time_keeps_its_weights(tmp_path, mo
         f"from {__name__} import brittle\nnet = brittle()\ndef build(): return net"
     )
     done = fp.harden(
-        fp.load_model("one_net:build"), TRAIN, BUDGET, "h", epochs=4, test=TEST, passes=20, **QUICK
+        fp.load_model("one_net:build"), TRAIN, BUDGET, "h", epochs=4, test=TEST, passes=20, **SHORT
     )
     assert done.before.figures.weakest.robust.value == 0 and done.after.figures.weakest.robust.value > 0.9
 
 
 def test_another_report_goes_beside_the_first_and_trains_nothing(tmp_path):
     first, again, other = (
-        fp.harden(brittle(), TRAIN, BUDGET, tmp_path / "h.safetensors", epochs=1, **QUICK | options)
+        fp.harden(brittle(), TRAIN, BUDGET, tmp_path / "h.safetensors", epochs=1, **SHORT | options)
         for options in ({"passes": 4}, {"passes": 4}, {"passes": 6, "test": TEST})
     )
     assert [each.report.parent.name for each in (first, again, other)] == [
@@ -243,7 +241,7 @@ class TwoFaced(nn.Sequential):
     ids=["other outputs in training", "DataParallel", "compiled"],
 )
 def test_a_wrapped_network_is_hardened_into_its_own_class(tmp_path, wrap):
-    fp.harden(wrap(brittle()), TRAIN, BUDGET, tmp_path / "h", epochs=4, test=TEST, passes=4, **QUICK)
+    fp.harden(wrap(brittle()), TRAIN, BUDGET, tmp_path / "h", epochs=4, test=TEST, passes=4, **SHORT)
     assert exact_robust_accuracy(tmp_path / "h") > 0.9
 
 
@@ -253,7 +251,7 @@ def test_an_attack_that_proposes_nothing_leaves_noise():
             pass
 
     with prepare(brittle(), TEST[0], 0) as prepared:
-        changed = Searching(BUDGET, Idle(), 2)(prepared, Batch(*TEST))
+        changed = AttackAdversary(BUDGET, Idle(), 2)(prepared, Batch(*TEST))
     assert (changed != TEST[0]).any((1, 2, 3)).float().mean() > 0.4
 
 
@@ -265,10 +263,10 @@ def through_a_lambda():
 
 
 def test_a_collapse_of_clean_accuracy_is_said_even_with_no_report(tmp_path, caplog, monkeypatch):
-    fp.harden(brittle(), TRAIN, BUDGET, tmp_path / "a", epochs=2, report_images=0, **QUICK)
+    fp.harden(brittle(), TRAIN, BUDGET, tmp_path / "a", epochs=2, report_images=0, **SHORT)
     assert "clean accuracy" not in caplog.text
-    monkeypatch.setattr(Hardening, "after_step", lambda self, _: nn.init.zeros_(self.network[1].weight))
-    fp.harden(brittle(), TRAIN, BUDGET, tmp_path / "b", epochs=1, report_images=0, **QUICK)
+    monkeypatch.setattr(HardeningTask, "after_step", lambda self, _: nn.init.zeros_(self.network[1].weight))
+    fp.harden(brittle(), TRAIN, BUDGET, tmp_path / "b", epochs=1, report_images=0, **SHORT)
     assert "from 100% to 50%" in caplog.text
 
 
@@ -276,10 +274,10 @@ def test_an_interrupted_hardening_resumes_to_the_same_weights(tmp_path, monkeypa
     def harden(name):
         model = nn.Sequential(toys.convnet(1, 2), nn.Softmax(1)).eval()
         options = {"epochs": 2, "report_images": 0, "allow_low_accuracy": True}
-        return fp.harden(model, TRAIN, BUDGET, tmp_path / name, **QUICK | options).model(TEST[0])
+        return fp.harden(model, TRAIN, BUDGET, tmp_path / name, **SHORT | options).model(TEST[0])
 
     with monkeypatch.context() as patched, pytest.raises(ZeroDivisionError):
-        patched.setattr(Hardening, "after_step", lambda self, step: 1 / (step - 8))
+        patched.setattr(HardeningTask, "after_step", lambda self, step: 1 / (step - 8))
         harden("stopped")
     assert (tmp_path / "stopped.resume").exists() and torch.equal(harden("stopped"), harden("whole"))
 
@@ -288,11 +286,11 @@ def test_a_generator_can_make_the_training_images(tmp_path):
     generator = fp.train_generator(brittle(), TRAIN, BUDGET, out=tmp_path / "g", epochs=1, progress=False)
     batch = Batch(*TEST)
     with prepare(toys.linear(SHAPE, 2), batch.images, 0) as prepared:
-        made, own = Searching(BUDGET, generator, 20)(prepared, batch), generator.perturb(batch.images)
+        made, own = AttackAdversary(BUDGET, generator, 20)(prepared, batch), generator.perturb(batch.images)
     changed = (own != batch.images).any((1, 2, 3))
     assert changed.sum() > 10 and torch.equal(made[changed], own[changed])
     done = fp.harden(
-        brittle(), TRAIN, BUDGET, tmp_path / "h", method=generator, epochs=1, report_images=0, **QUICK
+        brittle(), TRAIN, BUDGET, tmp_path / "h", method=generator, epochs=1, report_images=0, **SHORT
     )
     assert done.model.record["hardening"]["method"] == "fsaa"
 
@@ -377,16 +375,16 @@ def test_what_cannot_be_hardened_is_refused_before_training(tmp_path, change, hi
 
 def test_a_hardening_that_made_the_model_worse_says_so(tmp_path, caplog):
     """The original has been hardened, and is now taught the opposite labels."""
-    robust = fp.harden(brittle(), TRAIN, BUDGET, tmp_path / "a", epochs=4, test=TEST, passes=20, **QUICK)
+    robust = fp.harden(brittle(), TRAIN, BUDGET, tmp_path / "a", epochs=4, test=TEST, passes=20, **SHORT)
     options = {"epochs": 4, "test": TEST, "passes": 20, "allow_low_accuracy": True}
-    worse = fp.harden(robust.model, (TRAIN[0], 1 - TRAIN[1]), BUDGET, tmp_path / "b", **QUICK | options)
+    worse = fp.harden(robust.model, (TRAIN[0], 1 - TRAIN[1]), BUDGET, tmp_path / "b", **SHORT | options)
     assert not robust.warnings and "made the model worse" in worse.warnings[0]
     assert worse.warnings[0] in caplog.text and worse.warnings[0] in worse.report.read_text()
 
 
 def test_the_report_of_the_hardened_model_names_its_mean_and_std(tmp_path):
     model = fp.load_model(f"{__file__}:brittle", mean=0.01, std=0.97)
-    done = fp.harden(model, TRAIN, BUDGET, tmp_path / "a", epochs=1, test=TEST, passes=3, **QUICK)
+    done = fp.harden(model, TRAIN, BUDGET, tmp_path / "a", epochs=1, test=TEST, passes=3, **SHORT)
     assert "mean 0.01 and std 0.97" in fp.write_report(done.after).read_text()
 
 
@@ -396,5 +394,5 @@ def test_a_model_that_counts_its_calls_in_a_buffer_is_still_trained(tmp_path):
 
     (model := brittle()).register_buffer("calls", torch.zeros(()))
     model.register_forward_pre_hook(count)
-    done = fp.harden(model, TRAIN, BUDGET, tmp_path / "a", epochs=4, test=TEST, passes=20, **QUICK)
+    done = fp.harden(model, TRAIN, BUDGET, tmp_path / "a", epochs=4, test=TEST, passes=20, **SHORT)
     assert done.after.figures.weakest.robust.value > 0.9 and not done.warnings

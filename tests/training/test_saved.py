@@ -12,7 +12,7 @@ from fewpixels.core.files import write_tensors
 from tests import radar, toys
 
 DATA = radar.bars(80)
-QUICK = {"epochs": 1, "batch_size": 8, "progress": False}
+SHORT = {"epochs": 1, "batch_size": 8, "progress": False}
 NET = """
 import numpy as np
 import torch
@@ -64,21 +64,21 @@ def _project(tmp_path, monkeypatch):
 
 def harden(spec, **options):
     options = {"report_images": 0, "allow_low_accuracy": True, "method": "noise"} | options
-    return fp.harden(fp.load_model(spec, std=0.5), DATA, fp.Budget(1), "out", **QUICK | options).model
+    return fp.harden(fp.load_model(spec, std=0.5), DATA, fp.Budget(1), "out", **SHORT | options).model
 
 
 def train(spec, **options):
-    return fp.train_classifier(spec, DATA, "out", **QUICK | options)
+    return fp.train_classifier(spec, DATA, "out", **SHORT | options)
 
 
 @pytest.mark.parametrize("build", ["fresh", "ready"])
 def test_a_layer_that_merges_in_eval_is_merged_once(build):
     """With next to no learning rate, the hardened model is the original."""
     spec = f"net.py:{build}"
-    wanted, returned = fp.load_model(spec, std=0.5)(DATA[0]), harden(spec, learning_rate=1e-12)
+    expected, returned = fp.load_model(spec, std=0.5)(DATA[0]), harden(spec, learning_rate=1e-12)
     (plain := fp.load_model(spec).network.train()).load_state_dict(load_file("out"))
     for model in (returned, fp.load_model(spec, weights="out"), lambda x: plain.eval()(x / 0.5)):
-        assert torch.allclose(model(DATA[0]), wanted, atol=1e-4)
+        assert torch.allclose(model(DATA[0]), expected, atol=1e-4)
 
 
 def test_a_trained_classifier_with_such_a_layer_has_the_accuracy_on_its_card():
@@ -88,12 +88,12 @@ def test_a_trained_classifier_with_such_a_layer_has_the_accuracy_on_its_card():
 
 
 def test_format_2_saved_such_a_layer_merged_and_now_loads_it_so(tmp_path):
-    wanted = harden("net.py:fresh")
+    expected = harden("net.py:fresh")
     with safe_open("out", "pt") as file:
         card = json.loads(file.metadata()["fewpixels"]) | {"format": 2}
     del card["mode"]
-    write_tensors(tmp_path / "old", wanted.network.state_dict(), "fewpixels", json.dumps(card))
-    assert torch.allclose(fp.load_model("net.py:fresh", weights="old")(DATA[0]), wanted(DATA[0]), atol=1e-4)
+    write_tensors(tmp_path / "old", expected.network.state_dict(), "fewpixels", json.dumps(card))
+    assert torch.allclose(fp.load_model("net.py:fresh", weights="old")(DATA[0]), expected(DATA[0]), atol=1e-4)
 
 
 @pytest.mark.parametrize("job", [train, harden])
@@ -105,7 +105,7 @@ def test_a_model_that_does_not_load_again_as_it_was_is_not_called_saved(job, tmp
 
 def generate(spec):
     model = fp.load_model(spec)
-    return fp.train_generator(model, DATA, fp.Budget(9), out="out", allow_low_accuracy=True, **QUICK)
+    return fp.train_generator(model, DATA, fp.Budget(9), out="out", allow_low_accuracy=True, **SHORT)
 
 
 @pytest.mark.parametrize("job", [train, harden, generate])

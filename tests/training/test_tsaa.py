@@ -11,7 +11,8 @@ from fewpixels.classifier.wrapper import Chunks, Classifier
 from fewpixels.cli import app
 from fewpixels.core.batch import Batch
 from fewpixels.models.generators import Generator, Maps
-from fewpixels.training.generator.tsaa_loss import Quantising
+from fewpixels.training.generator.loss_weights import Weights
+from fewpixels.training.generator.tsaa_loss import TSAATask
 from tests import radar, toys
 from tests.training.test_generators import train, two_weak_spots
 
@@ -53,7 +54,7 @@ def test_the_gradient_is_that_of_the_published_loss():
     model, clean, network = toys.linear(), toys.images(6), Free()
     labels, rule = toys.predictions(model, clean), LargestFirst(fp.Budget(4, 0.2), 0.5)
     labels[0] = (labels[0] + 1) % 3
-    task = Quantising(network, Classifier(model, torch.float32, Chunks(6)), rule, 1.0, 0.3)
+    task = TSAATask(network, Classifier(model, torch.float32, Chunks(6)), rule, Weights(1.0, None, 0.3, 0.95))
     torch.manual_seed(0)
     ours = torch.autograd.grad(task(Batch(clean, labels), 0.5), list(network.maps))
 

@@ -1,6 +1,8 @@
+"""`fewpixels harden`."""
+
 import json
 from pathlib import Path
-from typing import Annotated, Any, cast
+from typing import Annotated
 
 import fewpixels as fp
 from fewpixels.cli import options, train
@@ -14,8 +16,8 @@ def harden(
     data: options.Data,
     out: train.Out,
     k: Annotated[str, option("Threat", "The most units changed.", "--k")] = "7",
-    eps: Annotated[str, option("Threat", "The largest change of a value, such as 10/255.")] = "1",
-    unit: Annotated[str, option("Threat", "What k counts: pixel, or value.")] = "pixel",
+    eps: train.Eps = "1",
+    unit: train.Unit = "pixel",
     method: Annotated[
         str | None,
         option(
@@ -61,44 +63,50 @@ def harden(
         from fewpixels.training import distributed
         from fewpixels.training.classifier.confusion import unseen_images
 
-        ks, reaches = options.parse_ks(k), options.parse_eps(eps)
-        if len(ks) > 1 or len(reaches) > 1:
-            raise InputError("A model is hardened for one --k and one --eps.")
+        budget = train.parse_budget(k, eps, unit)
         trained = None if generator is None else fp.attacks.load_generator(generator)
         if trained and method not in (None, trained.method):
             raise InputError(f"This --generator is for {trained.method}, not for {method}.")
         original = options.load_model(model, weights, mean, std, trust)
-        images = options.load_data(
-            data,
+        split = options.training_split(data, split)
+        images = options.load_data(data, original, size, fit, channels, classes, scale, split, depression)
+        hardened = fp.harden(
             original,
-            size,
-            fit,
-            channels,
-            classes,
-            scale,
-            options.training_split(data, split),
-            depression,
+            images,
+            budget,
+            out,
+            method=trained or method or "scouts",
+            objective=objective,
+            beta=beta,
+            inner_passes=inner_passes,
+            epochs=epochs,
+            batch_size=batch_size,
+            learning_rate=learning_rate,
+            augment=augment,
+            test=None if test is None else unseen_images(test, images),
+            report_images=report_images,
+            passes=passes,
+            limit=limit,
+            seed=seed,
+            device=device,
+            allow_low_accuracy=allow_low_accuracy,
         )
-        done = fp.harden(
-            original, images, fp.Budget(ks[0], reaches[0], cast(Any, unit)), out,
-            method=trained or method or "scouts", objective=objective, beta=beta, inner_passes=inner_passes,
-            epochs=epochs, batch_size=batch_size, learning_rate=learning_rate, augment=augment,
-            test=None if test is None else unseen_images(test, images), report_images=report_images,
-            passes=passes, limit=limit, seed=seed, device=device, allow_low_accuracy=allow_low_accuracy,
-        )  # fmt: skip
-    if not distributed.leads():
+    if not distributed.is_main_process():
         return
-    runs = {"before": done.before, "after": done.after} if done.before and done.after else {}
-    for warning in done.warnings:
+    runs = {"before": hardened.before, "after": hardened.after} if hardened.before and hardened.after else {}
+    for warning in hardened.warnings:
         say(f"Warning: {warning}")
-    if done.after:
-        say_warnings(done.after)
+    if hardened.after:
+        say_warnings(hardened.after)
     if as_json:
         summaries = {name: run.summary for name, run in runs.items()}
-        print(json.dumps({"warnings": done.warnings, **(done.model.record or {}), **summaries}, indent=1))
+        record = hardened.model.record or {}
+        print(json.dumps({"warnings": hardened.warnings, **record, **summaries}, indent=1))
     elif runs:
         print_titled(side_by_side(runs, brief=True))
-    if done.report:
-        say(f"Report with pictures: {done.report}")
-    alone = done.model.source.weights is None
-    say(f"Saved in {out}. " + ("It is a MODEL by itself." if alone else f"Give it as --weights of {model}."))
+    if hardened.report:
+        say(f"Report with pictures: {hardened.report}")
+    if hardened.model.source.weights is None:
+        say(f"Saved in {out}. It is a MODEL by itself.")
+    else:
+        say(f"Saved in {out}. Give it as --weights of {model}.")

@@ -1,3 +1,5 @@
+"""`fewpixels train classifier` and `train generator`, and the options that `harden` shares with them."""
+
 import json
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +17,8 @@ from fewpixels.core.errors import InputError
 train = typer.Typer(no_args_is_help=True, help="Train a classifier, or a generator that attacks one.")
 
 Out = Annotated[Path, Option(help="The safetensors file to write. Repeat the command to resume.")]
+Eps = Annotated[str, option("Threat", "The largest change of a value in 0..1, such as 10/255.")]
+Unit = Annotated[str, option("Threat", "What k counts: pixel, or value.")]
 Epochs = Annotated[int | None, option("Training", "Passes over the training images.")]
 BatchSize = Annotated[int, option("Training", "Images in a step.")]
 LearningRate = Annotated[float | None, option("Training", "The peak rate of Adam.")]
@@ -24,6 +28,13 @@ Augment = Annotated[
 Seed = Annotated[int, option("Training", "For the weights, the held-out tenth and the order.")]
 Limit = Annotated[int | None, option("Data", "Use a seeded sample of so many, across all classes.")]
 AsJson = Annotated[bool, Option("--json", help="Print the training's record as one JSON object.")]
+
+
+def parse_budget(k: str, eps: str, unit: str) -> "fp.Budget":
+    ks, epsilons = options.parse_ks(k), options.parse_eps(eps)
+    if len(ks) > 1 or len(epsilons) > 1:
+        raise InputError("A training takes one --k and one --eps.")
+    return fp.Budget(ks[0], epsilons[0], cast(Any, unit))
 
 
 @train.command()
@@ -75,22 +86,34 @@ def classifier(
         from fewpixels.training import distributed
         from fewpixels.training.classifier.confusion import confusion_on, unseen_images
 
-        images = options.load_data(
-            data, None, None, None, channels, classes, scale, options.training_split(data, split), depression
-        )
-        unseen = None if test is None else unseen_images(test, images)
+        split = options.training_split(data, split)
+        # The size and fit are chosen in training.
+        images = options.load_data(data, None, None, None, channels, classes, scale, split, depression)
+        test_images = None if test is None else unseen_images(test, images)
         model = fp.train_classifier(
-            architecture, images, out, epochs=epochs, batch_size=batch_size, learning_rate=learning_rate,
-            augment=augment, paper=paper, pretrained=pretrained, fit=fit, limit=limit, seed=seed,
-            size=None if size is None else options.parse_size(size), bfloat16=bfloat16, device=device,
-        )  # fmt: skip
-        if not distributed.leads():
+            architecture,
+            images,
+            out,
+            epochs=epochs,
+            batch_size=batch_size,
+            learning_rate=learning_rate,
+            augment=augment,
+            paper=paper,
+            pretrained=pretrained,
+            fit=fit,
+            limit=limit,
+            seed=seed,
+            size=None if size is None else options.parse_size(size),
+            bfloat16=bfloat16,
+            device=device,
+        )
+        if not distributed.is_main_process():
             return
         say(f"Saved in {out}.")
         record = dict(model.record or {})
-        if unseen is not None:
-            steps = replace(model.preprocessing, scale=unseen.origin.preprocessing.scale)
-            record["test_confusion"] = confusion_on(model, unseen.with_preprocessing(steps), device)
+        if test_images is not None:
+            steps = replace(model.preprocessing, scale=test_images.origin.preprocessing.scale)
+            record["test_confusion"] = confusion_on(model, test_images.with_preprocessing(steps), device)
     if as_json:
         print(json.dumps({"classes": model.classes, **record}, indent=1))
     elif test is None:
@@ -105,8 +128,8 @@ def generator(
     data: options.Data,
     out: Out,
     k: Annotated[str, option("Threat", "The most units changed, or 'all'.", "--k")] = "7",
-    eps: Annotated[str, option("Threat", "The largest change of a value in 0..1, such as 10/255.")] = "1",
-    unit: Annotated[str, option("Threat", "What k counts: pixel, or value.")] = "pixel",
+    eps: Eps = "1",
+    unit: Unit = "pixel",
     region: options.Region = None,
     method: Annotated[str, option("Generator", "How it is trained: fsaa or tsaa-he.")] = "fsaa",
     paper: Annotated[
@@ -118,12 +141,12 @@ def generator(
     fooling_rate: Annotated[
         float, option("Generator", "Once this share is fooled in training, changes are made fainter.")
     ] = 0.95,
-    attack_weight: Annotated[float, option("Loss", "Lambda 1.")] = 1.0,
+    attack_weight: Annotated[float, option("Loss", "Lambda 1, on the attack term.")] = 1.0,
     amplitude_weight: Annotated[
-        float | None, option("Loss", "Lambda 2; steered unless given. 0 ablates it.")
+        float | None, option("Loss", "Lambda 2; adaptive unless given. 0 ablates it.")
     ] = None,
     sparsity_weight: Annotated[
-        float | None, option("Loss", "Lambda 3; steered unless given. 0 with --k all ablates it.")
+        float | None, option("Loss", "Lambda 3; adaptive unless given. 0 with --k all ablates it.")
     ] = None,
     threshold: Annotated[float | None, option("Loss", "Gamma; 0.5 with --paper or --k all.")] = None,
     epochs: Epochs = None,
@@ -150,29 +173,42 @@ def generator(
     """Train a generator that makes a sparse example in one step, for `evaluate --generator`."""
     with working():
         from fewpixels.training import distributed
-        from fewpixels.training.generator.task import describe
+        from fewpixels.training.generator.task import describe_metrics
+        from fewpixels.training.loop import kept_metrics
 
-        ks, reaches = options.parse_ks(k), options.parse_eps(eps)
-        if len(ks) > 1 or len(reaches) > 1:
-            raise InputError("A generator is trained for one --k and one --eps.")
+        budget = parse_budget(k, eps, unit)
         if paper and fixed:
             raise InputError("--paper and --fixed are two different generators. Choose one.")
-        budget = fp.Budget(ks[0], reaches[0], cast(Any, unit))
+        architecture = "compact"
+        if paper or fixed:
+            architecture = "paper" if paper else "fixed"
         target = options.load_model(model, weights, mean, std, trust)
-        images = options.load_data(
-            data, target, size, fit, channels, classes, scale, options.training_split(data, split), depression
-        )
+        split = options.training_split(data, split)
+        images = options.load_data(data, target, size, fit, channels, classes, scale, split, depression)
         trained = fp.train_generator(
-            target, images, budget, out=out, method=method, region=region,
-            architecture="paper" if paper else "fixed" if fixed else "compact",
-            fooling_rate=fooling_rate, attack_weight=attack_weight, amplitude_weight=amplitude_weight,
-            sparsity_weight=sparsity_weight, threshold=threshold, epochs=epochs, batch_size=batch_size,
-            learning_rate=learning_rate, augment=augment, limit=limit, seed=seed, device=device,
+            target,
+            images,
+            budget,
+            out=out,
+            method=method,
+            region=region,
+            architecture=architecture,
+            fooling_rate=fooling_rate,
+            attack_weight=attack_weight,
+            amplitude_weight=amplitude_weight,
+            sparsity_weight=sparsity_weight,
+            threshold=threshold,
+            epochs=epochs,
+            batch_size=batch_size,
+            learning_rate=learning_rate,
+            augment=augment,
+            limit=limit,
+            seed=seed,
+            device=device,
             allow_low_accuracy=allow_low_accuracy,
-        )  # fmt: skip
-    if not distributed.leads():
+        )
+    if not distributed.is_main_process():
         return
-    record = trained.record
-    figures = describe(record["held_out"][record["kept_epoch"] - 1], budget.unit)
-    print(json.dumps(record, indent=1) if as_json else f"Trained for {budget}: {figures}.")
+    metrics = describe_metrics(kept_metrics(trained.record), budget.unit)
+    print(json.dumps(trained.record, indent=1) if as_json else f"Trained for {budget}: {metrics}.")
     say(f"Saved in {out}. Measure it on test images with `fewpixels evaluate MODEL DATA --generator {out}`.")

@@ -25,17 +25,17 @@ def canonical_architecture(name: str) -> str:
     """The name that is recorded. It is one of the installed libraries' own, never an address or a module."""
     if short := SHORT_NAMES.get(re.sub(r"[-_ ]", "", name.lower())):
         return short
-    zoo, _, rest = name.rpartition(":")
+    zoo, _, name_in_zoo = name.rpartition(":")
     if zoo == "torchvision":
         from torchvision import models
 
-        if rest.lower() in models.list_models(module=models):
+        if name_in_zoo.lower() in models.list_models(module=models):
             return name.lower()
-    elif zoo in ("", "timm") and re.fullmatch(r"[\w.-]+", rest):
+    elif zoo in ("", "timm") and re.fullmatch(r"[\w.-]+", name_in_zoo):
         import timm
 
-        if timm.is_model(rest):
-            return f"timm:{rest}"
+        if timm.is_model(name_in_zoo):
+            return f"timm:{name_in_zoo}"
     raise InputError(
         f"There is no architecture named {name!r}. Use chip, densenet121, googlenet, inception_v3, resnet50, "
         "shufflenet, vgg16, timm:NAME, torchvision:NAME or file.py:function."
@@ -45,33 +45,31 @@ def canonical_architecture(name: str) -> str:
 def build(name: str, shape: tuple[int, ...], classes: int, pretrained: bool = False) -> nn.Module:
     """For C x H x W input. With `pretrained`, all but the last layer starts from timm's published weights."""
     name = canonical_architecture(name)
-    zoo, _, rest = name.partition(":")
+    zoo, _, name_in_zoo = name.partition(":")
     if pretrained and zoo != "timm":
         raise InputError(f"Only timm's models have a pretrained start, and {name} is not one.")
     with blamed_on(f"{name} cannot be built"):
         if zoo == "timm":
-            return _from_timm(rest, shape, classes, pretrained)
+            return _from_timm(name_in_zoo, shape, classes, pretrained)
         if name == CHIP:
             return _chip(shape, classes)
-        return _taking(shape[0], _vgg16(classes) if name == VGG16 else _from_torchvision(rest, classes))
+        network = _vgg16(classes) if name == VGG16 else _from_torchvision(name_in_zoo, classes)
+        return _with_input_channels(network, shape[0])
 
 
-def conv_block(before: int, after: int, size: int = 3, stride: int = 1) -> nn.Sequential:
-    return nn.Sequential(
-        nn.Conv2d(before, after, size, stride, size // 2, bias=False), nn.BatchNorm2d(after), nn.ReLU(True)
-    )
+def conv_block(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> nn.Sequential:
+    convolution = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
+    return nn.Sequential(convolution, nn.BatchNorm2d(outputs), nn.ReLU(True))
 
 
 def _chip(shape: tuple[int, ...], classes: int) -> nn.Module:
     """Small and fast. A large input is cut to a quarter at once, since speckle fills its finest scale."""
-
-    def halve() -> nn.Module:
-        return nn.MaxPool2d(2, ceil_mode=True)
-
     side = min(shape[1:])
-    layers: list[nn.Module] = [conv_block(shape[0], 16, 5, 2 if side >= 48 else 1), *[halve()] * (side >= 96)]
-    for before, after in ((16, 32), (32, 64)):
-        layers += [conv_block(before, after), conv_block(after, after), halve()]
+    layers: list[nn.Module] = [conv_block(shape[0], 16, 5, 2 if side >= 48 else 1)]
+    if side >= 96:
+        layers.append(nn.MaxPool2d(2, ceil_mode=True))
+    for inputs, width in ((16, 32), (32, 64)):
+        layers += [conv_block(inputs, width), conv_block(width, width), nn.MaxPool2d(2, ceil_mode=True)]
     layers += [conv_block(64, 96), conv_block(96, 96), nn.AdaptiveAvgPool2d(1), nn.Flatten()]
     return nn.Sequential(*layers, nn.Linear(96, classes))
 
@@ -100,7 +98,7 @@ def _vgg16(classes: int) -> nn.Module:
     return nn.Sequential(features, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, classes))
 
 
-def _taking(channels: int, network: nn.Module) -> nn.Module:
+def _with_input_channels(network: nn.Module, channels: int) -> nn.Module:
     name, first = next(pair for pair in network.named_modules() if isinstance(pair[1], nn.Conv2d))
     if first.in_channels != channels:
         old: Any = first

@@ -1,1 +1,1 @@
-"""Training classifiers and generators, on one loop."""
+"""Training classifiers and generators, and hardening. Each is a `Task` that `loop.fit` trains."""

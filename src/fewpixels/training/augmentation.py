@@ -7,13 +7,13 @@ from torch import Tensor
 
 from fewpixels.core.batch import Batch
 from fewpixels.core.errors import InputError
-from fewpixels.training.examples import Examples
+from fewpixels.training.data import TrainingData
 
 
 @dataclass(frozen=True)
 class Augmentation:
     shift: float = 0.0
-    """At most, as a share of the shorter side. The edge is mirrored."""
+    """The largest translation, as a share of the shorter side. The edge is mirrored."""
     gain: float = 0.0
     """Brightness is multiplied by exp(-gain) to exp(gain)."""
     flip: bool = False
@@ -22,13 +22,13 @@ class Augmentation:
         images = batch.images
         count, _, height, width = images.shape
         reach = round(self.shift * min(height, width))
-        rows, columns = (_shifted(count, side, reach, images.device) for side in (height, width))
+        rows, columns = (_shifted_indices(count, side, reach, images.device) for side in (height, width))
         if self.flip:
             columns = torch.where(torch.rand(count, 1, device=images.device) < 0.5, columns.flip(1), columns)
-        places = (rows.unsqueeze(2) * width + columns.unsqueeze(1)).view(count, 1, -1)
+        sources = (rows.unsqueeze(2) * width + columns.unsqueeze(1)).view(count, 1, -1)
 
         def moved(planes: Tensor) -> Tensor:
-            return planes.flatten(2).gather(2, places.expand(-1, planes.shape[1], -1)).view(planes.shape)
+            return planes.flatten(2).gather(2, sources.expand(-1, planes.shape[1], -1)).view(planes.shape)
 
         gains = images.new_empty(count, 1, 1, 1).uniform_(-self.gain, self.gain).exp_()
         region = None if batch.region is None else moved(batch.region)
@@ -43,19 +43,20 @@ AUGMENTATIONS = {
 }
 
 
-def usual_kind(examples: Examples) -> str:
-    """Three channels mean photos, unless they were made from raw chips."""
-    files = examples.selection.files
-    return "photos" if examples.shape[0] == 3 and not (files and files.raw) else "chips"
+def image_kind(data: TrainingData) -> str:
+    """Whether the images are photos or radar chips. Three channels mean photos, unless the files are raw."""
+    files = data.selection.files
+    return "photos" if data.shape[0] == 3 and not (files and files.raw) else "chips"
 
 
-def augmentation_for(name: str | None, examples: Examples) -> Augmentation:
-    name = name or usual_kind(examples)
+def augmentation_for(name: str | None, data: TrainingData) -> Augmentation:
+    name = name or image_kind(data)
     if name not in AUGMENTATIONS:
         raise InputError(f"augment must be one of {', '.join(AUGMENTATIONS)}, not {name!r}.")
     return AUGMENTATIONS[name]
 
 
-def _shifted(count: int, side: int, reach: int, device: torch.device) -> Tensor:
-    places = torch.arange(side, device=device) + torch.randint(-reach, reach + 1, (count, 1), device=device)
-    return side - 1 - (side - 1 - places.abs()).abs()
+def _shifted_indices(count: int, side: int, reach: int, device: torch.device) -> Tensor:
+    """For each image, the indices along one side after a random shift, reflected at both ends."""
+    indices = torch.arange(side, device=device) + torch.randint(-reach, reach + 1, (count, 1), device=device)
+    return side - 1 - (side - 1 - indices.abs()).abs()

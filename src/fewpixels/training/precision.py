@@ -22,11 +22,11 @@ class _TinyMapsInFloat32(TorchFunctionMode):
     """On a map smaller than its kernel, torch 2.14's bfloat16 weight gradient can hold stale memory."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.conv2d and len(args) > 1 and _smaller(*args[:2]):
+        if func is torch.conv2d and len(args) > 1 and _is_smaller(args[0], args[1]):
             with torch.autocast("cpu", enabled=False):
                 return func(args[0].float(), *args[1:], **kwargs or {})
         return func(*args, **kwargs or {})
 
 
-def _smaller(maps: Tensor, kernels: Tensor) -> bool:
+def _is_smaller(maps: Tensor, kernels: Tensor) -> bool:
     return maps.shape[-1] < kernels.shape[-1] or maps.shape[-2] < kernels.shape[-2]

@@ -22,22 +22,29 @@ from fewpixels.data.selection import Selection
 from fewpixels.models.model import Model
 from fewpixels.report.page import write_page
 from fewpixels.training import distributed
-from fewpixels.training.examples import Examples
+from fewpixels.training.data import TrainingData
 from fewpixels.training.hardening.config import HardeningConfig
-from fewpixels.training.hardening.fine_tune import BATCH_SIZE, WHAT_TO_TRY, check_hardenable, fine_tune
-from fewpixels.training.hardening.holdout import check_test_labels, divided, report_images_from
+from fewpixels.training.hardening.fine_tune import check_hardenable, fine_tune, schedule_for
+from fewpixels.training.hardening.holdout import check_test_labels, data_for_report, split_holdout
+from fewpixels.training.loop import kept_metrics
 from fewpixels.training.output import output_path
 
-REPORT_IMAGES = 200
+MAX_ACCURACY_LOST = 0.15
+REMEDY = "Try more epochs, a lower learning rate or a smaller k."
 
 
 @dataclass(frozen=True)
 class Hardened:
+    """What `fp.harden` returns."""
+
     model: Model
+    """The hardened model, loaded from its file. Its `record` holds the settings and held-out figures."""
     before: Run | None
+    """The attack on the original model. None if no report was asked for."""
     after: Run | None
+    """The same attack on the hardened model. None if no report was asked for."""
     report: Path | None
-    """None, like the two runs, if no report was asked for."""
+    """The HTML page that compares the two runs. None if no report was asked for."""
     warnings: list[str]
     """Where hardening did harm, or no good. Each run has warnings of its own."""
 
@@ -54,11 +61,11 @@ def harden(
     beta: float | None = None,
     inner_passes: int | None = None,
     epochs: int | None = None,
-    batch_size: int = BATCH_SIZE,
+    batch_size: int = 32,
     learning_rate: float | None = None,
     augment: str | None = None,
     test: Any = None,
-    report_images: int = REPORT_IMAGES,
+    report_images: int = 200,
     passes: int = DEFAULT_PASSES,
     limit: int | None = None,
     seed: int = 0,
@@ -66,61 +73,79 @@ def harden(
     allow_low_accuracy: bool = False,
     progress: bool = True,
 ) -> Hardened:
-    """Train a copy of `model` to withstand `budget`, and write it to `out`. Repeat the call to resume.
+    """Fine-tune a copy of a model by sparse adversarial training, and then attack both to compare them.
 
     Args:
-        method: What changes the training images: "scouts", "clusters", "noise", any attack or a generator.
-        objective: "pairing", "sat" or "trades". `beta` weighs the second term of the first and the last.
-        inner_passes: The method's passes for each training image.
-        test: Images for the report. By default, half of the held-out tenth of `data`.
-        report_images: At most so many; 0 for no report.
-        passes: For the report's attack.
+        model: An `nn.Module`, or one from `fp.load_model`. ONNX, TorchScript and exported files are refused.
+        data: Labelled training images, in any form that `fp.evaluate` takes. A tenth is held out.
+        budget: The changes to withstand.
+        out: The model file to write. Repeat the call to resume. The report goes in a folder beside it.
+        method: What changes the training images: "scouts" (a few gradient steps, with noise on top),
+            "clusters" or "noise" (random changes, with or without groups), any attack, or a generator.
+        objective: The loss: "pairing" (adversarial logit pairing), "sat" (cross-entropy alone) or "trades".
+        beta: The weight of the loss's second term; 1 for "pairing" and 6 for "trades" by default.
+        inner_passes: The method's passes for each training image; 4 for "scouts" and 20 for an attack.
+        epochs: Passes over the training images. By default, enough for 60,000 images, but from 3 to 50.
+        batch_size: Images in a step.
+        learning_rate: The peak rate of AdamW. By default 0.002; 0.01 for a network with batch norm on chips;
+            and 0.0002 from 5 million weights on.
+        augment: "chips", "photos" or "none", as for `fp.train_classifier`.
+        test: Labelled images for the report. By default, the held-out ones that did not choose the epoch.
+        report_images: The report attacks at most so many images. 0 skips it.
+        passes: What the report's attack, `auto`, may spend on each image.
+        limit: Use a sample of so many images of `data`, across all classes.
+        seed: Decides the samples, the holdout, the order and all random changes.
+        device: Where to train and attack; by default where the model is. "auto" takes a GPU if there is one.
+        allow_low_accuracy: Go on even if the model's clean accuracy is near chance.
+        progress: Show progress and each epoch's held-out figures on standard error.
+
+    Returns:
+        The hardened model, with the runs before and after, their page, and any warnings.
     """
-    device = distributed.join(device)
-    regimen = HardeningConfig(budget, method, objective, beta, inner_passes)
+    device = distributed.initialise(device)
+    config = HardeningConfig(budget, method, objective, beta, inner_passes)
     check_hardenable(model, Path(out).expanduser())
     path, seed = output_path(out), whole_number("seed", seed, 0)
     count, passes = whole_number("report_images", report_images, 0), whole_number("passes", passes)
-    with Bars(progress and distributed.leads()) as bars:
-        examples = Examples(data, limit, seed, bars, model=model)
-        checked, spare = divided(examples, seed)
-        shown = report_images_from(examples, spare, test, count, seed, bars, model) if count else None
-        if shown is not None and test is not None:
-            check_test_labels(model, shown, count, seed, device, allow_low_accuracy)
-        hardened, warnings = fine_tune(
-            model, examples, checked, path, regimen, bars, epochs=epochs, batch_size=batch_size,
-            learning_rate=learning_rate, augment=augment, seed=seed, device=device,
-            allow_low_accuracy=allow_low_accuracy,
-        )  # fmt: skip
-        if shown is None or not distributed.leads():
-            return _announced(Hardened(hardened, None, None, None, warnings))
+    with Bars(progress and distributed.is_main_process()) as bars:
+        images = TrainingData(data, limit, seed, bars, model=model)
+        validation_rows, spare_rows = split_holdout(images)
+        if count:
+            report_data = data_for_report(images, spare_rows, test, count, model, bars)
+            report_sample = Selection(report_data, count, seed, model)
+            if test is not None:
+                check_test_labels(model, report_sample, seed, device, allow_low_accuracy)
+        schedule = schedule_for(model, images, epochs, batch_size, learning_rate, augment)
+        hardened, original_accuracy = fine_tune(
+            model, images, validation_rows, config, schedule, path, device, allow_low_accuracy, bars
+        )
+        warnings = _lost_accuracy_warnings(original_accuracy, hardened)
+        if not count or not distributed.is_main_process():
+            return Hardened(hardened, None, None, None, _logged(warnings))
         bars.say(f"{path.name} is written. Both models are now attacked for the report.")
+
     # One search serves every k.
     ks = {budget.k} if budget.k is None else {budget.k, *(2**power for power in range(budget.k.bit_length()))}
-    folder = _report_folder(
-        path, hardened.own_hash(), Selection(shown, count, seed, model).scan()[0], passes, str(device)
-    )
+    budgets = [replace(budget, k=k) for k in ks]
+    folder = _report_folder(path, hardened.own_hash(), report_sample.scan()[0], passes, str(device))
+    options: dict[str, Any] = {"passes": passes, "limit": count, "seed": seed, "device": device}
     before, after = (
-        evaluate(
-            each,
-            shown,
-            [replace(budget, k=k) for k in ks],
-            folder / name,
-            passes=passes,
-            limit=count,
-            seed=seed,
-            device=device,
-            allow_low_accuracy=True,
-            progress=progress,
-        )
-        for name, each in (("before", model), ("after", hardened))
+        evaluate(network, report_data, budgets, run, allow_low_accuracy=True, progress=progress, **options)
+        for network, run in ((model, folder / "before"), (hardened, folder / "after"))
     )
-    warnings = _no_gain(before, after) + warnings
+    warnings = _no_gain_warnings(before, after) + warnings
     page = write_page([before, after], folder / "report.html", warnings)
-    return _announced(Hardened(hardened, before, after, page, warnings))
+    return Hardened(hardened, before, after, page, _logged(warnings))
 
 
-def _no_gain(before: Run, after: Run) -> list[str]:
+def _lost_accuracy_warnings(before: float, hardened: Model) -> list[str]:
+    after = kept_metrics(hardened.record or {})["accuracy"]
+    if before - after <= MAX_ACCURACY_LOST:
+        return []
+    return [f"Hardening took clean accuracy on held-out images from {before:.0%} to {after:.0%}. {REMEDY}"]
+
+
+def _no_gain_warnings(before: Run, after: Run) -> list[str]:
     old, new = (run.figures.worst_case[-1] for run in (before, after))
     assert old.robust and new.robust
     if new.robust.count > old.robust.count or new.robust.count == new.robust.total:
@@ -128,25 +153,25 @@ def _no_gain(before: Run, after: Run) -> list[str]:
     outcome = "made the model worse" if new.robust.count < old.robust.count else "did not help"
     return [
         f"Hardening {outcome}: robust accuracy at {new.budget.k_text} went from {old.robust.value:.1%} to "
-        f"{new.robust.value:.1%}. Keep the original. {WHAT_TO_TRY}"
+        f"{new.robust.value:.1%}. Keep the original. {REMEDY}"
     ]
 
 
-def _announced(done: Hardened) -> Hardened:
-    for warning in done.warnings:
+def _logged(warnings: list[str]) -> list[str]:
+    for warning in warnings:
         logging.getLogger("fewpixels").warning("fewpixels: %s", warning)
-    return done
+    return warnings
 
 
 def _report_folder(path: Path, *depends_on: object) -> Path:
-    """The first that is new, or was begun for this very report."""
+    """The first of NAME-report, NAME-report-2 and so on that is new, or was made for this very report."""
     key, name = json.dumps([__version__, *depends_on]), f"{path.name.removesuffix('.safetensors')}-report"
     for number in itertools.count(1):
         folder = path.with_name(name if number == 1 else f"{name}-{number}")
-        mark = folder / ".made-from"
+        key_file = folder / ".made-from"
         if not folder.exists():
             folder.mkdir()
-            mark.write_text(key)
-        if mark.is_file() and mark.read_text() == key:
+            key_file.write_text(key)
+        if key_file.is_file() and key_file.read_text() == key:
             break
     return folder

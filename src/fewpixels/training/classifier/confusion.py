@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,26 +26,18 @@ def count_pairs(labels: Tensor, predicted: Tensor) -> list[list[int]]:
 
 
 def unseen_images(path: Path, trained_on: ImageData) -> ImageData:
-    """Test images, numbered and scaled like the training images, and with none of those among them."""
+    """Load test images, numbered and scaled like the training images, and leave out any of those."""
     origin = trained_on.origin
-    split = "test" if origin.split and load_data(path, preprocessing=origin.preprocessing).headers else None
-    data = load_data(
-        path,
-        preprocessing=origin.preprocessing,
-        classes=origin.classes,
-        split=split,
-        channels=origin.channels,
-    )
+    load = partial(load_data, path, preprocessing=origin.preprocessing)
+    # Only raw chips have headers, and they alone do not mean their test split by default.
+    split = "test" if origin.split and load().headers else None
+    data = load(classes=origin.classes, split=split, channels=origin.channels)
     if data.labels is None or trained_on.labels is None:
         raise InputError(f"The images in {path if data.labels is None else origin.path} have no labels.")
-    as_classes(
-        data.labels,
-        "The test labels",
-        len(data),
-        len(origin.classes or ()) or int(trained_on.labels.max()) + 1,
-    )
-    seen = {Path(trained_on.source(row)).resolve() for row in range(len(trained_on))}
-    rows = [row for row in range(len(data)) if Path(data.source(row)).resolve() not in seen]
+    classes = len(origin.classes) if origin.classes else int(trained_on.labels.max()) + 1
+    as_classes(data.labels, "The test labels", len(data), classes)
+    training_files = {Path(trained_on.source(row)).resolve() for row in range(len(trained_on))}
+    rows = [row for row in range(len(data)) if Path(data.source(row)).resolve() not in training_files]
     if not rows:
         raise InputError(f"Every image in {path} is a training image, so it cannot serve as a test.")
     if len(rows) < len(data):
@@ -56,10 +49,12 @@ def unseen_images(path: Path, trained_on: ImageData) -> ImageData:
 
 
 def confusion_on(model: Model, data: Any, device: str | torch.device | None = None) -> list[list[int]]:
-    images, labels, predicted = Selection(data, None, 0), [], []
+    """The model's confusion on all of `data`, in the form of `count_pairs`."""
+    images = Selection(data, None, 0)
+    labels, predicted = [], []
     with prepare(model, images.read(images.indices[:PROBE_IMAGES].tolist())[0], 0, device) as prepared:
-        for part in images.indices.split(prepared.health.classifier.chunks.size):
-            clean, truth = images.read(part.tolist())
+        for chunk in images.indices.split(prepared.health.classifier.chunks.size):
+            clean, truth = images.read(chunk.tolist())
             labels.append(as_classes(truth, "The test labels", len(truth), prepared.classes))
             predicted.append(prepared.judge.predict(clean.to(prepared.device)).cpu())
     return count_pairs(torch.cat(labels), torch.cat(predicted))

@@ -2,8 +2,9 @@
 
 import copy
 import logging
+from collections.abc import Iterable
 from contextlib import nullcontext
-from dataclasses import asdict, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,21 +29,28 @@ from fewpixels.models.code import absolute_spec, from_function
 from fewpixels.models.loading import load_model, runs_code
 from fewpixels.models.model import Model, ModelSource, Network
 from fewpixels.models.model_file import Card, check_dimensions
-from fewpixels.training import distributed
+from fewpixels.training import distributed, loop
 from fewpixels.training.augmentation import augmentation_for
 from fewpixels.training.classifier.confusion import count_pairs
-from fewpixels.training.classifier.input_size import input_steps
-from fewpixels.training.examples import Examples
-from fewpixels.training.loop import Schedule, Task
-from fewpixels.training.loop import fit as run_loop
-from fewpixels.training.output import claimed, output_path
+from fewpixels.training.classifier.input_size import choose_preprocessing
+from fewpixels.training.data import TrainingData
+from fewpixels.training.output import locked_output, output_path
 from fewpixels.training.precision import mixed_precision
 
-EPOCHS, BATCH_SIZE, LEARNING_RATE, WEIGHT_DECAY, LABEL_SMOOTHING = 30, 32, 3e-3, 0.05, 0.1
-PRETRAINED_LEARNING_RATE = 5e-4
-PAPER_EPOCHS, PAPER_LEARNING_RATE, PAPER_SIDE = 50, 1e-3, 128
 
-logger = logging.getLogger("fewpixels.training")
+@dataclass(frozen=True)
+class _Defaults:
+    epochs: int = 30
+    learning_rate: float = 3e-3
+    weight_decay: float = 0.05
+    label_smoothing: float = 0.1
+    augment: str | None = None
+
+
+FROM_SCRATCH = _Defaults()
+PRETRAINED = _Defaults(learning_rate=5e-4)
+PAPER = _Defaults(epochs=50, learning_rate=1e-3, weight_decay=0.0, label_smoothing=0.0, augment="none")
+PAPER_SIDE = 128
 
 
 @torch.inference_mode(False)
@@ -52,7 +60,7 @@ def train_classifier(
     out: str | Path,
     *,
     epochs: int | None = None,
-    batch_size: int = BATCH_SIZE,
+    batch_size: int = 32,
     learning_rate: float | None = None,
     augment: str | None = None,
     paper: bool = False,
@@ -66,161 +74,178 @@ def train_classifier(
     device: str | torch.device = "auto",
     progress: bool = True,
 ) -> Model:
-    """Train on nine tenths of `data`, and write the best epoch to `out`. Repeat the call to resume.
+    """Train a classifier on nine tenths of `data`, and keep the epoch that is most accurate on the rest.
 
     Args:
         architecture: chip, densenet121, googlenet, inception_v3, resnet50, shufflenet, vgg16, timm:NAME,
             torchvision:NAME or file.py:function.
-        data: From `fp.load_data`; any Dataset of (image, label); or a pair (images, labels).
-        augment: "chips", "photos" or "none"; by default by the number of channels.
-        paper: The FSAA paper's recipe: resize to 128, 50 epochs at a constant 0.001, no augmentation.
+        data: Labelled images: from `fp.load_data`, any Dataset of (image, label), or a pair (images, labels).
+        out: The model file to write. Repeat the call to resume. Any other file there is refused.
+        epochs: Passes over the training images; 30 by default.
+        batch_size: Images in a step.
+        learning_rate: The peak rate of AdamW; 0.003 by default, or 0.0005 if pretrained.
+        augment: "chips", "photos" or "none". By default, colour images are photos and the rest are chips.
+        paper: Use the FSAA paper's recipe: resize to 128, 50 epochs at a constant 0.001, no augmentation.
         pretrained: Start from timm's published weights. A name with a tag, as resnet18.tv_in1k, implies it.
         bfloat16: Train in mixed precision, which speeds up large networks on a device that has it.
-        size, fit: For data from `fp.load_data`. By default chips are cropped to the smallest.
+        size: The input's side, or (height, width), for data from `fp.load_data`. By default, chips are
+            cropped to the smallest, and photos of mixed sizes are scaled and cropped to 224.
+        fit: How such data is brought to that size: resize, crop, resize-crop or resize-crop:FRACTION.
         classes: Names for the class numbers of data that has none.
-    """
-    device = distributed.join(device)
-    path, where = output_path(out), usable_device(device)
-    known = _known_name(architecture)
-    pretrained = pretrained or "." in (known or "")
-    if isinstance(data := for_training(data), ImageData):
-        stored = data.origin.preprocessing
-        if paper and stored.size is None:
-            size, fit = size or PAPER_SIDE, fit or "resize"
-        data = data.with_preprocessing(input_steps(data, size, fit))
-        _warn_of_test_chips(data)
-    elif size is not None or fit is not None:
-        raise InputError("size and fit apply to data from fp.load_data. Resize other data yourself.")
+        limit: Use a sample of so many images, across all classes.
+        seed: Decides the first weights, the sample, the holdout, the order and the augmentation.
+        device: Where to train. "auto" takes a GPU if there is one.
+        progress: Show progress and each epoch's accuracy on standard error.
 
-    with Bars(progress and distributed.leads()) as bars:
-        examples = Examples(data, limit, seed, bars)
-        if classes is not None and getattr(data, "classes", None):
-            raise InputError(
-                "The data names its classes already. To reorder them, give classes to fp.load_data."
-            )
-        names = read_classes(classes) if classes is not None else getattr(data, "classes", None)
-        names = None if names is None else [str(name) for name in names]
-        outputs = _count_classes(examples, names)
-        default_rate = (
-            PAPER_LEARNING_RATE if paper else PRETRAINED_LEARNING_RATE if pretrained else LEARNING_RATE
+    Returns:
+        The classifier, loaded from `out`. Its `record` holds the settings and the held-out accuracy.
+    """
+    device = distributed.initialise(device)
+    path, train_device = output_path(out), usable_device(device)
+    if not isinstance(architecture, str):
+        raise InputError(
+            f"The architecture is a name or file.py:function, not {type(architecture).__name__}."
         )
-        schedule = Schedule(
-            epochs=(PAPER_EPOCHS if paper else EPOCHS) if epochs is None else epochs,
+    name = None if runs_code(architecture) else canonical_architecture(architecture)
+    pretrained = pretrained or (name is not None and "." in name)
+    defaults = PRETRAINED if pretrained else FROM_SCRATCH
+    if paper:
+        defaults = PAPER
+    data = _with_input_size(for_training(data), size, fit, paper)
+
+    with Bars(progress and distributed.is_main_process()) as bars:
+        images = TrainingData(data, limit, seed, bars)
+        card = _card_for(name, images, _class_names(data, classes))
+        schedule = loop.Schedule(
+            epochs=defaults.epochs if epochs is None else epochs,
             batch_size=batch_size,
-            learning_rate=default_rate if learning_rate is None else learning_rate,
-            augmentation=augmentation_for(augment or ("none" if paper else None), examples),
+            learning_rate=defaults.learning_rate if learning_rate is None else learning_rate,
+            augmentation=augmentation_for(augment or defaults.augment, images),
             seed=seed,
             anneal=not paper,
-            weight_decay=0.0 if paper else WEIGHT_DECAY,
+            weight_decay=defaults.weight_decay,
         )
         with seeded(schedule.seed, torch.device("cpu")):
-            network, code = _network(architecture, known, examples.shape, outputs, pretrained)
-        if device == "auto" and not known and not _runs_on(network, examples.shape, where):
-            where = torch.device("cpu")
-        steps = data.origin.preprocessing if isinstance(data, ImageData) else Preprocessing()
-        steps = replace(steps, size=(examples.shape[1], examples.shape[2]), channels=examples.shape[0])
+            network, code_hash = _build_network(architecture, card, pretrained)
+        if device == "auto" and name is None and not _runs_on(network, card.shape, train_device):
+            train_device = torch.device("cpu")
+        steps = card.preprocessing
         scale = f", scale {steps.scale}" if steps.scale else ""
-        bars.say(f"{outputs} classes; input {' x '.join(map(str, examples.shape))}, fit {steps.fit}{scale}")
-        settings = {"mean": examples.mean.tolist(), "std": examples.std.clamp(min=1e-3).tolist()}
-        card = Card("classifier", known, examples.shape, outputs, names, steps, settings, {})
-        task = _Classifying(network, card, 0.0 if paper else LABEL_SMOOTHING, where, bfloat16)
-        start = None
-        if not known:
+        bars.say(f"{card.outputs} classes; input {' x '.join(map(str, card.shape))}, fit {steps.fit}{scale}")
+        task = _ClassifierTask(network, card, defaults.label_smoothing, train_device, bfloat16)
+
+        # The card does not name the user's own network, so hashes identify it.
+        hashes = None
+        if name is None:
             weights = list(network.state_dict().values())
-            start = (
-                hash_of(weights),
-                code,
-                hash_of_operations(task.logits, network, card.shape, torch.device("cpu"), weights),
-            )
-
-        def loaded(file: Path) -> Model:
-            return load_model(file) if known else load_model(architecture, weights=file)
-
+            weights_hash = hash_of(weights)
+            operations = hash_of_operations(task.logits, network, card.shape, torch.device("cpu"), weights)
+            hashes = weights_hash, code_hash, operations
         precision = {"precision": "bfloat16"} if bfloat16 else {}
 
-        with claimed(path, card, schedule, paper, pretrained, start, examples.identity, *precision) as output:
-            if not output.finished(card.kind):
-                record = run_loop(task, examples, schedule, where, output, bars)
-                held_out = examples.split(schedule.seed)[1]
-                training = {
-                    **asdict(schedule),
-                    "pretrained": pretrained,
-                    **precision,
-                    "images": len(examples),
-                    "seconds": round(record.seconds, 1),
-                    "kept_epoch": record.kept_epoch,
-                    "accuracy_by_epoch": [figures["accuracy"] for figures in record.history],
-                    "confusion": task.confusion(examples, held_out, where),
-                }
-                images = next(iter(examples.batches(held_out, where))).images.float()
-                output.finish(
-                    replace(card, training=training),
+        def load(file: Path) -> Model:
+            return load_model(file) if name else load_model(architecture, weights=file)
+
+        with locked_output(
+            path, card, schedule, paper, pretrained, hashes, images.identity, *precision.keys()
+        ) as output:
+            if not output.is_finished():
+                holdout = images.split()[1]
+                record = loop.fit(task, images, holdout, schedule, train_device, output, bars)
+                record["accuracy_by_epoch"] = [metrics["accuracy"] for metrics in record.pop("held_out")]
+                record["confusion"] = task.confusion(images.batches(holdout, train_device))
+                sample = next(images.batches(holdout, train_device)).images
+                output.save_model(
                     network,
-                    lambda: task.logits(images),
-                    lambda file: scores_in(loaded(file).to(where)(images), len(images)),
+                    record | {"pretrained": pretrained} | precision,
+                    lambda: task.logits(sample),
+                    lambda file: scores_in(load(file).to(train_device)(sample), len(sample)),
                 )
-    return loaded(path)
+    return load(path)
 
 
-class _Classifying(Task):
+class _ClassifierTask(loop.Task):
     def __init__(
-        self, network: nn.Module, card: Card, smoothing: float, device: torch.device, bfloat16: bool
+        self, network: nn.Module, card: Card, label_smoothing: float, device: torch.device, bfloat16: bool
     ) -> None:
         super().__init__()
         self.network = Model(Network(network, **card.settings), ModelSource("in training"))
-        self.smoothing, self.mixed = smoothing, bfloat16
+        self.label_smoothing, self.use_bfloat16 = label_smoothing, bfloat16
         # The user's own code may call `view`, which refuses channels-last tensors.
-        last = card.architecture is not None and device.type != "mps"
-        self.layout = torch.channels_last if last else torch.contiguous_format
+        channels_last = card.architecture is not None and device.type != "mps"
+        self.layout = torch.channels_last if channels_last else torch.contiguous_format
         self.to(memory_format=self.layout)
-        with (
-            blamed_on(f"The network cannot take images of {' x '.join(map(str, card.shape))}"),
-            torch.no_grad(),
-        ):
+        shape = " x ".join(map(str, card.shape))
+        with blamed_on(f"The network cannot take images of {shape}"), torch.no_grad():
             outputs = self.eval().cpu().logits(torch.zeros(2, *card.shape)).shape[1]
         if outputs != card.outputs:
             raise InputError(f"The network has {outputs} outputs, but the data has {card.outputs} classes.")
 
     def forward(self, batch: Batch, progress: float) -> Tensor:
-        with mixed_precision(batch.images.device) if self.mixed else nullcontext():
+        with mixed_precision(batch.images.device) if self.use_bfloat16 else nullcontext():
             logits = self.logits(batch.images)
-        return F.cross_entropy(logits.float(), batch.labels, label_smoothing=self.smoothing)
+        return F.cross_entropy(logits.float(), batch.labels, label_smoothing=self.label_smoothing)
 
-    def validate(self, examples: Examples, rows: Tensor, device: torch.device) -> dict[str, Any]:
-        right = sum(count for label, guess, count in self.confusion(examples, rows, device) if label == guess)
-        return {"accuracy": right / len(rows), "merit": right}
+    def validate(self, batches: Iterable[Batch]) -> loop.Metrics:
+        pairs = self.confusion(batches)
+        correct = sum(count for label, predicted, count in pairs if label == predicted)
+        return {"accuracy": correct / sum(count for _, _, count in pairs), "merit": correct}
 
-    def describe(self, figures: dict[str, Any]) -> str:
-        return f"held-out accuracy {figures['accuracy']:.1%}"
+    def describe(self, metrics: loop.Metrics) -> str:
+        return f"held-out accuracy {metrics['accuracy']:.1%}"
 
     @torch.no_grad()
-    def confusion(self, examples: Examples, rows: Tensor, device: torch.device) -> list[list[int]]:
-        guesses = torch.cat([self.logits(batch.images).argmax(1) for batch in examples.batches(rows, device)])
-        return count_pairs(examples.labels[rows], guesses)
+    def confusion(self, batches: Iterable[Batch]) -> list[list[int]]:
+        columns = [torch.stack([batch.labels, self.logits(batch.images).argmax(1)]) for batch in batches]
+        labels, predicted = torch.cat(columns, 1)
+        return count_pairs(labels, predicted)
 
     def logits(self, images: Tensor) -> Tensor:
         return scores_in(self.network(images.contiguous(memory_format=self.layout)), len(images))
 
 
-def _runs_on(network: nn.Module, shape: tuple[int, ...], device: torch.device) -> bool:
-    return device.type == "cpu" or bool(classes_on(copy.deepcopy(network).to(device), torch.zeros(2, *shape)))
-
-
-def _known_name(architecture: str) -> str | None:
-    """None for the user's own code."""
-    if not isinstance(architecture, str):
-        raise InputError(
-            f"The architecture is a name or file.py:function, not {type(architecture).__name__}."
+def _with_input_size(data: Any, size: Size | None, fit: str | None, paper: bool) -> Any:
+    if not isinstance(data, ImageData):
+        if size is not None or fit is not None:
+            raise InputError("size and fit apply to data from fp.load_data. Resize other data yourself.")
+        return data
+    if paper and data.origin.preprocessing.size is None:
+        size, fit = size or PAPER_SIDE, fit or "resize"
+    if {"train", "test"} <= set(map(standard_part, data.headers or ())):
+        logging.getLogger("fewpixels.training").warning(
+            "fewpixels: The data holds MSTAR's standard test chips (15 degrees) too, so accuracy on those "
+            "will be overstated. Choose the split 'train'."
         )
-    return None if runs_code(architecture) else canonical_architecture(architecture)
+    return data.with_preprocessing(choose_preprocessing(data, size, fit))
 
 
-def _network(
-    spec: str, known: str | None, shape: tuple[int, ...], classes: int, pretrained: bool
-) -> tuple[nn.Module, str | None]:
-    """With the hash of its code, if that is the user's."""
-    if known:
-        return build(known, shape, classes, pretrained), None
+def _class_names(data: Any, classes: Classes | None) -> list[str] | None:
+    names_in_data = getattr(data, "classes", None)
+    if classes is not None and names_in_data:
+        raise InputError("The data names its classes already. To reorder them, give classes to fp.load_data.")
+    names = names_in_data if classes is None else read_classes(classes)
+    return None if names is None else [str(name) for name in names]
+
+
+def _card_for(architecture: str | None, data: TrainingData, names: list[str] | None) -> Card:
+    data.require_labels()
+    if len(data.labels.unique()) < 2:
+        raise InputError("All images have the same label, and a classifier needs at least two classes.")
+    outputs = len(names) if names else int(data.labels.max()) + 1
+    check_dimensions(data.shape, outputs)
+    as_classes(data.labels, "The labels", len(data), outputs)
+    channels, height, width = data.shape
+    files = data.selection.files
+    steps = Preprocessing() if files is None else files.origin.preprocessing
+    steps = replace(steps, size=(height, width), channels=channels)
+    settings = {"mean": data.mean.tolist(), "std": data.std.clamp(min=1e-3).tolist()}
+    return Card("classifier", architecture, data.shape, outputs, names, steps, settings, training={})
+
+
+def _build_network(spec: str, card: Card, pretrained: bool) -> tuple[nn.Module, str | None]:
+    """The network, and the hash of its code if that is the user's."""
+    if card.architecture:
+        return build(card.architecture, card.shape, card.outputs, pretrained), None
     if pretrained:
         raise InputError("Only timm's models have a pretrained start. Load yours inside its function.")
     built = from_function(absolute_spec(spec))
@@ -230,20 +255,5 @@ def _network(
     return network, built.code
 
 
-def _count_classes(examples: Examples, names: list[str] | None) -> int:
-    if not examples.labelled:
-        raise InputError("The images have no labels. Put them in class folders, or list them in a CSV.")
-    if len(examples.labels.unique()) < 2:
-        raise InputError("All images have the same label, and a classifier needs at least two classes.")
-    outputs = len(names) if names else int(examples.labels.max()) + 1
-    check_dimensions(examples.shape, outputs)
-    as_classes(examples.labels, "The labels", len(examples), outputs)
-    return outputs
-
-
-def _warn_of_test_chips(data: ImageData) -> None:
-    if {"train", "test"} <= set(map(standard_part, data.headers or ())):
-        logger.warning(
-            "fewpixels: The data holds MSTAR's standard test chips (15 degrees) too, so accuracy on those "
-            "will be overstated. Choose the split 'train'."
-        )
+def _runs_on(network: nn.Module, shape: tuple[int, ...], device: torch.device) -> bool:
+    return device.type == "cpu" or bool(classes_on(copy.deepcopy(network).to(device), torch.zeros(2, *shape)))

@@ -1,4 +1,4 @@
-"""The settings of a generator's training that follow its progress, so that nobody has to tune them."""
+"""The weights of FSAA's loss terms. They adapt as the training goes, so that nobody has to tune them."""
 
 import math
 from dataclasses import asdict, dataclass
@@ -10,17 +10,17 @@ from torch import Tensor, nn
 
 from fewpixels.core.errors import InputError
 
-# The entropy of the scores is led from the first to the last share of the way from k units to all.
-FIRST_SPREAD, LAST_SPREAD = 0.65, 0.13
-# What a changed unit costs beside the L2 norm: with a cap on their number, and with thousands of them.
-UNIT_PRICE, FREE_UNIT_PRICE = 0.1, 0.01
-# Collapsed: the largest change of an image is under this share of eps, and most images stay right.
-COLLAPSED_BELOW = 0.05
+# The target entropy of the scores, as a share of the way from log(k) to log(all units).
+FIRST_ENTROPY, LAST_ENTROPY = 0.65, 0.13
+# lambda_3 / lambda_2 under a k, and with no k, when thousands of units may change.
+SPARSITY_RATIO, SPARSITY_RATIO_WITHOUT_K = 0.1, 0.01
+# As a share of eps.
+COLLAPSED_CHANGE = 0.05
 
 
 @dataclass(frozen=True)
 class Weights:
-    """The three lambdas of the paper's equation 2. One that is None is steered to hold `fooling_rate`."""
+    """The three lambdas of the paper's equation 2. One that is None adapts to hold `fooling_rate`."""
 
     attack_weight: float
     amplitude_weight: float | None
@@ -38,65 +38,57 @@ class Weights:
 class LossWeightScheduler(nn.Module):
     """All its state is in buffers, so it resumes, and a step never waits for the device."""
 
-    pressure: Tensor
-    """The steered weight. It rises while enough images are fooled, and falls to 0 while too few are."""
-    temperature: Tensor
-    """The weight of the entropy bonus."""
-    credit_size: Tensor
-    recent: Tensor
-    """Running means of the share fooled, and of the largest change as a share of eps."""
-    collapses: Tensor
-
-    def __init__(self, weights: Weights, capped: bool, clean_accuracy: float) -> None:
+    def __init__(self, weights: Weights, has_k: bool, clean_accuracy: float) -> None:
         super().__init__()
+        self.weights = weights
+        self.sparsity_ratio = SPARSITY_RATIO if has_k else SPARSITY_RATIO_WITHOUT_K
         self.clean_accuracy = max(clean_accuracy, 0.01)
-        self.weights, self.unit_price = weights, UNIT_PRICE if capped else FREE_UNIT_PRICE
-        starts = {
-            "pressure": 0.0,
-            "temperature": 0.05,
-            "credit_size": 0.0,
-            "recent": [0.0, 1.0],
-            "collapses": 0,
-        }
-        for name, start in starts.items():
-            self.register_buffer(name, torch.tensor(start))
+        # lambda_2 / lambda_1. It rises while enough images are fooled, and falls to 0 while too few are.
+        self.penalty = nn.Buffer(torch.tensor(0.0))
+        self.entropy_weight = nn.Buffer(torch.tensor(0.05))
+        self.unit_loss_rms = nn.Buffer(torch.tensor(0.0))
+        # Running means of the fooling rate, and of the largest change as a share of eps.
+        self.recent = nn.Buffer(torch.tensor([0.0, 1.0]))
+        self.collapses = nn.Buffer(torch.tensor(0))
 
-    def fooled(self, wrong: Any) -> Any:
-        """From the share of all images that is wrong under attack to the share of those right when clean."""
-        return wrong - (1 - wrong) * (1 / self.clean_accuracy - 1)
+    def fooling_rate(self, error_rate: Any) -> Any:
+        """Among the images that are right when clean, from the error rate under attack among all."""
+        return error_rate - (1 - error_rate) * (1 / self.clean_accuracy - 1)
 
-    def penalties(self, progress: float) -> tuple[Tensor, Tensor]:
-        """For amplitude and sparsity. A given weight is eased in, and a collapse cuts it to a quarter."""
-        eased = min(1, 3 * progress) * 0.25**self.collapses
-        steered = self.pressure * self.weights.attack_weight
+    def lambdas(self, progress: float) -> tuple[float, Tensor, Tensor]:
+        """A penalty that the user has fixed is ramped in, and each collapse cuts it to a quarter."""
+        ramp = min(1, 3 * progress) * 0.25**self.collapses
+        adaptive = self.penalty * self.weights.attack_weight
         amplitude, sparsity = self.weights.amplitude_weight, self.weights.sparsity_weight
         return (
-            steered if amplitude is None else eased * amplitude,
-            self.unit_price * steered if sparsity is None else eased * sparsity,
+            self.weights.attack_weight,
+            adaptive if amplitude is None else ramp * amplitude,
+            self.sparsity_ratio * adaptive if sparsity is None else ramp * sparsity,
         )
 
     @torch.no_grad()
-    def follow_attack(self, wrong: Tensor, largest_change: Tensor, credit: Tensor) -> None:
-        fooled = self.fooled(wrong)
-        self.pressure.add_(0.2 * (fooled - self.weights.fooling_rate) * (self.pressure + 0.3)).clamp_(0, 100)
-        self.recent.lerp_(torch.stack([fooled, largest_change]), 0.2)
-        size = credit.square().mean().sqrt()
-        self.credit_size.copy_(torch.where(self.credit_size > 0, self.credit_size.lerp(size, 0.05), size))
+    def update(self, error_rate: Tensor, largest_change: Tensor, unit_loss: Tensor) -> None:
+        rate = self.fooling_rate(error_rate)
+        self.penalty.add_(0.2 * (rate - self.weights.fooling_rate) * (self.penalty + 0.3)).clamp_(0, 100)
+        self.recent.lerp_(torch.stack([rate, largest_change]), 0.2)
+        rms = unit_loss.square().mean().sqrt()
+        self.unit_loss_rms.copy_(torch.where(self.unit_loss_rms > 0, self.unit_loss_rms.lerp(rms, 0.05), rms))
 
     @torch.no_grad()
-    def follow_scores(self, scores: Tensor, choices: Tensor, k: int, progress: float) -> None:
-        """`choices` is how many units each image may change."""
-        least, most = math.log(k), choices.clamp(min=1).log().mean()
-        wanted = least + (most - least) * (FIRST_SPREAD + (LAST_SPREAD - FIRST_SPREAD) * progress)
-        logs = scores.log_softmax(1)
-        entropy = -(logs.clamp(min=-60).exp() * logs.clamp(min=-60)).sum(1).mean()
-        self.temperature.mul_((0.1 * (wanted - entropy).clamp(-1, 1)).exp()).clamp_(1e-3, 0.3)
+    def update_entropy_weight(self, scores: Tensor, allowed_units: Tensor, k: int, progress: float) -> None:
+        """Raise it while the scores' entropy is under its target, and lower it otherwise."""
+        lowest, highest = math.log(k), allowed_units.clamp(min=1).log().mean()
+        target = lowest + (highest - lowest) * (FIRST_ENTROPY + (LAST_ENTROPY - FIRST_ENTROPY) * progress)
+        log_p = scores.log_softmax(1).clamp(min=-60)
+        entropy = -(log_p.exp() * log_p).sum(1).mean()
+        self.entropy_weight.mul_((0.1 * (target - entropy).clamp(-1, 1)).exp()).clamp_(1e-3, 0.3)
 
-    def start_over(self) -> None:
-        self.collapses += 1
-        self.pressure.zero_()
+    def restart(self) -> None:
+        """After a collapse."""
+        self.collapses.add_(1)
+        self.penalty.zero_()
         self.recent[1] = 1
 
 
-def collapsed(fooled: float, largest_change: float) -> bool:
-    return largest_change < COLLAPSED_BELOW and fooled < 0.5
+def has_collapsed(fooling_rate: float, largest_change: float) -> bool:
+    return largest_change < COLLAPSED_CHANGE and fooling_rate < 0.5

@@ -1,49 +1,52 @@
-"""What the trainings of all generators share: the model under attack, and the check on held-out images."""
+"""What the trainings of all generators share: the model under attack, and the validation metrics."""
 
-from typing import Any
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from fewpixels.attacks.fsaa import Rule
 from fewpixels.classifier.wrapper import Classifier
+from fewpixels.core.batch import Batch
 from fewpixels.metrics.similarity import global_ssim, windowed_ssim
-from fewpixels.models.generators import Generator
-from fewpixels.training.examples import Examples
-from fewpixels.training.loop import Task
+from fewpixels.models.generators import Generator, Maps
+from fewpixels.training.loop import Metrics, Task
 
 
 class GeneratorTask(Task):
+    network: Generator
+
     def __init__(self, network: Generator, classifier: Classifier, rule: Rule) -> None:
         super().__init__()
         self.network, self.classifier, self.rule = network, classifier, rule
 
-    def measure(self, examples: Examples, rows: Tensor, device: torch.device) -> dict[str, Any]:
-        budget, parts = self.rule.budget, []
-        for batch in examples.batches(rows, device):
+    def class_loss(self, maps: Maps, batch: Batch) -> Tensor | float:
+        """For a generator that also predicts the image's class."""
+        return 0.0 if maps.class_logits is None else F.cross_entropy(maps.class_logits, batch.labels)
+
+    def measure(self, batches: Iterable[Batch]) -> Metrics:
+        budget, columns = self.rule.budget, []
+        for batch in batches:
             copies = batch.images.clone(memory_format=torch.contiguous_format)
             changed = self.rule.apply(self.network(batch.images), budget, copies, batch.region)
-            figures = {
+            per_image = {
                 "accuracy": self.classifier.logits(changed).argmax(1) == batch.labels,
                 "changed": budget.count(batch.images, changed),
                 "largest_change": (changed - batch.images).abs().amax((1, 2, 3)),
                 "global_ssim": global_ssim(batch.images, changed),
                 "windowed_ssim": windowed_ssim(batch.images, changed),
             }
-            parts.append(torch.stack([each.cpu().double() for each in figures.values()]))
-        return dict(zip(figures, torch.cat(parts, 1).mean(1).tolist(), strict=True))
+            columns.append(torch.stack([values.cpu().double() for values in per_image.values()]))
+        return dict(zip(per_image, torch.cat(columns, 1).mean(1).tolist(), strict=True))
 
-    def describe(self, figures: dict[str, Any]) -> str:
-        return describe(figures, self.rule.budget.unit)
-
-    def remarks(self) -> dict[str, Any]:
-        """What the model file records of this method's own."""
-        return {}
+    def describe(self, metrics: Metrics) -> str:
+        return describe_metrics(metrics, self.rule.budget.unit)
 
 
-def describe(figures: dict[str, Any], unit: str) -> str:
+def describe_metrics(metrics: Metrics, unit: str) -> str:
     return (
-        f"held-out accuracy under attack {figures['accuracy']:.1%}, {figures['changed']:.1f} "
-        f"{unit}s changed, SSIM {figures['global_ssim']:.4f} global and "
-        f"{figures['windowed_ssim']:.4f} windowed"
+        f"held-out accuracy under attack {metrics['accuracy']:.1%}, {metrics['changed']:.1f} "
+        f"{unit}s changed, SSIM {metrics['global_ssim']:.4f} global and "
+        f"{metrics['windowed_ssim']:.4f} windowed"
     )

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from fewpixels.attacks import TRAINED, Trained, TSAAHe, load_generator
 from fewpixels.attacks.fsaa import Rule
 from fewpixels.checks.labels import check_labels
-from fewpixels.classifier.health import PROBE_IMAGES
 from fewpixels.classifier.optimise.recipes import optimise, recipes_for
 from fewpixels.classifier.outputs import Model
 from fewpixels.classifier.prepared import PreparedModel, prepare
@@ -25,25 +24,25 @@ from fewpixels.models.generators import build_generator
 from fewpixels.models.model_file import Card, check_dimensions
 from fewpixels.training import distributed
 from fewpixels.training.augmentation import augmentation_for
-from fewpixels.training.examples import Examples
-from fewpixels.training.generator.fsaa_loss import Fooling
+from fewpixels.training.data import TrainingData
+from fewpixels.training.generator.fsaa_loss import FSAATask
 from fewpixels.training.generator.loss_weights import LossWeightScheduler, Weights
 from fewpixels.training.generator.task import GeneratorTask
-from fewpixels.training.generator.tsaa_loss import Quantising
-from fewpixels.training.loop import Schedule, fit
-from fewpixels.training.output import Output, claimed, output_path
+from fewpixels.training.generator.tsaa_loss import TSAATask
+from fewpixels.training.loop import Schedule, fit, kept_metrics
+from fewpixels.training.output import Output, locked_output, output_path
 
 DEFAULT_BUDGET = Budget(7)
 FOOLING_RATE = 0.95
 # The default length: so many images in all, within so many epochs.
-IMAGES_SEEN, MOST_EPOCHS = 55_000, 100
-BATCH_SIZE, LEARNING_RATE, PAPER_LEARNING_RATE, WEIGHT_DECAY = 16, 3e-3, 1e-3, 0.01
+IMAGES_SEEN, MAX_EPOCHS = 55_000, 100
+LEARNING_RATE, PAPER_LEARNING_RATE = 3e-3, 1e-3
 THRESHOLD = 0.5
-CLEAN_SAMPLE = 500
-# The share of its clean accuracy that a model keeps against a weak generator.
+CLEAN_ACCURACY_SAMPLE = 500
+# A generator is weak if the model keeps more than this share of its clean accuracy.
 WEAK_ABOVE = 0.9
 # Wider shifts would blur the positions that the generator has to learn.
-MOST_SHIFT = 0.02
+MAX_SHIFT = 0.02
 
 
 @torch.inference_mode(False)
@@ -62,7 +61,7 @@ def train_generator(
     sparsity_weight: float | None = None,
     threshold: float | None = None,
     epochs: int | None = None,
-    batch_size: int = BATCH_SIZE,
+    batch_size: int = 16,
     learning_rate: float | None = None,
     augment: str | None = None,
     limit: int | None = None,
@@ -71,130 +70,86 @@ def train_generator(
     allow_low_accuracy: bool = False,
     progress: bool = True,
 ) -> Trained:
-    """Train a generator against `model`, and write it to `out`. Repeat the call to resume.
-
-    The result is a `method` for `fp.attack` and `fp.evaluate`, with this model or another.
+    """Train a generator that makes a sparse adversarial example in one step, from the image alone.
 
     Args:
+        model: The classifier to fool. It must give gradients, and is left unchanged.
+        data: Images, in any form that `fp.evaluate` takes. Unlabelled ones take the model's predictions.
+        budget: What the generator may change; 7 pixels by default.
+        out: The model file to write. Repeat the call to resume. Any other file there is refused.
         method: "fsaa", or "tsaa-he" for He et al.'s loss on the same networks.
         architecture: "compact"; "paper", the FSAA paper's network and loss; or "fixed", one pattern for all.
+        region: Where changes may fall, as for `fp.evaluate`. Give the same there.
         fooling_rate: Once this share of the training images is fooled, the changes are made fainter.
-        amplitude_weight, sparsity_weight: Fixed weights in place of steered ones; 0 is the paper's ablation.
+        attack_weight: Lambda 1 of the paper's equation 2.
+        amplitude_weight: Lambda 2. By default it adapts to hold `fooling_rate`. 0 is the paper's ablation.
+        sparsity_weight: Lambda 3, which by default adapts too. 0 with `k=None` is the paper's ablation.
         threshold: The paper's gamma, 0.5. The compact generator uses all k units unless this or
             a `sparsity_weight` above 0 is given.
+        epochs: Passes over the training images. By default, enough for 55,000 images, but at most 100.
+        batch_size: Images in a step.
+        learning_rate: The peak rate of AdamW; 0.003 by default, or 0.001 for the paper's network.
+        augment: "chips", "photos" or "none", as for `fp.train_classifier`. Shifts are held to 2%.
+        limit: Use a sample of so many images, across all classes.
+        seed: Decides the first weights, the sample, the holdout, the order and the augmentation.
+        device: Where to train; by default where the model is. "auto" takes a GPU if there is one.
+        allow_low_accuracy: Go on even if the model's clean accuracy is near chance.
+        progress: Show progress and each epoch's held-out figures on standard error.
+
+    Returns:
+        A `method` for `fp.attack` and `fp.evaluate`, with this model or another. Its `record` holds the
+        settings, and each epoch's figures on the held-out tenth of `data`.
     """
     check_budget(budget)
     if method not in TRAINED:
         raise InputError(f"There is no generator method named {method!r}. They are {' and '.join(TRAINED)}.")
-    kind = TRAINED[method]
-    if kind is TSAAHe and (amplitude_weight is not None or fooling_rate != FOOLING_RATE):
+    attack_class = TRAINED[method]
+    if attack_class is TSAAHe and (amplitude_weight is not None or fooling_rate != FOOLING_RATE):
         raise InputError(
             "tsaa-he has no amplitude term, so it takes no amplitude weight and no fooling rate."
         )
-    device = distributed.join(device)
-    path, seed, paper = output_path(out), whole_number("seed", seed, 0), architecture == "paper"
+    device = distributed.initialise(device)
+    path, seed = output_path(out), whole_number("seed", seed, 0)
     weights = Weights(attack_weight, amplitude_weight, sparsity_weight, fooling_rate)
-    usual_rate = PAPER_LEARNING_RATE if paper else LEARNING_RATE
-    gated = paper or budget.k is None or bool(sparsity_weight) or kind is TSAAHe
-    rule = kind.rule_kind(budget, THRESHOLD if threshold is None and gated else threshold)
+    paper = architecture == "paper"
+    if learning_rate is None:
+        learning_rate = PAPER_LEARNING_RATE if paper else LEARNING_RATE
+    if threshold is None and (paper or budget.k is None or sparsity_weight or attack_class is TSAAHe):
+        threshold = THRESHOLD
+    rule = attack_class.rule_kind(budget, threshold)
 
-    with Bars(progress and distributed.leads()) as bars:
-        examples = Examples(data, limit, seed, bars, region, model)
-        augmentation = augmentation_for(augment, examples)
-        schedule = Schedule(
-            epochs=min(MOST_EPOCHS, math.ceil(IMAGES_SEEN / len(examples))) if epochs is None else epochs,
-            batch_size=batch_size,
-            learning_rate=usual_rate if learning_rate is None else learning_rate,
-            augmentation=replace(augmentation, shift=min(augmentation.shift, MOST_SHIFT)),
-            seed=seed,
-            weight_decay=WEIGHT_DECAY,
-        )
-        probe = examples.batch(torch.arange(min(PROBE_IMAGES, len(examples))), torch.device("cpu")).images
-        with prepare(model, probe, seed, device) as prepared:
-            _check_trainable(prepared, examples, budget, allow_low_accuracy)
-            files = examples.selection.files
+    with Bars(progress and distributed.is_main_process()) as bars:
+        images = TrainingData(data, limit, seed, bars, region, model)
+        if epochs is None:
+            epochs = min(MAX_EPOCHS, math.ceil(IMAGES_SEEN / len(images)))
+        augmentation = augmentation_for(augment, images)
+        augmentation = replace(augmentation, shift=min(augmentation.shift, MAX_SHIFT))
+        schedule = Schedule(epochs, batch_size, learning_rate, augmentation, seed, weight_decay=0.01)
+        with prepare(model, images.probe(), seed, device) as prepared:
+            _check_trainable(prepared, images, budget, allow_low_accuracy)
+            if not images.labelled:
+                images.labels = _predictions(prepared, images, torch.arange(len(images))).clamp(min=0)
+            files = images.selection.files
             card = Card(
                 kind="generator",
                 architecture=architecture,
-                shape=examples.shape,
+                shape=images.shape,
                 outputs=prepared.classes,
                 classes=None if files is None else files.classes,
                 preprocessing=Preprocessing() if files is None else files.origin.preprocessing,
-                settings={"budget": asdict(budget), "threshold": rule.threshold, "method": method},
+                settings={"budget": asdict(budget), "threshold": threshold, "method": method},
                 training={},
             )
-            target = hash_of(prepared.weights), prepared.operations(), getattr(model, "code", None)
+            hashes = hash_of(prepared.weights), prepared.operations(), getattr(model, "code", None)
             # With no weights to hash, a function is known by what it predicts.
             predictions = prepared.judge.predict(prepared.health.probe).tolist()
-            with claimed(path, card, schedule, weights, target, predictions, examples.identity) as output:
-                if not output.finished(card.kind):
-                    _train(prepared, examples, card, rule, weights, schedule, output, bars)
-    return _announced(kind(path)) if distributed.leads() else kind(path)
-
-
-def _train(
-    prepared: PreparedModel,
-    examples: Examples,
-    card: Card,
-    rule: Rule,
-    weights: Weights,
-    schedule: Schedule,
-    output: Output,
-    bars: Bars,
-) -> None:
-    network = build_generator(card.architecture, card.shape, card.outputs, rule.budget)
-    if prepared.device.type != "mps":
-        network.to(memory_format=torch.channels_last)
-    classifier = optimise(prepared.health, recipes_for(prepared.health, "auto")).classifier
-    rows, held_out = examples.split(schedule.seed)
-    sample = rows[:: math.ceil(len(rows) / CLEAN_SAMPLE)]
-    usual, clean = (_clean_accuracy(prepared, examples, each) for each in (sample, held_out))
-    bars.say(f"Held-out accuracy when clean: {clean:.1%}")
-    task: GeneratorTask
-    if card.settings["method"] == TSAAHe.method:
-        task = Quantising(network, classifier, rule, weights.attack_weight, weights.sparsity_weight)
-    else:
-        steering = LossWeightScheduler(weights, rule.budget.k is not None, usual)
-        task = Fooling(network, classifier, rule, steering, footprint=card.architecture != "paper")
-    record = fit(task, examples, schedule, prepared.device, output, bars)
-    if not record.history[record.kept_epoch - 1]["merit"]:
-        output.checkpoint.unlink(missing_ok=True)
-        raise InputError(
-            "The generator changed next to nothing after every epoch, so it was not saved. "
-            "Leave the loss weights to be steered, or train for longer."
-        )
-    training = {
-        **asdict(schedule),
-        **asdict(weights),
-        "model_sha256": hash_of(prepared.weights),
-        "region": examples.regions and examples.regions.identity,
-        "images": len(examples),
-        "seconds": round(record.seconds, 1),
-        **task.remarks(),
-        "kept_epoch": record.kept_epoch,
-        "held_out_clean_accuracy": clean,
-        "held_out": record.history,
-    }
-    images = next(iter(examples.batches(held_out, prepared.device))).images
-
-    def outputs(generator: nn.Module) -> Tensor:
-        maps = generator.to(images.device)(images.float())
-        return torch.cat([maps.amplitude.flatten(1), maps.scores.flatten(1)], 1)
-
-    output.finish(
-        replace(card, training=training),
-        network,
-        lambda: outputs(network),
-        lambda file: outputs(load_generator(file).network),
-    )
-
-
-def _announced(generator: Trained) -> Trained:
+            with locked_output(path, card, schedule, weights, hashes, predictions, images.identity) as output:
+                if not output.is_finished():
+                    _train(prepared, images, rule, weights, schedule, output, bars)
+    generator = attack_class(path)
     record = generator.record
-    if (
-        record["held_out"][record["kept_epoch"] - 1]["accuracy"]
-        > WEAK_ABOVE * record["held_out_clean_accuracy"]
-    ):
+    weak = kept_metrics(record)["accuracy"] > WEAK_ABOVE * record["held_out_clean_accuracy"]
+    if weak and distributed.is_main_process():
         logging.getLogger("fewpixels.training").warning(
             "fewpixels: The generator fools few held-out images. That does not show that the model is "
             "robust: train for longer or with a larger k, and try the attack 'auto'."
@@ -202,32 +157,77 @@ def _announced(generator: Trained) -> Trained:
     return generator
 
 
-def _clean_accuracy(prepared: PreparedModel, examples: Examples, rows: Tensor) -> float:
-    batches = examples.batches(rows, prepared.device)
-    return sum(int((prepared.judge.predict(batch.images) == batch.labels).sum()) for batch in batches) / len(
-        rows
+def _train(
+    prepared: PreparedModel,
+    data: TrainingData,
+    rule: Rule,
+    weights: Weights,
+    schedule: Schedule,
+    output: Output,
+    bars: Bars,
+) -> None:
+    card = output.card
+    network = build_generator(card.architecture, card.shape, card.outputs, rule.budget)
+    if prepared.device.type != "mps":
+        network.to(memory_format=torch.channels_last)
+    classifier = optimise(prepared.health, recipes_for(prepared.health, "auto")).classifier
+    rows, holdout = data.split()
+    training_accuracy = _accuracy(prepared, data, rows[:: math.ceil(len(rows) / CLEAN_ACCURACY_SAMPLE)])
+    holdout_accuracy = _accuracy(prepared, data, holdout)
+    bars.say(f"Held-out accuracy when clean: {holdout_accuracy:.1%}")
+    task: GeneratorTask
+    if card.settings["method"] == TSAAHe.method:
+        task = TSAATask(network, classifier, rule, weights)
+    else:
+        scheduler = LossWeightScheduler(weights, rule.budget.k is not None, training_accuracy)
+        task = FSAATask(network, classifier, rule, scheduler, ssim_term=card.architecture != "paper")
+
+    record = fit(task, data, holdout, schedule, prepared.device, output, bars)
+    if not kept_metrics(record)["merit"]:
+        output.checkpoint.unlink(missing_ok=True)
+        raise InputError(
+            "The generator changed next to nothing after every epoch, so it was not saved. "
+            "Leave the loss weights to adapt, or train for longer."
+        )
+    record |= asdict(weights) | {
+        "model_sha256": hash_of(prepared.weights),
+        "region": data.region_identity,
+        "held_out_clean_accuracy": holdout_accuracy,
+    }
+    if isinstance(task, FSAATask):
+        record["collapses"] = int(task.scheduler.collapses)
+    sample = next(data.batches(holdout, prepared.device)).images
+
+    def outputs(generator: nn.Module) -> Tensor:
+        maps = generator.to(sample.device)(sample)
+        return torch.cat([maps.amplitude.flatten(1), maps.scores.flatten(1)], 1)
+
+    output.save_model(
+        network, record, lambda: outputs(network), lambda file: outputs(load_generator(file).network)
     )
 
 
+def _predictions(prepared: PreparedModel, data: TrainingData, rows: Tensor) -> Tensor:
+    batches = data.batches(rows, prepared.device)
+    return torch.cat([prepared.judge.predict(batch.images) for batch in batches]).cpu()
+
+
+def _accuracy(prepared: PreparedModel, data: TrainingData, rows: Tensor) -> float:
+    return int((_predictions(prepared, data, rows) == data.labels[rows]).sum()) / len(rows)
+
+
 def _check_trainable(
-    prepared: PreparedModel, examples: Examples, budget: Budget, allow_low_accuracy: bool
+    prepared: PreparedModel, data: TrainingData, budget: Budget, allow_low_accuracy: bool
 ) -> None:
-    """Also gives unlabelled images the model's own predictions."""
-    check_dimensions(examples.shape, prepared.classes)
+    check_dimensions(data.shape, prepared.classes)
     if not prepared.health.searched.has_gradients:
         raise InputError(
             "A generator learns from the model's gradients, and this model gives none. Train it against a "
             "similar model that does, and then use it on this one."
         )
-    check_labels(
-        prepared, examples.selection, examples.labels if examples.labelled else None, allow_low_accuracy
-    )
-    rows = torch.arange(len(examples))
-    boxes = (budget.box(batch.images, batch.region) for batch in examples.batches(rows, torch.device("cpu")))
+    check_labels(prepared, data.selection, data.labels if data.labelled else None, allow_low_accuracy)
+    boxes = (budget.box(batch.images, batch.region) for batch in data.batches(torch.arange(len(data)), "cpu"))
     if not any((lower < upper).any() for lower, upper in boxes):
         raise InputError(
             "The budget allows no change at all. Check the region, and that eps is at least 1/255."
         )
-    if not examples.labelled:
-        guesses = [prepared.judge.predict(batch.images) for batch in examples.batches(rows, prepared.device)]
-        examples.labels = torch.cat(guesses).clamp(min=0).cpu()

@@ -1,4 +1,4 @@
-"""What changes the images that a model is hardened on. Nothing here is judged, or counts as a result."""
+"""The inner maximisation of adversarial training. Nothing here is judged, or counts as a result."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -15,22 +15,26 @@ from fewpixels.core.batch import Batch
 from fewpixels.core.budget import Budget
 from fewpixels.core.losses import loss_of
 from fewpixels.search.runner import search_batch
-from fewpixels.training.hardening.mask_sampler import MaskSampler
+from fewpixels.training.hardening.mask_sampler import MaskSampler, dilate
 
 Adversary = Callable[[PreparedModel, Batch], Tensor]
+"""Returns the changed images."""
 
 # A short attack is far weaker than the one that judges the model, so it gets up to this many times k.
-WIDER = 4
-NOISE_SHARE, NOISE_CLUSTERS = 0.02, 3
-# Scouts for each unit of k, at random and by the gradient; and the share of a held move's neighbours.
-SCOUTS_PER_MOVE, NEARBY_SHARE, NEARBY_REACH = 3, 0.15, 2
-LEAST_SCOUTS = 12
+K_FACTOR = 4
+NOISE_SHARE = 0.02
+NOISE_CLUSTERS = 3
+# In a step, so many candidates for each unit of k are random, and as many again come from the gradient.
+CANDIDATES_PER_UNIT = 3
+MIN_RANDOM_CANDIDATES = 12
+# This share of the units within that radius of a selected one are candidates too.
+NEIGHBOUR_SHARE, NEIGHBOUR_RADIUS = 0.15, 2
 
 _margin = partial(loss_of, name="cw", targeted=False)
 
 
 @dataclass(frozen=True)
-class Noise:
+class NoiseAdversary:
     """Random corners at random places: up to 2% of the units, or the training budget if that is more."""
 
     budget: Budget
@@ -38,50 +42,52 @@ class Noise:
     """Add some tight groups, which is how the strongest attacks spend their budget."""
 
     def __call__(self, prepared: PreparedModel, batch: Batch) -> Tensor:
-        canvas = MaskSampler(self.budget, batch)
-        return canvas.painted(*_noise(canvas, self.clustered))
+        sampler = MaskSampler(self.budget, batch)
+        return sampler.apply(_noise_mask(sampler, self.clustered), sampler.random_corners())
 
 
 @dataclass(frozen=True)
-class Scouts:
-    """A few steps in the manner of `vertex`, with clustered noise on top.
+class ScoutsAdversary:
+    """The method "scouts": a few steps in the manner of `vertex`, with clustered noise on top.
 
-    A model soon learns to flatten the gradient at a clean image and at a finished change, and is then as weak
-    as before. Half way along a change, the gradient still tells its effect.
+    A step moves many candidate units part of the way to a corner, takes one gradient there, and selects those
+    that lower the margin most. A model soon learns to flatten the gradient at a clean image and at a finished
+    change, and is then as weak as before. Half way along a change, the gradient still tells its effect.
     """
 
     budget: Budget
     steps: int = 2
 
     def __call__(self, prepared: PreparedModel, batch: Batch) -> Tensor:
-        canvas = MaskSampler(self.budget, batch)
-        counts = (canvas.k * (1 + (WIDER - 1) * canvas.per_image())).round()
-        promised = SCOUTS_PER_MOVE * canvas.k
-        held, corners, promise = canvas.nowhere(), canvas.clean, None
+        sampler, classifier = MaskSampler(self.budget, batch), prepared.health.classifier
+        ks = (sampler.k * (1 + (K_FACTOR - 1) * sampler.rand_per_image())).round()
+        count = CANDIDATES_PER_UNIT * sampler.k
+        selected, corners = sampler.empty(), sampler.clean
+        predicted_gain: Tensor | None = None
         for _ in range(self.steps):
-            scouts = canvas.scattered(max(LEAST_SCOUTS * canvas.scale, promised))
-            scouts |= canvas.clusters(canvas.usual_clusters)
-            known = held
-            if promise is not None:
-                known = held | canvas.best(promise * canvas.per_unit(), promised, promised)
-                scouts |= known | (canvas.around(held, NEARBY_REACH) & (canvas.per_unit() < NEARBY_SHARE))
-            change = torch.where(known, corners, canvas.far_corners()) - canvas.clean
-            point = canvas.clean + change * torch.where(held, HELD_STRENGTH, SCOUT_STRENGTH * scouts)
-            gradient = prepared.health.classifier.gradient(
-                point.reshape_as(batch.images), batch.labels, _margin
-            )[1]
+            candidates = sampler.scattered(max(MIN_RANDOM_CANDIDATES * sampler.scale, count))
+            candidates |= sampler.clusters(sampler.usual_clusters)
+            # These go to the corner that the last gradient chose, and the others to a random one.
+            guided = selected
+            if predicted_gain is not None:
+                guided = selected | sampler.top_k(predicted_gain * sampler.rand_per_unit(), count, count)
+                neighbours = dilate(selected, NEIGHBOUR_RADIUS) & (sampler.rand_per_unit() < NEIGHBOUR_SHARE)
+                candidates |= guided | neighbours
+            delta = torch.where(guided, corners, sampler.random_corners()) - sampler.clean
+            point = sampler.clean + delta * torch.where(selected, HELD_STRENGTH, SCOUT_STRENGTH * candidates)
+            _, gradient = classifier.gradient(point.reshape_as(batch.images), batch.labels, _margin)
             descent = -gradient.nan_to_num(0, 0, 0).reshape_as(point)
 
-            worth = (descent * change).clamp(min=0).sum(1, keepdim=True) * scouts
-            held = canvas.best(worth, counts, WIDER * canvas.k)
-            corners = torch.where(descent > 0, canvas.upper, canvas.lower)
-            promise = (descent * (corners - canvas.clean)).sum(1, keepdim=True)
-        specks, shades = _noise(canvas, clustered=True)
-        return canvas.painted(held | specks, torch.where(held, corners, shades))
+            gain = (descent * delta).clamp(min=0).sum(1, keepdim=True) * candidates
+            selected = sampler.top_k(gain, ks, K_FACTOR * sampler.k)
+            corners = torch.where(descent > 0, sampler.upper, sampler.lower)
+            predicted_gain = (descent * (corners - sampler.clean)).sum(1, keepdim=True)
+        mask = selected | _noise_mask(sampler, clustered=True)
+        return sampler.apply(mask, torch.where(selected, corners, sampler.random_corners()))
 
 
 @dataclass(frozen=True)
-class Searching:
+class AttackAdversary:
     """Any attack: its first success, or else its closest try, or else clustered noise."""
 
     budget: Budget
@@ -91,7 +97,7 @@ class Searching:
     def __call__(self, prepared: PreparedModel, batch: Batch) -> Tensor:
         budget = self.budget
         if budget.k and not isinstance(self.attack, Trained):
-            budget = replace(budget, k=WIDER * budget.k)
+            budget = replace(budget, k=K_FACTOR * budget.k)
         ledger = search_batch(
             prepared,
             OptimisedModel(prepared.health.classifier, Recipe()),
@@ -107,12 +113,13 @@ class Searching:
         tries = torch.where(found, ledger.examples, ledger.nearest)
         # A minimising method may never come within the budget in so few passes.
         changed = (tries != batch.images).any((1, 2, 3), keepdim=True)
-        return torch.where(changed, tries, Noise(self.budget, clustered=True)(prepared, batch))
+        return torch.where(changed, tries, NoiseAdversary(self.budget, clustered=True)(prepared, batch))
 
 
-def _noise(canvas: MaskSampler, clustered: bool) -> tuple[Tensor, Tensor]:
-    """Mostly little, as in an attack, and now and then much, which teaches the first layers quickly."""
-    places = canvas.scattered(max(NOISE_SHARE * canvas.units, WIDER * canvas.k) * canvas.per_image().square())
+def _noise_mask(sampler: MaskSampler, clustered: bool) -> Tensor:
+    """Mostly few units, as in an attack, and now and then many, which teaches the first layers quickly."""
+    max_count = max(NOISE_SHARE * sampler.units, K_FACTOR * sampler.k)
+    mask = sampler.scattered(max_count * sampler.rand_per_image().square())
     if clustered:
-        places |= canvas.clusters(NOISE_CLUSTERS * canvas.usual_clusters * canvas.per_image())
-    return places, canvas.far_corners()
+        mask |= sampler.clusters(NOISE_CLUSTERS * sampler.usual_clusters * sampler.rand_per_image())
+    return mask

@@ -6,9 +6,14 @@ from typing import Any
 from fewpixels.attacks import Attack, name_of, resolve
 from fewpixels.core.budget import Budget, check_budget
 from fewpixels.core.errors import InputError, positive_number, whole_number
-from fewpixels.training.hardening.adversaries import Adversary, Noise, Scouts, Searching
+from fewpixels.training.hardening.adversaries import (
+    Adversary,
+    AttackAdversary,
+    NoiseAdversary,
+    ScoutsAdversary,
+)
 
-BETAS = {"pairing": 1.0, "sat": 0.0, "trades": 6.0}
+DEFAULT_BETAS = {"pairing": 1.0, "sat": 0.0, "trades": 6.0}
 INNER_PASSES = 20
 
 
@@ -22,29 +27,28 @@ class HardeningConfig:
 
     def __post_init__(self) -> None:
         check_budget(self.budget)
-        if self.objective not in BETAS:
+        if self.objective not in DEFAULT_BETAS:
             raise InputError(f"The objective is pairing, sat or trades, not {self.objective!r}.")
         if self.beta is not None:
             positive_number("beta", self.beta)
             if self.objective == "sat":
                 raise InputError("beta weighs a second term, which sat lacks. Choose pairing or trades.")
-        self.adversary()
+        self.adversary()  # Refuses an unknown method.
 
     @property
-    def weight(self) -> float:
-        """Of the loss's second term."""
-        return self.beta or BETAS[self.objective]
+    def effective_beta(self) -> float:
+        return self.beta or DEFAULT_BETAS[self.objective]
 
     def adversary(self) -> Adversary:
         passes = None if self.passes is None else whole_number("inner_passes", self.passes, 2)
         if self.method == "scouts":
-            return Scouts(self.budget, passes // 2) if passes else Scouts(self.budget)
+            return ScoutsAdversary(self.budget, passes // 2) if passes else ScoutsAdversary(self.budget)
         if self.method in ("noise", "clusters"):
             if passes:
                 raise InputError(f"{self.method} makes no passes. Leave out inner_passes.")
-            return Noise(self.budget, clustered=self.method == "clusters")
+            return NoiseAdversary(self.budget, clustered=self.method == "clusters")
         try:
-            return Searching(self.budget, resolve(self.method), passes or INNER_PASSES)
+            return AttackAdversary(self.budget, resolve(self.method), passes or INNER_PASSES)
         except InputError as error:
             raise InputError(f"{error} Hardening also takes scouts, clusters and noise.") from None
 
@@ -53,6 +57,6 @@ class HardeningConfig:
             "budget": asdict(self.budget),
             "method": self.method if isinstance(self.method, str) else name_of(self.method),
             "objective": self.objective,
-            "beta": self.weight,
+            "beta": self.effective_beta,
             "passes": self.passes,
         }

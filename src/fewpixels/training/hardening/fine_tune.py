@@ -1,7 +1,7 @@
-"""Fine-tuning the user's own model against a budget, into a new model file."""
+"""Fine-tuning a copy of the user's model against a budget, into a new model file."""
 
 import copy
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from fewpixels.attacks import Trained, check_supported
 from fewpixels.checks.labels import check_labels
-from fewpixels.classifier.health import PROBE_IMAGES
 from fewpixels.classifier.prepared import PreparedModel, prepare
 from fewpixels.core.errors import InputError, blamed_on
 from fewpixels.core.files import hash_of
@@ -19,161 +18,125 @@ from fewpixels.core.progress import Bars
 from fewpixels.models.checkpoints import Checkpoint
 from fewpixels.models.model import Model
 from fewpixels.models.model_file import check_dimensions
-from fewpixels.training.augmentation import augmentation_for, usual_kind
-from fewpixels.training.examples import Examples
+from fewpixels.training.augmentation import augmentation_for, image_kind
+from fewpixels.training.data import TrainingData
 from fewpixels.training.hardening.config import HardeningConfig
-from fewpixels.training.hardening.model_file import bare, card_for, loaded_like
-from fewpixels.training.hardening.task import Hardening, rightly_classified
+from fewpixels.training.hardening.model_file import card_for, load_like, unwrap
+from fewpixels.training.hardening.task import HardeningTask, is_correct
 from fewpixels.training.loop import Schedule, fit
-from fewpixels.training.output import claimed
+from fewpixels.training.output import locked_output
 
-BATCH_SIZE = 32
-WEIGHT_DECAY = 0.05
-IMAGES_SEEN, LEAST_EPOCHS, MOST_EPOCHS = 60_000, 3, 50
-# A white pixel is an outlier in a dark chip, and a small network must change much to ignore it. One for
-# photos knows more than its data can teach it again, and a large one was probably pretrained.
-CHIP_RATE, PHOTO_RATE, LARGE_RATE, LARGE_FROM_WEIGHTS = 1e-2, 2e-3, 2e-4, 5_000_000
-MOST_ACCURACY_LOST = 0.15
-WHAT_TO_TRY = "Try more epochs, a lower learning rate or a smaller k."
+# The default length: so many images in all, within these bounds.
+IMAGES_SEEN = 60_000
+MIN_EPOCHS, MAX_EPOCHS = 3, 50
+# Learning rates. A white pixel is an outlier in a dark chip, and a small network must change much to ignore
+# it. One for photos knows more than its data can teach it again, and a large one was probably pretrained.
+CHIP_RATE, PHOTO_RATE, LARGE_NETWORK_RATE = 1e-2, 2e-3, 2e-4
+LARGE_NETWORK_WEIGHTS = 5_000_000
 
 
 def check_hardenable(model: Any, path: Path) -> None:
-    network = bare(model)
-    graph = getattr(model, "declared", False) or isinstance(network, torch.jit.ScriptModule)
-    if graph or not isinstance(network, nn.Module) or not list(network.parameters()):
+    network = unwrap(model)
+    is_graph = getattr(model, "declared", False) or isinstance(network, torch.jit.ScriptModule)
+    if is_graph or not isinstance(network, nn.Module) or not list(network.parameters()):
         raise InputError(
             "Hardening needs the network as Python code with weights: a name, file.py:function or an "
             "nn.Module. ONNX, TorchScript and exported files cannot be trained; harden their source."
         )
-    if not all(isinstance(each, Tensor) for each in network.state_dict().values()):
+    if not all(isinstance(value, Tensor) for value in network.state_dict().values()):
         raise InputError("The model's state holds more than tensors, which a safetensors file cannot store.")
     sources = (model.source.spec, model.source.weights) if isinstance(model, Model) else ()
-    files = [Checkpoint.named(each, trust=False).path for each in sources if each]
-    if path.exists() and any(each.exists() and path.samefile(each) for each in files):
+    files = [Checkpoint.named(source, trust=False).path for source in sources if source]
+    if path.exists() and any(file.exists() and path.samefile(file) for file in files):
         raise InputError(f"{path} is the original model, which is never overwritten. Choose another file.")
 
 
-def fine_tune(
+def schedule_for(
     model: nn.Module,
-    examples: Examples,
-    checked: Tensor,
-    path: Path,
-    regimen: HardeningConfig,
-    bars: Bars,
-    *,
+    data: TrainingData,
     epochs: int | None,
     batch_size: int,
     learning_rate: float | None,
     augment: str | None,
-    seed: int,
+) -> Schedule:
+    """With a default for each setting that is None."""
+    if epochs is None:
+        epochs = min(max(round(IMAGES_SEEN / len(data)), MIN_EPOCHS), MAX_EPOCHS)
+    if learning_rate is None:
+        # Without batch norm, the rate for chips may diverge.
+        has_batch_norm = any(isinstance(layer, nn.BatchNorm2d) for layer in model.modules())
+        learning_rate = CHIP_RATE if has_batch_norm and image_kind(data) == "chips" else PHOTO_RATE
+        if sum(weight.numel() for weight in model.parameters()) >= LARGE_NETWORK_WEIGHTS:
+            learning_rate = LARGE_NETWORK_RATE
+    augmentation = augmentation_for(augment, data)
+    return Schedule(epochs, batch_size, learning_rate, augmentation, data.seed, weight_decay=0.05)
+
+
+def fine_tune(
+    original: nn.Module,
+    data: TrainingData,
+    validation_rows: Tensor,
+    config: HardeningConfig,
+    schedule: Schedule,
+    path: Path,
     device: str | torch.device | None,
     allow_low_accuracy: bool,
-) -> tuple[Model, list[str]]:
-    """The hardened model, and any warning about it. `checked` are the held-out rows that choose the epoch."""
+    bars: Bars,
+) -> tuple[Model, float]:
+    """Returns the hardened model, and the original's clean accuracy on the validation rows."""
     with blamed_on("The model cannot be copied"):
-        own = (
-            copy.deepcopy(model if isinstance(model, Model) else bare(model)).float().requires_grad_().eval()
-        )
-        if isinstance(own, Model):
-            own.network = bare(own)
-    schedule = Schedule(
-        min(max(round(IMAGES_SEEN / len(examples)), LEAST_EPOCHS), MOST_EPOCHS) if epochs is None else epochs,
-        batch_size,
-        _usual_rate(own, examples) if learning_rate is None else learning_rate,
-        augmentation_for(augment, examples),
-        seed,
-        weight_decay=WEIGHT_DECAY,
-    )
-    probe = examples.batch(torch.arange(min(PROBE_IMAGES, len(examples))), torch.device("cpu")).images
-    with prepare(own, probe, seed, device) as prepared:
-        _check_copy(prepared, model)
-        _check(prepared, examples, regimen, allow_low_accuracy)
-        card, start = card_for(own, prepared, examples), hash_of(prepared.weights)
-        code = [] if card.architecture else [prepared.operations(), getattr(model, "code", None)]
-        accuracy = float(
-            rightly_classified(prepared, examples.batches(checked, prepared.device)).float().mean()
-        )
+        model = copy.deepcopy(original if isinstance(original, Model) else unwrap(original))
+        model.float().requires_grad_().eval()
+        if isinstance(model, Model):
+            model.network = unwrap(model)
+    with prepare(model, data.probe(), schedule.seed, device) as prepared:
+        _check_independent_copy(prepared, original)
+        _check_trainable(prepared, data, config, allow_low_accuracy)
+        card, original_hash = card_for(model, prepared, data), hash_of(prepared.weights)
+        code_hashes = [] if card.architecture else [prepared.operations(), getattr(original, "code", None)]
+        accuracy = float(is_correct(prepared, data.batches(validation_rows, prepared.device)).float().mean())
     # Training changes the weights on purpose, so they are not put back even if the model adapts by itself.
     classifier = replace(prepared.health.classifier, after_call=lambda: None)
-    health, judge = (
-        replace(prepared.health, classifier=classifier),
-        Judge(classifier.scores, prepared.judge.random),
-    )
-    prepared, settings = replace(prepared, health=health, judge=judge), regimen.record()
-    with claimed(
-        path,
-        card,
-        schedule,
-        start,
-        repr(regimen.method),
-        settings,
-        examples.identity,
-        checked.tolist(),
-        *code,
-    ) as output:
-        if not output.finished(card.kind):
-            task = Hardening(prepared, regimen, schedule.epochs)
-            record = fit(task, examples, schedule, prepared.device, output, bars, checked)
-            training = {
-                **asdict(schedule),
-                "hardening": settings,
-                "precision": task.precision,
-                "original_sha256": start,
-                "images": len(examples),
-                "seconds": round(record.seconds, 1),
-                "kept_epoch": record.kept_epoch,
-                "held_out": record.history,
-            }
-            images = next(iter(examples.batches(checked, prepared.device))).images
-            output.finish(
-                replace(card, training=training),
-                bare(task.network),
-                lambda: classifier.scores(images),
-                lambda file: replace(
-                    classifier, model=loaded_like(model, file).to(prepared.device).float()
-                ).scores(images),
-            )
-    hardened = loaded_like(model, path)
-    return hardened, _lost_accuracy(accuracy, hardened.record or {})
+    judge = Judge(classifier.scores, prepared.judge.random)
+    prepared = replace(prepared, health=replace(prepared.health, classifier=classifier), judge=judge)
+
+    settings = config.record()
+    depends_on = [original_hash, repr(config.method), settings, data.identity, validation_rows.tolist()]
+    with locked_output(path, card, schedule, *depends_on, *code_hashes) as output:
+        if not output.is_finished():
+            task = HardeningTask(prepared, config, schedule.epochs)
+            record = fit(task, data, validation_rows, schedule, prepared.device, output, bars)
+            record |= {"hardening": settings, "precision": task.precision, "original_sha256": original_hash}
+            sample = next(data.batches(validation_rows, prepared.device)).images
+
+            def reloaded_scores(file: Path) -> Tensor:
+                reloaded = load_like(original, file).to(prepared.device).float()
+                return replace(classifier, model=reloaded).scores(sample)
+
+            network = unwrap(task.network)
+            output.save_model(network, record, lambda: classifier.scores(sample), reloaded_scores)
+    return load_like(original, path), accuracy
 
 
-def _lost_accuracy(before: float, record: dict[str, Any]) -> list[str]:
-    after = record["held_out"][record["kept_epoch"] - 1]["accuracy"]
-    if before - after <= MOST_ACCURACY_LOST:
-        return []
-    return [
-        f"Hardening took clean accuracy on held-out images from {before:.0%} to {after:.0%}. {WHAT_TO_TRY}"
-    ]
-
-
-def _usual_rate(model: nn.Module, examples: Examples) -> float:
-    if sum(weight.numel() for weight in model.parameters()) >= LARGE_FROM_WEIGHTS:
-        return LARGE_RATE
-    # Without batch norm, so high a rate may diverge.
-    normalised = any(isinstance(each, nn.BatchNorm2d) for each in model.modules())
-    return CHIP_RATE if normalised and usual_kind(examples) == "chips" else PHOTO_RATE
-
-
-def _check(
-    prepared: PreparedModel, examples: Examples, regimen: HardeningConfig, allow_low_accuracy: bool
+def _check_trainable(
+    prepared: PreparedModel, data: TrainingData, config: HardeningConfig, allow_low_accuracy: bool
 ) -> None:
-    if not examples.labelled:
-        raise InputError("The images have no labels. Put them in class folders, or list them in a CSV.")
+    data.require_labels()
     if not prepared.health.has_gradients:
         raise InputError("The model gives no gradients, so it cannot be trained.")
-    check_dimensions(examples.shape, prepared.classes)
-    check_labels(prepared, examples.selection, examples.labels, allow_low_accuracy)
-    if isinstance(regimen.method, Trained):
-        check_supported(regimen.method, examples.shape, targeted=False)
-    lower, upper = regimen.budget.box(prepared.health.probe[:1])
+    check_dimensions(data.shape, prepared.classes)
+    check_labels(prepared, data.selection, data.labels, allow_low_accuracy)
+    if isinstance(config.method, Trained):
+        check_supported(config.method, data.shape, targeted=False)
+    lower, upper = config.budget.box(prepared.health.probe[:1])
     if not (lower < upper).any():
         raise InputError("The budget allows no change at all. Check that eps is at least 1/255.")
 
 
-def _check_copy(prepared: PreparedModel, original: nn.Module) -> None:
+def _check_independent_copy(prepared: PreparedModel, original: nn.Module) -> None:
     """A deep copy keeps a lambda or a hook as it is, and so may still call the original's layers."""
-    addresses = {each.data_ptr() for each in original.parameters() if each.numel()}
-    if any(each.data_ptr() in addresses for each in prepared.weights):
+    addresses = {weight.data_ptr() for weight in original.parameters() if weight.numel()}
+    if any(weight.data_ptr() in addresses for weight in prepared.weights):
         raise InputError(
             "A copy of the model still calls the original's layers, probably through a lambda or a hook, "
             "so it cannot be trained. Call the layers from forward."

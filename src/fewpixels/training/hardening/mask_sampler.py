@@ -1,4 +1,4 @@
-"""Random places and corners for a whole batch, as masks, so that each image can have its own number."""
+"""Random units and corners for a whole batch. Units come as masks, so each image can have its own number."""
 
 import math
 
@@ -9,66 +9,68 @@ from fewpixels.core.batch import Batch
 from fewpixels.core.budget import Budget
 from fewpixels.search.top_k import top
 
-# Past this side, in pixels, a loose cluster reaches 3 pixels from its middle and not 2.
-WIDE_FROM = 48
-TIGHT_SHARE, LOOSE_DENSITY, MOVES_PER_CLUSTER = 0.4, 0.5, 7
+# In an image past this side, in pixels, a loose cluster reaches 3 pixels from its middle and not 2.
+LARGE_SIDE = 48
+# A tight cluster is 3 x 3. A loose one is wider, and less dense.
+TIGHT_SHARE, LOOSE_DENSITY = 0.4, 0.5
+UNITS_PER_CLUSTER = 7
 
 
 class MaskSampler:
     """Values are N x G x P x H x W: a unit is G values, and there are P planes of units. Masks have G = 1."""
 
     def __init__(self, budget: Budget, batch: Batch) -> None:
-        self._shape, (height, width) = batch.images.shape, batch.images.shape[2:]
+        self._shape = batch.images.shape
+        height, width = self._shape[2:]
         self.clean, self.lower, self.upper = (
-            budget.by_unit(each).unflatten(2, (-1, height, width))
-            for each in (batch.images, *budget.box(batch.images, batch.region))
+            budget.by_unit(images).unflatten(2, (-1, height, width))
+            for images in (batch.images, *budget.box(batch.images, batch.region))
         )
         self.units = self.clean[0, 0].numel()
-        self.k = budget.most_units(batch.images.shape[1:])
+        self.k = budget.most_units(self._shape[1:])
         self.scale = math.sqrt(height * width) / 32
-        """Its side, in sides of a CIFAR image."""
-        self.usual_clusters = max(self.scale, self.k / MOVES_PER_CLUSTER)
+        """The image's side, in sides of a CIFAR image."""
+        self.usual_clusters = max(self.scale, self.k / UNITS_PER_CLUSTER)
 
-    def per_image(self) -> Tensor:
-        """Uniform draws, like `per_unit`."""
+    def rand_per_image(self) -> Tensor:
         return torch.rand_like(self.clean[:, :1, :1, :1, :1])
 
-    def per_unit(self) -> Tensor:
+    def rand_per_unit(self) -> Tensor:
         return torch.rand_like(self.clean[:, :1])
 
-    def nowhere(self) -> Tensor:
+    def empty(self) -> Tensor:
         return torch.zeros_like(self.clean[:, :1], dtype=torch.bool)
 
-    def scattered(self, count: Tensor | float) -> Tensor:
-        """So many units on average."""
-        return self.per_unit().lt(count / self.units)
+    def scattered(self, mean_count: Tensor | float) -> Tensor:
+        return self.rand_per_unit().lt(mean_count / self.units)
 
-    def clusters(self, count: Tensor | float) -> Tensor:
-        """So many on average. An image's are all tight or all loose, and equally dense."""
-        tight = self.around(self.scattered(count), 1)
-        loose = self.around(tight, 2 if min(self._shape[2:]) > WIDE_FROM else 1)
-        density = torch.where(self.per_image() < TIGHT_SHARE, tight, LOOSE_DENSITY * loose)
-        return self.per_unit() < density * self.per_image()
+    def clusters(self, mean_count: Tensor | float) -> Tensor:
+        """An image's clusters are all tight or all loose, and equally dense."""
+        tight = dilate(self.scattered(mean_count), 1)
+        loose = dilate(tight, 2 if min(self._shape[2:]) > LARGE_SIDE else 1)
+        density = torch.where(self.rand_per_image() < TIGHT_SHARE, tight, LOOSE_DENSITY * loose)
+        return self.rand_per_unit() < density * self.rand_per_image()
 
-    @staticmethod
-    def around(places: Tensor, reach: int) -> Tensor:
-        """A square about each, which wraps round the edges. Max-pooling is far slower on a CPU."""
-        for side in (-1, -2) * reach:
-            places = places | places.roll(1, side) | places.roll(-1, side)
-        return places
-
-    def far_corners(self) -> Tensor:
-        """The farther an end of the box, the likelier."""
+    def random_corners(self) -> Tensor:
+        """One end of each value's range. The farther from the clean value, the likelier."""
         up = torch.lerp(self.lower, self.upper, torch.rand_like(self.clean)) > self.clean
         return torch.where(up, self.upper, self.lower)
 
-    def best(self, scores: Tensor, counts: Tensor | int, most: int) -> Tensor:
-        """The highest of those above 0. `most` bounds the counts, so that the device need not be asked."""
-        values, units = top(scores.flatten(1), min(most, self.units))
+    def top_k(self, scores: Tensor, counts: Tensor | int, max_count: int) -> Tensor:
+        """The highest scores above 0. `max_count` bounds the counts, so that the device need not be asked."""
+        values, units = top(scores.flatten(1), min(max_count, self.units))
         ranks = torch.arange(units.shape[1], device=units.device).view(1, 1, 1, 1, -1)
         taken = (ranks < counts).flatten(1) & (values > 0)
-        return self.nowhere().flatten(1).scatter_(1, units, taken).view_as(scores)
+        return self.empty().flatten(1).scatter_(1, units, taken).view_as(scores)
 
-    def painted(self, places: Tensor, corners: Tensor) -> Tensor:
-        """As images."""
-        return torch.where(places, corners, self.clean).reshape(self._shape)
+    def apply(self, mask: Tensor, values: Tensor) -> Tensor:
+        """The images, N x C x H x W, with these values under the mask."""
+        return torch.where(mask, values, self.clean).reshape(self._shape)
+
+
+def dilate(mask: Tensor, radius: int) -> Tensor:
+    """It wraps round the edges. Max-pooling is far slower on a CPU."""
+    for _ in range(radius):
+        for axis in (-1, -2):
+            mask = mask | mask.roll(1, axis) | mask.roll(-1, axis)
+    return mask

@@ -56,7 +56,7 @@ def job():
 def launched(tmp_path_factory):
     if not shutil.which("unshare") or subprocess.run([*CUT_OFF, "true"], capture_output=True).returncode:
         pytest.skip("it needs a network namespace of its own")
-    folder, (images, labels) = tmp_path_factory.mktemp("team"), radar.bars(63)
+    folder, (images, labels) = tmp_path_factory.mktemp("distributed"), radar.bars(63)
     np.savez(folder / "data.npz", images=images, labels=labels)
     (folder / "job.py").write_text(f"from {__name__} import job\njob()")
     launch = "--multi_gpu --num_processes 2 --main_process_ip 127.0.0.1 job.py"
@@ -82,7 +82,7 @@ def test_two_processes_learn_what_one_does(launched, monkeypatch):
     assert all(torch.allclose(one[name], two[name], atol=1e-5) for name in one)
 
 
-def test_only_the_first_prints_and_a_finished_training_is_not_repeated(launched):
+def test_only_the_main_process_prints_and_a_finished_training_is_not_repeated(launched):
     printed = launched[1].stdout
     record = json.JSONDecoder().raw_decode(printed[printed.index("{") :])[0]
     assert record["processes"] == 2 and printed.count('"kept_epoch"') == 2
@@ -90,7 +90,7 @@ def test_only_the_first_prints_and_a_finished_training_is_not_repeated(launched)
     assert not list(launched[0].glob("*.resume")) and not list(launched[0].glob(".*.lock"))
 
 
-def test_a_generator_and_its_steering_stay_the_same_in_both(launched):
+def test_a_generator_and_its_loss_weights_stay_the_same_in_both(launched):
     first, second = (path.read_text() for path in launched[0].glob("state-*"))
     assert first == second and fp.attacks.FSAA(launched[0] / "g.safetensors").record["processes"] == 2
     assert fp.load_model(launched[0] / "chip.safetensors").record["accuracy_by_epoch"][-1] > 0.8
