@@ -6,7 +6,7 @@ An image's search does not depend on the others, so one run gives many smaller o
 import math
 import tempfile
 from collections import Counter
-from dataclasses import fields, replace
+from dataclasses import replace
 
 import common
 import torch
@@ -17,22 +17,28 @@ from fewpixels.checks.evidence import Evidence
 
 # The images to attack, and the stride at which they are taken.
 MODELS = {"resnet20": (200, 1), "chipnet": (100, 1), "shufflenet": (100, 23)}
-KS, SIZES, SUBSETS = (1, 2, 4, 8, 16, 32, 64), (10, 30, 100), 1000
+KS = (1, 2, 4, 8, 16, 32, 64)
+# The images in a subset, and how many subsets of each size are drawn.
+SIZES = (10, 30, 100)
+SUBSETS = 1000
 
 
-def shares(run: fp.Run, size: int) -> str:
+def finding_rates(run: fp.Run, size: int) -> str:
     """Of random subsets of so many images, the percentage with each finding."""
-    (shard,), manifest = run.shards(), run.manifest
-    whole, draws, fired = shard.measured(), torch.Generator().manual_seed(0), Counter()
+    (shard,) = run.shards()
+    measured, manifest = shard.measured(), run.manifest
+    columns = {name: column for name, column in vars(measured).items() if name != "flagged"}
+    generator = torch.Generator().manual_seed(0)
+    fired = Counter()
     for _ in range(SUBSETS):
-        rows = torch.randperm(len(whole.fooled), generator=draws)[:size]
-        part = {
-            each.name: getattr(whole, each.name)[rows] for each in fields(whole) if each.name != "flagged"
-        }
+        rows = torch.randperm(len(measured.fooled), generator=generator)[:size]
         evidence = Evidence(
-            [replace(whole, **part)], len(KS), math.prod(manifest.data.shape), manifest.settings.passes,
-            frozenset(manifest.health),
-        )  # fmt: skip
+            parts=[replace(measured, **{name: column[rows] for name, column in columns.items()})],
+            budgets=len(KS),
+            values=math.prod(manifest.data.shape),
+            passes=manifest.settings.passes,
+            health=frozenset(manifest.health),
+        )
         fired.update(finding.code for finding in assess(evidence).findings)
     return ", ".join(f"{code} {100 * count / SUBSETS:.3g}" for code, count in fired.items()) or "none"
 
@@ -50,11 +56,17 @@ def main() -> None:
         for passes in arguments.passes:
             with tempfile.TemporaryDirectory() as folder:
                 run = fp.evaluate(
-                    model, data, [fp.Budget(k) for k in KS], folder,
-                    passes=passes, shard_size=len(data[0]), device=arguments.device, progress=False,
-                )  # fmt: skip
+                    model,
+                    data,
+                    [fp.Budget(k) for k in KS],
+                    folder,
+                    passes=passes,
+                    shard_size=len(data[0]),
+                    device=arguments.device,
+                    progress=False,
+                )
                 rates = ", ".join(f"{100 * row.success.value:.3g}" for row in run.figures.worst_case)
-                common.print_row(name, f"{passes:,}", rates, *(shares(run, size) for size in SIZES))
+                common.print_row(name, f"{passes:,}", rates, *(finding_rates(run, size) for size in SIZES))
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ class Batch:
     images: Tensor
     labels: Tensor
     targets: Tensor | None = None
+    """The class that each image should reach; None if any class but its label will do."""
     region: Tensor | None = None
     """Bool, N x 1 x H x W: where changes may fall."""
 
@@ -25,10 +26,9 @@ class Batch:
 
     def select(self, rows: Tensor) -> Self:
         rows = rows.to(self.images.device)
-        parts = self.targets, self.region
-        return type(self)(
-            self.images[rows], self.labels[rows], *(None if part is None else part[rows] for part in parts)
-        )
+        targets = None if self.targets is None else self.targets[rows]
+        region = None if self.region is None else self.region[rows]
+        return type(self)(self.images[rows], self.labels[rows], targets, region)
 
     @property
     def goal_classes(self) -> Tensor:
@@ -44,9 +44,10 @@ class Batch:
 
 def from_one_hot(labels: NDArray[Any]) -> NDArray[Any]:
     """Class numbers, if each row has a single 1 among 0s. Any other array stays as it is."""
-    rows = labels.ndim == 2 and labels.shape[1] > 1 and labels.dtype.kind in "biuf"
-    one_hot = rows and ((labels == 0) | (labels == 1)).all() and (labels.sum(1) == 1).all()
-    return np.asarray(labels.argmax(1)) if one_hot else labels
+    is_table = labels.ndim == 2 and labels.shape[1] > 1 and labels.dtype.kind in "biuf"
+    if is_table and ((labels == 0) | (labels == 1)).all() and (labels.sum(1) == 1).all():
+        return np.asarray(labels.argmax(1))
+    return labels
 
 
 def as_classes(values: Any, name: str, count: int, classes: int) -> Tensor:

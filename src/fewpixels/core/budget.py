@@ -15,15 +15,22 @@ from fewpixels.core.units import Unit, unit_named
 
 @dataclass(frozen=True)
 class Budget:
-    """At most `k` units may change, each value by at most `eps` on the [0, 1] scale.
+    """What an attacker may change: at most `k` pixels, each value by at most `eps`.
 
-    A `pixel` is a position with any of its channels; a `value` is one channel of one pixel.
-    `k=None` leaves the count free.
+    `Budget(5)` allows any five pixels to take any colour. `Budget(100, 10 / 255)` allows a hundred to move
+    by ten grey levels. Images always stay in [0, 1], and an 8-bit image stays on its grid of 1/255, so that
+    its example survives saving as PNG.
     """
 
     k: int | None = None
+    """The most units that may change, which bounds the L0 norm. None leaves the count free."""
     eps: float = 1.0
+    """The largest change to any one value, on the [0, 1] scale, which bounds the L-infinity norm.
+
+    1 sets no bound. On an 8-bit image it is rounded down to whole grey levels.
+    """
     unit: str = "pixel"
+    """What `k` counts. A "pixel" is a position with any of its channels; a "value" is one channel of one."""
 
     def __post_init__(self) -> None:
         if self.k is not None:
@@ -42,16 +49,19 @@ class Budget:
 
     @property
     def unit_type(self) -> Unit:
+        """The object behind the name in `unit`."""
         return unit_named(self.unit)
 
     @property
     def k_text(self) -> str:
+        """As in "5 pixels"."""
         return f"{'all' if self.k is None else self.k} {self.unit_type.noun(self.k)}"
 
     @property
     def eps_text(self) -> str:
-        whole = self.eps < 1 and abs(self.eps * LEVELS - self.levels) < GRID_TOLERANCE
-        return f"{self.levels}/255" if whole else f"{self.eps:g}"
+        """As in "10/255" or "0.3"."""
+        whole_levels = self.eps < 1 and abs(self.eps * LEVELS - self.levels) < GRID_TOLERANCE
+        return f"{self.levels}/255" if whole_levels else f"{self.eps:g}"
 
     @property
     def levels(self) -> int:
@@ -59,56 +69,87 @@ class Budget:
         return math.floor(self.eps * LEVELS + GRID_TOLERANCE)
 
     def most_units(self, shape: Sequence[int]) -> int:
-        """k for an image of C x H x W, which has only so many units."""
+        """The most units that can change in one image: `k`, or all that the image has.
+
+        Args:
+            shape: The image's C x H x W.
+        """
         units = self.unit_type.per_image(shape)
         return min(self.k or units, units)
 
     def by_unit(self, images: Tensor) -> Tensor:
-        """View N x C x H x W as N x (values in a unit) x (units)."""
+        """View images as N x (values in a unit) x (units), so that one piece of code serves either unit.
+
+        Args:
+            images: N x C x H x W, or anything of that shape, such as a gradient.
+        """
         return self.unit_type.group(images)
 
     def count(self, clean: Tensor, changed: Tensor) -> Tensor:
-        """Per image: the units in which `changed` differs from `clean` at all."""
+        """For each image, the number of units that differ at all: the L0 distance.
+
+        Args:
+            clean: The images, N x C x H x W.
+            changed: Their examples, of the same shape.
+        """
         return self.unit_type.count(clean, changed)
 
     def box(self, clean: Tensor, region: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The lowest and the highest image allowed, value by value. Both are themselves allowed."""
-        grid = on_grid(clean).view(-1, 1, 1, 1)
+        """The lowest and the highest that each value may become. Both ends are themselves allowed.
+
+        Args:
+            clean: The images, N x C x H x W.
+            region: Bool, N x 1 x H x W: where changes may fall. None is everywhere.
+        """
+        is_8_bit = on_grid(clean).view(-1, 1, 1, 1)
         levels = to_levels(clean)
         # Pulled in by the worst rounding error of the sum below.
         reach = 1.0 if self.eps == 1 else max(self.eps - 2 * torch.finfo(clean.dtype).eps, 0.0)
 
         def end(sign: int) -> Tensor:
             moved = (levels + sign * self.levels).clamp(0, LEVELS)
+            # A value that cannot move keeps its very bits, or it would count as changed.
             stepped = torch.where(moved == levels, clean, from_levels(moved))
-            limit = torch.where(grid, stepped, (clean + sign * reach).clamp(0, 1))
+            limit = torch.where(is_8_bit, stepped, (clean + sign * reach).clamp(0, 1))
             return limit if region is None else torch.where(region, limit, clean)
 
         return end(-1), end(1)
 
     def breaches(self, clean: Tensor, changed: Tensor, region: Tensor | None = None) -> dict[str, Tensor]:
-        """For each rule, the images that break it. Works in float64 on the CPU, apart from `box`."""
+        """For each rule, in words: a CPU mask of the examples that break it.
+
+        Args:
+            clean: The images, N x C x H x W.
+            changed: Their examples, of the same shape.
+            region: Bool, N x 1 x H x W: where changes may fall. None is everywhere.
+        """
+        # In float64, and with no use of `box`, so that a fault in the search's arithmetic cannot hide here.
         clean, changed = clean.cpu().double(), changed.cpu().double()
-        grid = on_grid(clean)
+        is_8_bit = on_grid(clean)
         levels_moved = (to_levels(changed) - to_levels(clean)).abs().flatten(1).amax(1)
         moved = (changed - clean).abs().flatten(1).amax(1)
-        found = {
-            "has values outside [0, 1]": ~((changed >= 0) & (changed <= 1)).flatten(1).all(1),
-            "leaves the 8-bit grid": grid & ~on_grid(changed),
-            f"changes a value by more than {self.eps_text}": torch.where(
-                grid, levels_moved > self.levels, moved > self.eps
-            ),
+        too_far = torch.where(is_8_bit, levels_moved > self.levels, moved > self.eps)
+        in_range = (changed >= 0) & (changed <= 1)  # False for NaN.
+        broken = {
+            "has values outside [0, 1]": ~in_range.flatten(1).all(1),
+            "leaves the 8-bit grid": is_8_bit & ~on_grid(changed),
+            f"changes a value by more than {self.eps_text}": too_far,
         }
         if self.k is not None:
-            found[f"changes more than {self.k_text}"] = self.count(clean, changed) > self.k
+            broken[f"changes more than {self.k_text}"] = self.count(clean, changed) > self.k
         if region is not None:
-            found["changes pixels outside the region"] = (
-                ((clean != changed) & ~region.cpu()).flatten(1).any(1)
-            )
-        return found
+            outside = (clean != changed) & ~region.cpu()
+            broken["changes pixels outside the region"] = outside.flatten(1).any(1)
+        return broken
 
     def allows(self, clean: Tensor, changed: Tensor, region: Tensor | None = None) -> Tensor:
-        """Per image, on the CPU: whether it breaks no rule."""
+        """A CPU mask of the examples that are within the budget.
+
+        Args:
+            clean: The images, N x C x H x W.
+            changed: Their examples, of the same shape.
+            region: Bool, N x 1 x H x W: where changes may fall. None is everywhere.
+        """
         return ~torch.stack(list(self.breaches(clean, changed, region).values())).any(0)
 
 

@@ -16,69 +16,72 @@ _LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 
 
 def hash_of_code(*roots: Any, libraries: bool = True) -> str:
-    """Of functions or objects, with the functions, classes and plain values that they hold or name.
+    """Hash functions or objects, with the functions, classes and plain values that they hold or name.
 
     Installed packages are left out, but for the roots' own if `libraries` is set.
     """
     packages = {str(getattr(root, "__module__", "")).partition(".")[0] for root in roots if libraries}
-    # Each is held, so that no other object gets its id.
+    # Each object is kept alive, so that no other gets its id.
     seen: dict[int, Any] = {}
 
     def followed(module: str) -> bool:
-        top, file = module.partition(".")[0], getattr(sys.modules.get(module), "__file__", None)
-        installed = top in sys.stdlib_module_names or _LIBRARY_FOLDERS & set(Path(file or "").parts)
-        return top in packages or (top != "fewpixels" and not installed)
+        """Whether the code of this module counts."""
+        package = module.partition(".")[0]
+        file = getattr(sys.modules.get(module), "__file__", None) or ""
+        installed = package in sys.stdlib_module_names or _LIBRARY_FOLDERS & set(Path(file).parts)
+        return package in packages or (package != "fewpixels" and not installed)
 
-    def words(value: Any, names: tuple[str, ...] = ()) -> Iterator[str]:
+    def tokens(value: Any, names: tuple[str, ...] = ()) -> Iterator[str]:
+        """Text that stands for the value. Of a module, only the members in `names` count."""
         if isinstance(value, int | float | str | bytes | np.generic | Enum | None):
             yield repr(value)
         elif isinstance(value, np.ndarray):
-            yield from words(
-                value.tolist() if value.dtype.hasobject else hashlib.sha256(value.tobytes()).digest()
-            )
+            content = value.tolist() if value.dtype.hasobject else hashlib.sha256(value.tobytes()).digest()
+            yield from tokens(content)
         elif isinstance(value, tuple | set | frozenset):
             items = value if isinstance(value, tuple) else sorted(value, key=repr)
-            yield from (word for item in items for word in words(item))
+            yield from (word for item in items for word in tokens(item))
         elif isinstance(value, CodeType):
-            yield from words((value.co_code, value.co_names, value.co_consts))
+            yield from tokens((value.co_code, value.co_names, value.co_consts))
         elif isinstance(value, ModuleType):
             if followed(value.__name__):
                 used = (vars(value).get(name) for name in names)
-                yield from words(tuple(each for each in used if not isinstance(each, ModuleType)))
+                yield from tokens(tuple(each for each in used if not isinstance(each, ModuleType)))
         elif isinstance(value, partial):
-            yield from words((value.func, value.args, tuple(value.keywords.items())))
+            yield from tokens((value.func, value.args, tuple(value.keywords.items())))
         elif isinstance(value, staticmethod | classmethod | property):
-            yield from words(value.fget if isinstance(value, property) else value.__func__)
+            yield from tokens(value.fget if isinstance(value, property) else value.__func__)
         elif id(value) not in seen:
             seen[id(value)] = value
-            yield from parts(value)
+            yield from contents(value)
 
-    def parts(value: Any) -> Iterator[str]:
-        """Of what may hold itself."""
+    def contents(value: Any) -> Iterator[str]:
+        """The tokens of an object that may refer to itself, and so is visited only once."""
         if isinstance(value, list | dict):
-            yield from words(tuple(value.items() if isinstance(value, dict) else value))
+            yield from tokens(tuple(value.items() if isinstance(value, dict) else value))
         elif isinstance(value, MethodType):
-            yield from words((value.__func__, value.__self__))
+            yield from tokens((value.__func__, value.__self__))
         elif isinstance(value, FunctionType) and followed(str(value.__module__)):
             cells = tuple(map(_content, value.__closure__ or ()))
-            yield from words((value.__code__, value.__defaults__, value.__kwdefaults__, cells))
-            for name in (names := _names_in(value.__code__)):
-                yield from words(value.__globals__.get(name), names)
+            yield from tokens((value.__code__, value.__defaults__, value.__kwdefaults__, cells))
+            names = _names_in(value.__code__)
+            for name in names:
+                yield from tokens(value.__globals__.get(name), names)
         elif isinstance(value, type):
             if followed(value.__module__):
                 members = (each for name, each in vars(value).items() if callable(each) or name[:2] != "__")
-                yield from words((*value.__bases__, *members))
+                yield from tokens((*value.__bases__, *members))
         elif followed(type(value).__module__) or isinstance(value, SimpleNamespace | Namespace):
             attributes = getattr(value, "__dict__", {})
             public = {
                 name: each for name, each in attributes.items() if name[0] != "_" and name != "training"
             }
-            yield from words((type(value), public))
+            yield from tokens((type(value), public))
         else:
             # A library's decorator.
-            yield from words(getattr(value, "__dict__", {}).get("__wrapped__"))
+            yield from tokens(getattr(value, "__dict__", {}).get("__wrapped__"))
 
-    return hashlib.sha256(ascii(list(words(roots))).encode()).hexdigest()
+    return hashlib.sha256(ascii(list(tokens(roots))).encode()).hexdigest()
 
 
 def _names_in(code: CodeType) -> tuple[str, ...]:

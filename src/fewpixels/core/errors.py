@@ -15,11 +15,17 @@ notes = logging.getLogger("fewpixels.notes")
 
 
 class InputError(ValueError):
-    """A model, file or setting cannot be used. The message names the cause."""
+    """A model, file or setting cannot be used. The message names the cause, and usually the remedy.
+
+    The command line prints the message and exits with status 2.
+    """
 
 
 class BudgetError(RuntimeError):
-    """An attack proposed an example that the budget forbids, which is a bug in that attack."""
+    """An attack proposed an example that the budget forbids, which is a bug in that attack.
+
+    The message names the rule that it broke. The example is never counted, and the attack stops.
+    """
 
 
 class WorkerDiedError(OSError):
@@ -40,7 +46,8 @@ def blamed_on(context: str) -> Iterator[None]:
 def one_line(error: BaseException) -> str:
     lines = str(error).strip().splitlines() or [""]
     # TorchScript gives the cause last, under a traceback of its own.
-    return f"{type(error).__name__}: {lines[-1 if 'TorchScript interpreter' in lines[0] else 0]}"
+    cause = lines[-1] if "TorchScript interpreter" in lines[0] else lines[0]
+    return f"{type(error).__name__}: {cause}"
 
 
 def printable(text: str) -> str:

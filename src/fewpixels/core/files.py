@@ -27,6 +27,7 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 
 def unfinished(path: Path) -> Path:
+    """Where a file lies while it is being written."""
     return path.with_name(f".{path.name}.unfinished")
 
 
@@ -58,5 +59,5 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
 
 
 def as_cell(cell: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
+    """Text that is safe in a CSV file: a spreadsheet would run a cell that starts like a formula."""
     return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell

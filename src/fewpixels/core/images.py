@@ -12,6 +12,7 @@ from fewpixels.core.errors import InputError, blamed_on
 LEVELS = 255
 # In grey levels. It covers float32 rounding, and stays far below 1/257, the step of 16-bit data.
 GRID_TOLERANCE = 1e-4
+# For one image and for one data set, so that a bad file is refused before it fills the memory.
 MAX_VALUES = 2**26
 MAX_IMAGES = 10_000_000
 
@@ -45,9 +46,9 @@ def as_images(values: Any) -> Tensor:
     _check_range(float(images.min()), float(images.max()))
     if images.element_size() < 4:
         # 8-bit images go back on their grid, which half precision misses.
-        levels = from_levels(to_levels(images.float()))
-        were_levels = (levels.to(images.dtype) == images).flatten(1).all(1)
-        images = torch.where(were_levels.view(-1, 1, 1, 1), levels, images.float())
+        snapped = from_levels(to_levels(images.float()))
+        was_8_bit = (snapped.to(images.dtype) == images).flatten(1).all(1)
+        images = torch.where(was_8_bit.view(-1, 1, 1, 1), snapped, images.float())
     return images.clone(memory_format=torch.contiguous_format)
 
 
@@ -102,6 +103,7 @@ def packed(images: Tensor) -> Tensor:
 
 
 def unpacked(images: Tensor) -> Tensor:
+    """Undoes `packed`."""
     return images if images.is_floating_point() else images / LEVELS
 
 

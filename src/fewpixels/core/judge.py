@@ -13,19 +13,22 @@ from fewpixels.core.errors import BudgetError
 # A model with random outputs is asked VOTES times. A fair coin reaches VOTES_TO_FOOL once in a thousand.
 VOTES = 32
 VOTES_TO_FOOL = 25
-# Scores move in their last digits with the batch size, so a lead under this share of the top scores may not
+# Scores move in their last digits with the batch size, so a margin under this share of the top scores may not
 # repeat. The cap keeps a large offset in the scores from hiding real successes.
 ROUNDING = 4e-6
 ROUNDING_CAP = 1e-4
-# Stands in for an infinite score, which would turn a loss into NaN.
+# Replaces an infinite score, which would turn a loss into NaN.
 HUGE = 1e30
 
 
 @dataclass(frozen=True)
 class Judge:
+    """Checks an example against the budget, and then asks the user's own model about it."""
+
     scores: Callable[[Tensor], Tensor]
     """The user's own model, at its own precision: N x classes."""
     random: bool = False
+    """Whether the model's outputs are random, so that each question is put to a vote."""
 
     def predict(self, images: Tensor) -> Tensor:
         """The class of each image, or -1 where the scores hold NaN. Of a random model, the commonest."""
@@ -35,8 +38,9 @@ class Judge:
         """Predictions, and which are right. With no labels, the prediction is the label."""
         votes = self._votes(images)
         predicted = _commonest(votes)
-        right = (votes == (predicted if labels is None else labels)) & (votes >= 0)
-        return predicted, 2 * right.sum(0) > len(votes)
+        labels = predicted if labels is None else labels
+        right_votes = ((votes == labels) & (votes >= 0)).sum(0)
+        return predicted, right_votes > len(votes) / 2
 
     def decide(self, batch: Batch, examples: Tensor, budget: Budget) -> tuple[Tensor, Tensor]:
         """Which examples succeed, and their predictions. Raises if one is over budget."""
@@ -47,9 +51,10 @@ class Judge:
             return self._decide_by_vote(batch, examples)
         scores = self.scores(examples)
         predicted = _top_class(scores)
-        gap = margin_of(scores, batch.goal_classes, batch.targets is not None)
+        margin = margin_of(scores, batch.goal_classes, batch.targets is not None)
+        rounding_error = (ROUNDING * magnitude(scores)).clamp(max=ROUNDING_CAP)
         # An exact tie comes from quantised scores, where it does repeat.
-        fragile = (gap > 0) & (gap < (ROUNDING * magnitude(scores)).clamp(max=ROUNDING_CAP))
+        fragile = (margin > 0) & (margin < rounding_error)
         return batch.is_goal(predicted) & ~fragile, predicted
 
     def _votes(self, images: Tensor) -> Tensor:
@@ -57,15 +62,16 @@ class Judge:
 
     def _decide_by_vote(self, batch: Batch, examples: Tensor) -> tuple[Tensor, Tensor]:
         votes = batch.labels.new_full((VOTES, len(batch)), -1)
-        alive = torch.ones_like(batch.labels, dtype=torch.bool)
+        can_win = torch.ones_like(batch.labels, dtype=torch.bool)
         for turn in range(VOTES):
-            votes[turn, alive] = _top_class(self.scores(examples[alive]))
-            alive = (~batch.is_goal(votes[: turn + 1])).sum(0) <= VOTES - VOTES_TO_FOOL
-            if not alive.any():
+            votes[turn, can_win] = _top_class(self.scores(examples[can_win]))
+            misses = (~batch.is_goal(votes[: turn + 1])).sum(0)
+            can_win = misses <= VOTES - VOTES_TO_FOOL
+            if not can_win.any():
                 break
-        # The prediction on record is the commonest among those that met the goal.
-        apart = -1 - torch.arange(VOTES, device=votes.device).unsqueeze(1)
-        return alive, _commonest(torch.where(batch.is_goal(votes), votes, apart))
+        # The prediction on record is the commonest that met the goal, so each miss gets a number of its own.
+        distinct = -1 - torch.arange(VOTES, device=votes.device).unsqueeze(1)
+        return can_win, _commonest(torch.where(batch.is_goal(votes), votes, distinct))
 
 
 def own_and_others(scores: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:

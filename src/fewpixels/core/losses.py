@@ -32,6 +32,6 @@ def loss_of(logits: Tensor, classes: Tensor, *, name: Loss, targeted: bool) -> T
 
 
 def aimed_loss(logits: Tensor, pairs: Tensor, *, name: Loss) -> Tensor:
-    """Untargeted. `pairs` holds each label and a rival class, the only one that counts unless it is -1."""
+    """Untargeted, but aimed at one rival class. `pairs` is N x 2: the label, and the rival or -1 for any."""
     own, rival = logits.gather(1, pairs.clamp(min=0)).unbind(1)
     return torch.where(pairs[:, 1] < 0, loss_of(logits, pairs[:, 0], name=name, targeted=False), own - rival)

@@ -22,29 +22,40 @@ _LUMA = (0.299, 0.587, 0.114)
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """The attacked image is the stored one after this step. Standardisation is part of the model.
+    """How a stored image becomes the model's input, which is the image that is attacked.
 
-    `resize` stretches to `size`. `crop` cuts out the centre and does not resample. `resize-crop` scales
-    the shorter side to `size / crop_fraction` and then cuts out the centre, as ImageNet models expect.
-    `squash` does so with both sides, and `border` with the longer one; what is then too short is padded.
-    With no `size` or `channels`, images stay as stored. `scale` comes first, and maps magnitudes to [0, 1].
+    The steps are `scale`, `channels`, `size` and `bgr`, in that order. With none of them, images stay as they
+    are stored. Standardisation is no step here: it is part of the model.
     """
 
     size: tuple[int, int] | None = None
+    """The height and width of the model's input; one number is a square. None keeps the stored size."""
     fit: Fit = "resize"
+    """How an image is brought to `size`.
+
+    - "resize" stretches it.
+    - "crop" cuts out the centre, and does not resample.
+    - "resize-crop" scales the shorter side to `size / crop_fraction` and then cuts out the centre, as
+      ImageNet models expect.
+    - "squash" does so with both sides, and "border" with the longer one. What is then too short is padded.
+    """
     channels: int | None = None
+    """How many channels the model takes. 3 turns grey into RGB, 1 the reverse, and None changes nothing."""
     crop_fraction: float = 1.0
+    """The share of the scaled side that the crop keeps, such as 0.875. "resize" and "crop" ignore it."""
     interpolation: str = "bilinear"
+    """The name of one of Pillow's resampling filters, such as "bicubic" or "nearest"."""
     scale: str | None = None
+    """What maps radar magnitudes to [0, 1]: "peak", "gain:FACTOR", "quarter-power" or "decibel:RANGE"."""
     # The repr is part of a finished training's identity, which a new field must not change.
     bgr: bool = field(default=False, repr=False)
     """Whether the model takes blue first."""
     fill: tuple[float, ...] = field(default=(0.0,), repr=False)
-    """The colour of any padding, in [0, 1]."""
+    """The colour of any padding, in [0, 1]: one number, or one for each channel."""
     floor_offset: bool = field(default=False, repr=False)
-    """Whether an odd margin after resizing is rounded down, as transformers does, and not to even."""
+    """Whether a crop after resizing rounds its offset down, as transformers does, and not to even."""
     by_torchvision: bool = field(default=False, repr=False)
-    """Whether 8-bit images are resized by torchvision, which rounds a little otherwise than Pillow."""
+    """Whether 8-bit images are resized by torchvision, whose rounding differs a little from Pillow's."""
 
     def __post_init__(self) -> None:
         if self.size is not None:
@@ -61,15 +72,35 @@ class Preprocessing:
             raise InputError(f"Pillow has no interpolation named {self.interpolation!r}.")
 
     def apply(self, pixels: NDArray[Any]) -> NDArray[Any]:
-        """Map C x H x W to C x H x W, in the same bit depth unless it is scaled."""
+        """The model's input for one stored image, in the same bit depth unless `scale` is set.
+
+        Args:
+            pixels: The stored image, C x H x W.
+        """
         if self.scale is None and pixels.dtype.kind == "c":
             raise InputError("Complex values need a scale, such as 'peak'.")
-        pixels = self._convert(pixels if self.scale is None else scaled(pixels, self.scale))
-        pixels = pixels if self.size is None else self._fitted(pixels, *self.size)
+        if self.scale is not None:
+            pixels = scaled(pixels, self.scale)
+        pixels = self._with_channels(pixels)
+        if self.size is not None:
+            pixels = self._fitted(pixels, *self.size)
         return pixels[self.order(len(pixels))] if self.bgr else pixels
 
+    def carry(self, mask: NDArray[Any]) -> NDArray[Any]:
+        """Take a mask through the same resize and crop as its image. A pixel is in if its centre is.
+
+        Args:
+            mask: Bool, with the stored image's H x W.
+        """
+        geometry = replace(self, channels=None, scale=None, interpolation="nearest", fill=(0.0,))
+        return np.asarray(geometry.apply(mask.astype(np.uint8)[None])[0] > 0)
+
     def order(self, channels: int) -> list[int]:
-        """From the stored order of the channels to the model's, and back."""
+        """The indices that take channels from the stored order to the model's, and back.
+
+        Args:
+            channels: How many the image has.
+        """
         return [2, 1, 0, *range(3, channels)] if self.bgr and channels >= 3 else list(range(channels))
 
     def _fitted(self, pixels: NDArray[Any], height: int, width: int) -> NDArray[Any]:
@@ -82,14 +113,10 @@ class Preprocessing:
                 f"An image of {pixels.shape[1]} x {pixels.shape[2]} is too small to crop to "
                 f"{height} x {width}. Choose a smaller size, or the fit 'resize'."
             )
-        # ImageNet pipelines round the offset to the nearest even half; a plain crop rounds it down.
-        top, left = (gap // 2 if self.fit == "crop" or self.floor_offset else round(gap / 2) for gap in spare)
+        # ImageNet pipelines round an offset that ends in a half to even; a plain crop rounds it down.
+        round_down = self.fit == "crop" or self.floor_offset
+        top, left = (gap // 2 if round_down else round(gap / 2) for gap in spare)
         return pixels[:, top : top + height, left : left + width]
-
-    def carry(self, mask: NDArray[Any]) -> NDArray[Any]:
-        """Take a bool H x W mask through the same resize and crop. A pixel is in if its centre is."""
-        geometry = replace(self, channels=None, scale=None, interpolation="nearest", fill=(0.0,))
-        return np.asarray(geometry.apply(mask.astype(np.uint8)[None])[0] > 0)
 
     def _scaled_size(self, size: tuple[int, int], height: int, width: int) -> tuple[int, int]:
         tall, wide = (math.floor(side / self.crop_fraction + 1e-9) for side in size)
@@ -109,7 +136,8 @@ class Preprocessing:
         if not (rows or columns):
             return pixels
         fill = np.resize(self.fill, len(pixels))
-        fill = (fill * np.iinfo(pixels.dtype).max).round() if pixels.dtype.kind == "u" else fill
+        if pixels.dtype.kind == "u":
+            fill = (fill * np.iinfo(pixels.dtype).max).round()
         sides = [(gap // 2, gap - gap // 2) for gap in (rows, columns)]
         return np.stack(
             [np.pad(plane, sides, constant_values=value) for plane, value in zip(pixels, fill, strict=True)]
@@ -136,20 +164,21 @@ class Preprocessing:
             resized = resized.clip(pixels.min(), pixels.max())
         return resized.astype(pixels.dtype)
 
-    def _convert(self, pixels: NDArray[Any]) -> NDArray[Any]:
-        stored, wanted = len(pixels), self.channels
-        if wanted in (None, stored):
+    def _with_channels(self, pixels: NDArray[Any]) -> NDArray[Any]:
+        stored = len(pixels)
+        if self.channels in (None, stored):
             return pixels
-        if (stored, wanted) == (1, 3):
+        if (stored, self.channels) == (1, 3):
             return pixels.repeat(3, axis=0)
-        if (stored, wanted) == (3, 1) and pixels.dtype == np.uint8:
+        if (stored, self.channels) != (3, 1):
+            raise InputError(
+                f"An image has {stored} channels of {pixels.dtype}, but {self.channels} are wanted."
+            )
+        if pixels.dtype == np.uint8:
             return np.asarray(Image.fromarray(pixels.transpose(1, 2, 0)).convert("L"))[None]
-        if (stored, wanted) == (3, 1):
-            grey = np.tensordot(_LUMA, pixels, 1)[None]
-            return (
-                grey.round() if pixels.dtype.kind == "u" else grey.clip(pixels.min(), pixels.max())
-            ).astype(pixels.dtype)
-        raise InputError(f"An image has {stored} channels of {pixels.dtype}, but {wanted} are wanted.")
+        grey = np.tensordot(_LUMA, pixels, 1)[None]
+        grey = grey.round() if pixels.dtype.kind == "u" else grey.clip(pixels.min(), pixels.max())
+        return grey.astype(pixels.dtype)
 
 
 def fit_fields(fit: str | None) -> dict[str, Any]:

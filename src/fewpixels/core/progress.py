@@ -39,21 +39,18 @@ class Bars:
     def add(self, description: str, total: int, already: int = 0) -> Callable[[float], None]:
         """A new bar, and the function that moves it."""
         task = self._bars.add_task(description, total=total, completed=already, left="")
-        began = printed = time.monotonic()
+        started = last_printed = time.monotonic()
 
         def show(done: float) -> None:
-            nonlocal printed
-            now = time.monotonic()
-            # From the mean speed so far. Recent speed swings, since each budget starts with its easy images.
-            seconds = (now - began) * (total - done) / (done - already) if done > already else None
-            left = (
-                "" if seconds is None or done >= total else f"about {timedelta(seconds=round(seconds))} left"
-            )
+            nonlocal last_printed
+            now, left = time.monotonic(), ""
+            if already < done < total:
+                # From the mean speed. Recent speed swings, since each budget starts with its easy images.
+                seconds = (now - started) * (total - done) / (done - already)
+                left = f"about {timedelta(seconds=round(seconds))} left"
             self._bars.update(task, completed=done, left=left)
-            if not self._live and left and now - printed >= SECONDS_BETWEEN_LINES:
-                printed = now
-                self._console.print(
-                    f"{description}: {done / total:.0%} of {total} images, {left}", highlight=False
-                )
+            if left and not self._live and now - last_printed >= SECONDS_BETWEEN_LINES:
+                last_printed = now
+                self.say(f"{description}: {done / total:.0%} of {total} images, {left}")
 
         return show

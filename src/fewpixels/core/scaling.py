@@ -11,15 +11,15 @@ from torch import Tensor
 from fewpixels.core.errors import InputError
 
 DEFAULT_SCALE = "peak"
-# With the default of the number that may follow the name.
+# Each name, with the default of the number that may follow it; None if none may.
 _SCALES = {"peak": None, "gain": 1.0, "quarter-power": None, "decibel": 50.0}
-_SHORT = {"qpm": "quarter-power", "db": "decibel"}
+_ABBREVIATIONS = {"qpm": "quarter-power", "db": "decibel"}
 
 
 def canonical_scale(text: str) -> str:
     """The one spelling that is recorded."""
     name, colon, typed = str(text).strip().lower().partition(":")
-    name = _SHORT.get(name, name)
+    name = _ABBREVIATIONS.get(name, name)
     if name in _SCALES and not colon:
         return name if _SCALES[name] is None else f"{name}:{_SCALES[name]:g}"
     try:
@@ -35,7 +35,7 @@ def canonical_scale(text: str) -> str:
 
 
 def scaled(pixels: NDArray[Any], scale: str) -> NDArray[np.float32]:
-    """`scale` is canonical. Nothing is rounded to grey levels."""
+    """Magnitudes in [0, 1], not rounded to grey levels. `scale` comes from `canonical_scale`."""
     if pixels.dtype == np.uint8:
         raise InputError(f"An 8-bit image is already scaled, so the scale {scale!r} does not apply.")
     if pixels.dtype.kind == "c":

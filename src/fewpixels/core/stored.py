@@ -10,12 +10,12 @@ Steps = Mapping[int, Callable[[Json], Json]]
 """For each earlier format, what turns a record of it into one of the next."""
 
 
-def migrated(stored: Json, found: object, steps: Steps, name: object) -> Json:
-    """`found` is the record's format."""
+def migrated(stored: Json, version: object, steps: Steps, name: object) -> Json:
+    """The record in the newest format. `version` is the format that it has, and `name` is for the error."""
     newest = len(steps) + 1
-    if not isinstance(found, int) or not 1 <= found <= newest:
-        raise InputError(f"{name} has format {found!r}. Upgrade fewpixels to open it.")
-    for number in range(found, newest):
+    if not isinstance(version, int) or not 1 <= version <= newest:
+        raise InputError(f"{name} has format {version!r}. Upgrade fewpixels to open it.")
+    for number in range(version, newest):
         stored = steps[number](stored)
     return stored
 

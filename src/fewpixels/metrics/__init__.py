@@ -1,1 +1,1 @@
-"""Rates and their intervals."""
+"""Rates and their intervals, SSIM, and localisation."""

@@ -5,8 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+# The paper's constants, and the side and spread of its Gaussian window.
 C1, C2 = 0.01**2, 0.03**2
 WINDOW, SIGMA = 11, 1.5
+# Bounds the memory of the float64 copies.
 _VALUES_AT_ONCE = 2**18
 
 
@@ -31,14 +33,13 @@ def _blurred(planes: Tensor, axis: int) -> Tensor:
 
 
 def _ssim(first: Tensor, second: Tensor, mean: Callable[[Tensor], Tensor]) -> Tensor:
-    def of(x: Tensor, y: Tensor) -> Tensor:
+    def of_chunk(x: Tensor, y: Tensor) -> Tensor:
         mean_x, mean_y = mean(x), mean(y)
         product, squares = mean_x * mean_y, mean_x.square() + mean_y.square()
         covariance, variances = mean(x * y) - product, mean(x.square() + y.square()) - squares
-        return ((2 * product + C1) * (2 * covariance + C2) / ((squares + C1) * (variances + C2))).mean(
-            (1, 2, 3)
-        )
+        local = (2 * product + C1) * (2 * covariance + C2) / ((squares + C1) * (variances + C2))
+        return local.mean((1, 2, 3))
 
     size = max(1, _VALUES_AT_ONCE // first.shape[1:].numel())
     pairs = zip(first.split(size), second.split(size), strict=True)
-    return torch.cat([of(x.cpu().double(), y.cpu().double()) for x, y in pairs])
+    return torch.cat([of_chunk(x.cpu().double(), y.cpu().double()) for x, y in pairs])
