@@ -11,7 +11,8 @@ def shortfall(run: StoredRun, percent: float) -> str | None:
     sampled = run.manifest.settings.limit is not None
 
     def is_under(rate: Rate) -> bool:
-        return 100 * rate.count < percent * rate.total
+        # Divided, since the product 64.4 * 250 rounds to more than 100 * 161.
+        return rate.total > 0 and 100 * rate.count / rate.total < percent
 
     def may_be_under(rate: Rate) -> bool:
         """A sample stands for more images, so the lower end of its interval has to pass."""
