@@ -1,15 +1,15 @@
 """`assess` on made-up evidence: each row of the table, and each side of each threshold."""
 
+import re
 import shlex
-from collections import Counter
 
 import pytest
-import torch
 
 from fewpixels.checks.assess import assess
-from fewpixels.checks.evidence import Evidence, Measured
+from fewpixels.checks.evidence import Evidence
 from fewpixels.checks.table import TABLE
 from fewpixels.core.findings import Code
+from tests.checks.made_up import attacks, budgets, part
 
 VOID = {"no-room", "not-searched", "judge-disagrees", "unstable", "weights-drifted"}
 DOUBTFUL = {"random-outputs", "nan-outputs", "flat-scores", "scores-jump"}
@@ -24,26 +24,6 @@ DERIVED = {
     *("partial", "earlier-search", "no-full-search", "short-search", "short-without-gradients"),
     *("still-rising", "gradients-mislead", "misled"),
 }
-
-
-def part(
-    images=100, fooled=50, effort=(1000, 1000), late=0, by_scores=0, closing=0, closed=(0.5, 0), flagged=()
-):
-    """One attack and one budget. The fooled images come first."""
-
-    def first(count):
-        return (torch.arange(images) < count).view(-1, 1, 1)
-
-    gradient_passes, score_passes = (torch.full((images, 1, 1), each) for each in effort)
-    shares = (torch.full((images, 1, 1), float(each)) for each in closed)
-    marks = first(late), first(by_scores), first(closing).flip(0)
-    return Measured(first(fooled), gradient_passes, score_passes, *marks, *shares, Counter(dict(flagged)))
-
-
-def beside(*parts):
-    """Several attacks on the same images."""
-    names = [name for name in vars(parts[0]) if name != "flagged"]
-    return Measured(*(torch.cat([getattr(each, name) for each in parts], 1) for name in names))
 
 
 def assessed(*parts, **more):
@@ -83,6 +63,10 @@ def test_each_fault_has_its_effect_on_the_figures(code):
         ((500, 499), 3072, "short-search"),
         ((1980, 20), 3072, "short-search"),
         ((500, 500), 3072, None),
+        ((1701, 299), 3072, "short-search"),
+        ((1700, 300), 3072, None),
+        ((299, 1701), 3072, "short-without-gradients"),
+        ((300, 1700), 3072, None),
         ((6, 1994), 3072, "short-without-gradients"),
         ((6, 9993), 3072, "short-without-gradients"),
         ((6, 9994), 3072, None),
@@ -112,8 +96,53 @@ def test_gradients_that_led_nowhere_count_as_none_where_the_search_came_close():
 
 
 def test_one_full_search_is_enough_and_two_halves_are_not_one():
-    assert outcome(beside(part(effort=(0, 0)), part())) == ("sound", {})
-    assert outcome(beside(part(effort=(300, 300)), part(effort=(300, 300))))[0] == "doubtful"
+    assert outcome(attacks(part(effort=(0, 0)), part())) == ("sound", {})
+    assert outcome(attacks(part(effort=(300, 300)), part(effort=(300, 300))))[0] == "doubtful"
+
+
+@pytest.mark.parametrize(
+    ("search", "found"),
+    [
+        (part(effort=(6, 6)), {"short-search": 50}),
+        (part(effort=(6, 1994)), {"short-without-gradients": 50}),
+        (part(closed=(0.7, 0.6)), {"misled": 50}),
+        (part(late=30), {"still-rising": 30}),
+        (part(closing=30), {"still-rising": 30}),
+    ],
+)
+def test_a_baseline_that_fools_nothing_changes_nothing(search, found):
+    baseline = part(fooled=0, effort=(0, 0))
+    assert outcome(search) == outcome(attacks(baseline, search)) == ("doubtful", found)
+
+
+def test_an_image_that_any_attack_fooled_leaves_no_doubt():
+    assert outcome(attacks(part(fooled=100, effort=(0, 0)), part(effort=(6, 6)))) == ("sound", {})
+
+
+def test_a_finding_counts_the_budget_where_it_concerns_the_most_images():
+    short = [part(fooled=fooled, effort=(6, 6)) for fooled in (100, 20, 70)]
+    assessment = assessed(budgets(*short), budgets=3)
+    assert (assessment.trust, assessment.findings[0].images) == ("doubtful", 80)
+    assert assessment.unsettled == [0, 80, 30]
+
+
+def test_shards_add_up():
+    shards = [part(flagged={Code.UNSTABLE: count}, effort=(6, 6)) for count in (0, 2, 3)]
+    assert outcome(*shards) == ("void", {"unstable": 5, "short-search": 150})
+
+
+@pytest.mark.parametrize("code", [Code.NAN_OUTPUTS, Code.FLAT_SCORES])
+def test_images_with_useless_scores_are_unsettled_but_never_more_than_are_unbroken(code):
+    few = assessed(part(flagged={code: 1}))
+    assert (few.trust, few.unsettled) == ("sound", [1])
+    assert assessed(part(fooled=95, flagged={code: 30})).unsettled == [5]
+
+
+@pytest.mark.parametrize("code", list(Code))
+def test_every_message_suits_one_image(code):
+    (finding,) = assessed(part(flagged={code: 1})).findings
+    assert finding.message.startswith("1 image: ") and not re.search(r"\bThey\b", finding.message)
+    assert bool(TABLE[code].reason) == (TABLE[code].trust != "sound")
 
 
 def test_a_run_that_recorded_no_effort_is_doubtful():
@@ -136,7 +165,7 @@ def test_a_search_that_was_still_gaining_is_doubtful(kind, images, quiet):
 
 
 def test_late_examples_do_not_count_if_another_attack_had_them_early_or_no_image_is_left():
-    assert outcome(beside(part(late=40), part())) == ("sound", {})
+    assert outcome(attacks(part(late=40), part())) == ("sound", {})
     assert outcome(part(fooled=100, late=40)) == ("sound", {})
 
 

@@ -1,3 +1,5 @@
+from fractions import Fraction
+
 import numpy as np
 import pytest
 import torch
@@ -5,10 +7,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fewpixels as fp
+from fewpixels.core.units import UNITS
 from tests import toys
 
 shapes = st.tuples(st.integers(1, 4), st.integers(1, 5), st.integers(1, 5))
 seeds = st.integers(0, 10_000)
+OFF_GRID = 0.123
+
+
+def allows(budget, clean, changed):
+    """For one image, which is a row of grey pixels."""
+    images = (torch.tensor(np.float32(row)).view(1, 1, 1, -1) for row in (clean, changed))
+    return budget.allows(*images).item()
 
 
 @given(shapes, seeds, st.integers(1, 12), st.integers(1, 255), st.sampled_from(["pixel", "value"]))
@@ -52,12 +62,82 @@ def test_the_box_is_allowed_and_nearly_tight(shape, seed, eps, grid, dtype):
     assert (lower <= (clean - eps).clamp(min=0) + slack).all()
 
 
-@pytest.mark.parametrize("value", [1.01, -0.01, float("nan"), 100.3 / 255])
-def test_values_out_of_range_or_off_the_grid_are_not_allowed(value):
-    clean = toys.images(1)
-    changed = clean.clone()
-    changed[0, 0, 0, 0] = value
-    assert not fp.Budget(5).allows(clean, changed)
+@pytest.mark.parametrize("levels", [1, 8, 100])
+def test_on_the_grid_the_box_is_exactly_eps_wide(levels):
+    grey = torch.arange(256).view(1, 1, 16, 16)
+    lower, upper = fp.Budget(1, levels / 255).box(grey / 255)
+    assert torch.equal(lower, (grey - levels).clamp(min=0) / 255)
+    assert torch.equal(upper, (grey + levels).clamp(max=255) / 255)
+
+
+def test_eps_allows_just_the_whole_levels_that_fit_in_it():
+    for levels in range(1, 255):
+        # float32 puts some of these a hair under the fraction.
+        for eps in (levels / 255, np.float32(levels) * np.float32(1 / 255), (levels + 0.9) / 255):
+            assert fp.Budget(1, eps).levels == levels
+    assert fp.Budget(1, 0.0313725).levels == 8
+
+
+@pytest.mark.parametrize(("clean", "sign"), [(0.0, 1), (0.3, 1), (0.3, -1), (1.0, -1)])
+@pytest.mark.parametrize("eps", [0.1, 0.05, 8 / 255])
+def test_off_the_grid_eps_holds_to_the_last_bit(clean, sign, eps):
+    """Exact fractions decide, for the float32 values around the limit."""
+    clean, limit = np.float32(clean), np.float32(clean + sign * eps)
+    values = [limit + steps * np.spacing(limit) for steps in range(-8, 9)]
+    expected = [abs(Fraction(float(value)) - Fraction(float(clean))) <= Fraction(eps) for value in values]
+    assert True in expected and False in expected
+    assert [allows(fp.Budget(1, eps), [clean, OFF_GRID], [value, OFF_GRID]) for value in values] == expected
+
+
+@pytest.mark.parametrize("other", [0.0, OFF_GRID])
+@pytest.mark.parametrize("value", [1.01, -0.01, 256 / 255, -1 / 255, float("nan"), float("inf")])
+def test_values_out_of_range_are_not_allowed(value, other):
+    assert allows(fp.Budget(1), [0.4, other], [1.0, other])
+    assert not allows(fp.Budget(1), [0.4, other], [value, other])
+
+
+def test_only_an_8_bit_image_must_stay_on_the_grid():
+    clean = torch.tensor([0.4, OFF_GRID]).view(2, 1, 1, 1)
+    assert fp.Budget(1).allows(clean, torch.full_like(clean, 100.3 / 255)).tolist() == [False, True]
+
+
+def test_a_change_to_the_last_bit_counts():
+    clean = np.float32([OFF_GRID, OFF_GRID])
+    assert not allows(fp.Budget(1), clean, np.nextafter(clean, 1))
+
+
+def test_with_no_bound_on_eps_the_box_is_all_of_0_to_1():
+    lower, upper = fp.Budget(1).box(torch.tensor([[[[0.0, OFF_GRID, 1.0]]]]))
+    assert (lower == 0).all() and (upper == 1).all()
+
+
+@pytest.mark.parametrize("clean", [toys.images(4), toys.images(4) * OFF_GRID], ids=["8-bit", "continuous"])
+def test_the_box_moves_every_pixel_of_the_region_and_no_other(clean):
+    region = torch.rand(4, 1, 8, 8) < 0.5
+    lower, upper = fp.Budget(1, 0.1).box(clean, region)
+    assert torch.equal((lower != clean) | (upper != clean), region.expand_as(clean))
+
+
+def test_a_value_that_cannot_move_keeps_its_bits():
+    """Multiplying by 1/255 misses some quotients by a bit, and that must not count as a change."""
+    clean = torch.arange(256.0).view(1, 1, 16, 16) * (1 / 255)
+    assert not torch.equal(clean.flatten(), torch.arange(256) / 255)
+    assert all(torch.equal(end, clean) for end in fp.Budget(1, 0.5 / 255).box(clean))
+
+
+@pytest.mark.parametrize(("unit", "units", "changed"), [("pixel", 20, 1), ("value", 60, 3)])
+def test_all_the_counts_of_a_unit_agree(unit, units, changed):
+    budget, clean = fp.Budget(None, unit=unit), torch.zeros(1, 3, 4, 5)
+    assert budget.count(clean, clean + 1) == budget.by_unit(clean).shape[2] == units
+    assert [fp.Budget(k, unit=unit).most_units((3, 4, 5)) for k in (None, 7, 99)] == [units, 7, units]
+    example = clean.clone()
+    example[0, :, 2, 2] = 1
+    assert budget.count(clean, example) == budget.unit_type.pick(pixels=1, values=3) == changed
+
+
+def test_the_units_are_listed_from_the_smallest_up():
+    counts = [unit.per_image((3, 4, 5)) for unit in UNITS]
+    assert counts == sorted(counts, reverse=True)
 
 
 @pytest.mark.parametrize(
