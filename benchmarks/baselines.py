@@ -7,6 +7,7 @@ Times are taken as in peers.py.
 
 import sys
 import time
+from collections import namedtuple
 from types import SimpleNamespace
 
 import common
@@ -27,10 +28,10 @@ def jsma(model, images, labels):
     """At most 20 values, and aimed at the runner-up class like ours."""
     import torchattacks
 
-    aims = model(images).scatter(1, labels[:, None], -torch.inf).argmax(1)
+    targets = model(images).scatter(1, labels[:, None], -torch.inf).argmax(1)
     attack = torchattacks.JSMA(model, gamma=19.5 / images[0].numel())
     attack.set_mode_targeted_by_label(quiet=True)
-    return attack(images, aims)
+    return attack(images, targets)
 
 
 def one_pixel(model, images, labels):
@@ -46,23 +47,30 @@ def strattack(model, images, labels):
     return str_attack(model, images, labels, binary_search_steps=4, max_iterations=50, retrain=False)
 
 
-# The peer, its function, the budget, and our pass limit.
+Pair = namedtuple("Pair", "library peer budget our_passes")
 PAIRS = {
-    "sparsefool": ("torchattacks", sparsefool, fp.Budget(20, unit="value"), 2000),
-    "jsma": ("torchattacks", jsma, fp.Budget(20, unit="value"), 120),
-    "one-pixel": ("torchattacks", one_pixel, fp.Budget(3), 1000),
-    "strattack": ("adv-lib", strattack, fp.Budget(unit="value"), 600),
+    "sparsefool": Pair("torchattacks", sparsefool, fp.Budget(20, unit="value"), 2000),
+    "jsma": Pair("torchattacks", jsma, fp.Budget(20, unit="value"), 120),
+    "one-pixel": Pair("torchattacks", one_pixel, fp.Budget(3), 1000),
+    "strattack": Pair("adv-lib", strattack, fp.Budget(unit="value"), 600),
 }
 
 
-def show(name, library, budget, model, images, labels, examples, passes, seconds) -> None:
+def print_result(method, library, model, images, labels, examples, passes, seconds) -> None:
+    budget = PAIRS[method].budget
     examples, success = judged(model, images, labels, examples)
     changed = budget.count(images, examples)
     success &= changed <= (budget.k or torch.inf)
-    norms = (examples - images).flatten(1).norm(dim=1)
-    medians = f"{changed[success].float().median():g}", f"{norms[success].median():.2f}"
-    rate, each = Rate(int(success.sum()), len(images)), f"{passes / len(images):,.0f}"
-    common.print_row(name, budget.k_text, library, rate, *medians, each, f"{seconds:.1f}")
+    common.print_row(
+        method,
+        budget.k_text,
+        library,
+        Rate(int(success.sum()), len(images)),
+        f"{changed[success].float().median():g}",
+        f"{(examples - images).flatten(1).norm(dim=1)[success].median():.2f}",
+        f"{passes / len(images):,.0f}",
+        f"{seconds:.1f}",
+    )
 
 
 def main() -> None:
@@ -84,24 +92,16 @@ def main() -> None:
         fp.attack(model, images[:2], labels[:2], budget, name, passes=9)
 
         torch.manual_seed(0)
-        counted, began = Counted(model), time.perf_counter()
+        counted, start = Counted(model), time.perf_counter()
         batches = zip(images.split(PEER_BATCH), labels.split(PEER_BATCH), strict=True)
         examples = torch.cat([peer(counted, *batch) for batch in batches])
-        show(
-            name,
-            library,
-            budget,
-            model,
-            images,
-            labels,
-            examples,
-            counted.passes,
-            time.perf_counter() - began,
-        )
-        began = time.perf_counter()
+        seconds = time.perf_counter() - start
+        print_result(name, library, model, images, labels, examples, counted.passes, seconds)
+
+        start = time.perf_counter()
         result = fp.attack(model, images, labels, budget, name, passes=limit)
-        spent = int(result.passes.sum()), time.perf_counter() - began
-        show(name, "fewpixels", budget, model, images, labels, result.adversarial, *spent)
+        passes, seconds = int(result.passes.sum()), time.perf_counter() - start
+        print_result(name, "fewpixels", model, images, labels, result.adversarial, passes, seconds)
 
 
 if __name__ == "__main__":

@@ -27,10 +27,8 @@ from fewpixels.search import stepping
 from tests import toys
 
 VALUES = fp.Budget(unit="value")
-BASELINES = [
-    *("sparsefool", "greedyfool", "pgd0", "homotopy", "sapf", "sa-moo", "jsma", "corner-search", "strattack"),
-    *("one-pixel", "laa", "trpg", "tsaa-peng"),
-]
+WHITE_BOX = ["sparsefool", "greedyfool", "pgd0", "homotopy", "sapf", "jsma", "strattack", "trpg", "tsaa-peng"]
+BLACK_BOX = ["sa-moo", "corner-search", "one-pixel", "laa"]
 
 
 def off_grid(count, shape=(3, 8, 8)):
@@ -94,9 +92,8 @@ def test_sparsefool_pays_one_pass_for_each_rival():
 def test_greedyfool_adds_the_steepest_pixel_and_steps_by_half_of_eps():
     clean, seen = off_grid(1), []
     weights = gaussian(clean)
-    fp.attack(
-        toys.recording(plane(weights, clean, 1e3), seen), clean, [0], fp.Budget(3), "greedyfool", passes=400
-    )
+    model = toys.recording(plane(weights, clean, 1e3), seen)
+    fp.attack(model, clean, [0], fp.Budget(3), "greedyfool", passes=400)
     start = max(place for place, image in enumerate(seen) if torch.equal(image, clean))
     image, chosen = clean, torch.zeros(64, dtype=torch.bool)
     for pixel, ours in zip(weights.abs().sum(1).flatten().topk(6).indices, seen[start + 1 :], strict=False):
@@ -152,9 +149,8 @@ def test_sapf_finds_the_mask_that_matters_and_aims_at_the_runner_up():
         return torch.stack([0 * change[:, 0], change @ weights.flatten() - 1.8, 50 * change[:, 99] - 9], 1)
 
     result = fp.attack(model, clean, [0], fp.Budget(4), SAPF(), passes=400)
-    assert result.predicted == 1 and torch.equal(
-        (result.adversarial != clean).flatten().nonzero()[:, 0], places
-    )
+    assert result.predicted == 1
+    assert torch.equal((result.adversarial != clean).flatten().nonzero()[:, 0], places)
 
 
 def test_sa_moo_goes_on_to_lower_the_l2_norm():
@@ -216,13 +212,13 @@ def test_one_pixel_homes_in_on_a_place_and_a_colour_inside_the_box(population, p
     clean = torch.full((1, 3, 40, 40), 0.0001)
     rows, columns = torch.meshgrid(torch.arange(40.0), torch.arange(40.0), indexing="ij")
     far = ((rows - 29).square() + (columns - 7).square()) / 100
-    wanted = torch.tensor([0.3, 0.6, 0.8]).view(3, 1, 1)
+    colour = torch.tensor([0.3, 0.6, 0.8]).view(3, 1, 1)
     model = toys.binary(
-        lambda x: -(far + (x - wanted).square().sum(1)).where((x > 0.001).any(1), 99).amin((1, 2)), -0.003
+        lambda x: -(far + (x - colour).square().sum(1)).where((x > 0.001).any(1), 99).amin((1, 2)), -0.003
     )
     # A random draw succeeds about once in two million.
     result = fp.attack(model, clean, [0], fp.Budget(1), OnePixel(population), passes=passes)
-    assert torch.allclose(result.adversarial[0, :, 29, 7], wanted.flatten(), atol=0.06)
+    assert torch.allclose(result.adversarial[0, :, 29, 7], colour.flatten(), atol=0.06)
 
 
 def test_laa_keeps_to_a_cluster_in_the_otsu_region():
@@ -252,7 +248,7 @@ def test_trpg_and_tsaa_peng_come_near_the_least_norm_in_their_region(method):
     assert 1 <= change.norm() / (3.0 / weights[region].norm()) < 1.15
 
 
-@pytest.mark.parametrize("method", BASELINES)
+@pytest.mark.parametrize("method", WHITE_BOX + BLACK_BOX)
 def test_a_short_limit_is_enough_for_an_easy_untargeted_job(method):
     model, clean = toys.linear((1, 16, 16), classes=10), toys.images(20, (1, 16, 16))
     result = fp.attack(model, clean, None, fp.Budget(40), method, passes=40)
@@ -323,9 +319,8 @@ def test_judging_every_few_steps_returns_the_same_first_success(method, monkeypa
     arguments = toys.linear(), toys.images(8), None, fp.Budget(), method
     eager = fp.attack(*arguments, passes=200)
     monkeypatch.setattr(stepping, "STEPS_PER_SYNC", {})
-    assert eager.success.any() and torch.equal(
-        fp.attack(*arguments, passes=200).adversarial, eager.adversarial
-    )
+    lagged = fp.attack(*arguments, passes=200)
+    assert eager.success.any() and torch.equal(lagged.adversarial, eager.adversarial)
 
 
 @pytest.mark.parametrize("method", ["sparsefool", "homotopy"])
@@ -337,11 +332,9 @@ def test_the_cut_keeps_the_most_useful_of_equally_large_changes(method):
 
 def test_a_dense_method_that_fails_is_not_replaced_by_a_loud_change():
     clean = chip()
-    result = fp.attack(plane(gaussian(clean), clean, 20.0), clean, [0], fp.Budget(), TRPG(steps=2, rate=1e-3))
-    assert (
-        not result.success
-        and fp.attack(plane(gaussian(clean), clean, 20.0), clean, [0], fp.Budget(99), "trpg").success
-    )
+    model = plane(gaussian(clean), clean, 20.0)
+    assert not fp.attack(model, clean, [0], fp.Budget(), TRPG(steps=2, rate=1e-3)).success
+    assert fp.attack(model, clean, [0], fp.Budget(99), "trpg").success
 
 
 def test_sparsefool_lengthens_its_stride_when_the_passes_run_short():

@@ -1,8 +1,10 @@
-"""What must hold for every attack."""
+"""What must hold for every attack. A new row of `fp.attacks.METHODS` is tested here with no further line."""
+
+from dataclasses import dataclass
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import fewpixels as fp
@@ -11,45 +13,77 @@ from tests import toys
 every_attack = pytest.mark.parametrize("method", toys.SEARCHES)
 
 
-@every_attack
-@settings(max_examples=30)
-@given(
+@dataclass
+class Job:
+    shape: tuple[int, int, int]
+    budget: fp.Budget
+    passes: int = 40
+    seed: int = 0
+    grid: bool = True
+    targeted: bool = False
+    confined: bool = False
+    minimize: bool = False
+    least_fooled: int = 0
+
+
+jobs = st.builds(
+    Job,
     shape=st.tuples(st.integers(1, 5), st.integers(1, 6), st.integers(1, 7)),
-    k=st.one_of(st.none(), st.integers(1, 60)),
-    eps=st.sampled_from([1.0, 0.3, 8 / 255]),
-    unit=st.sampled_from(["pixel", "value"]),
-    flags=st.tuples(*[st.booleans()] * 4),
+    budget=st.builds(
+        fp.Budget,
+        st.one_of(st.none(), st.integers(1, 60)),
+        st.sampled_from([1.0, 0.3, 8 / 255]),
+        st.sampled_from(["pixel", "value"]),
+    ),
     passes=st.integers(1, 40),
     seed=st.integers(0, 1000),
+    **dict.fromkeys(["grid", "targeted", "confined", "minimize"], st.booleans()),
 )
-def test_every_result_survives_an_independent_recount(method, shape, k, eps, unit, flags, passes, seed):
-    grid, targeted, confined, minimize = flags
-    model, clean = toys.linear(shape, seed=seed), toys.images(6, shape, seed)
-    clean = clean if grid else clean * 0.987
+
+
+@every_attack
+@settings(max_examples=28)
+@given(job=jobs)
+# A drawn job may have no example. In these two, all five correct images have one.
+@example(job=Job((3, 2, 2), fp.Budget(3), least_fooled=2))
+@example(
+    job=Job(
+        (2, 2, 3),
+        fp.Budget(5, unit="value"),
+        grid=False,
+        targeted=True,
+        confined=True,
+        minimize=True,
+        least_fooled=2,
+    )
+)
+def test_every_result_survives_an_independent_recount(method, job):
+    model, clean = toys.linear(job.shape, seed=job.seed), toys.images(6, job.shape, job.seed)
+    clean = clean if job.grid else clean * 0.987
     labels = toys.predictions(model, clean)
     labels[0] = (labels[0] + 1) % 3
-    targets = (labels + 1) % 3 if targeted else None
-    region = toys.images(6, (1, *shape[1:]), seed + 1) > 0.4 if confined else None
-    result = fp.attack(
-        model, clean, labels, fp.Budget(k, eps, unit), method,
-        passes=passes, targets=targets, region=region, minimize=minimize, seed=seed,
-    )  # fmt: skip
+    targets = (labels + 1) % 3 if job.targeted else None
+    region = toys.images(6, (1, *job.shape[1:]), job.seed + 1) > 0.4 if job.confined else None
+    options = {"passes": job.passes, "minimize": job.minimize, "seed": job.seed}
+    result = fp.attack(model, clean, labels, job.budget, method, targets=targets, region=region, **options)
 
+    k, eps, unit = job.budget.k, job.budget.eps, job.budget.unit
+    assert result.success.sum() >= job.least_fooled
     differs = result.adversarial != clean
     counted = (differs.any(1) if unit == "pixel" else differs).flatten(1).sum(1)
     predicted = toys.predictions(model, result.adversarial)
     assert torch.equal(result.changed, counted) and (counted <= (k or 1000)).all()
     assert torch.equal(counted > 0, result.success) and not result.success[0]
-    assert (result.adversarial.double() - clean.double()).abs().max() <= eps + (1e-7 if grid else 0)
+    assert (result.adversarial.double() - clean.double()).abs().max() <= eps + (1e-7 if job.grid else 0)
     assert result.adversarial.min() >= 0 and result.adversarial.max() <= 1
     assert torch.equal(result.predicted, predicted)
-    assert (predicted == targets if targeted else predicted != labels)[result.success].all()
+    assert (predicted == targets if job.targeted else predicted != labels)[result.success].all()
     # A short search for the sparsest example is one search for each power of two.
-    searches = 1 + (k or clean[0].numel()).bit_length() if minimize else 1
-    assert result.passes.max() <= passes * searches
-    if grid:
+    searches = 1 + (k or clean[0].numel()).bit_length() if job.minimize else 1
+    assert result.passes.max() <= job.passes * searches
+    if job.grid:
         assert torch.equal(result.adversarial, (result.adversarial * 255).round() / 255)
-    if confined:
+    if job.confined:
         assert not (differs & ~region).any()
 
 
@@ -89,7 +123,7 @@ def test_an_images_result_does_not_depend_on_its_batch(method):
     whole = attack(clean)
     order = whole.success.argsort(stable=True)[[-1, 0, 5]]
     part = attack(clean[order])
-    assert whole.success[order].any() or method == "frank-wolfe"
+    assert part.success.any()
     for name in ("adversarial", "passes", "targets"):
         assert torch.equal(getattr(whole, name)[order], getattr(part, name))
 
@@ -138,10 +172,19 @@ def test_memory_is_linear_in_the_pixels(method):
             self.seen = max(self.seen, output.numel() if isinstance(output, torch.Tensor) else 0)
             return output
 
-    clean = toys.images(2, (3, 224, 224))
+    clean, budget = toys.images(2, (3, 224, 224)), fp.Budget(2000, 1 / 255, "value")
     with Largest() as largest:
-        fp.attack(lambda x: x.mean((2, 3)), clean, None, fp.Budget(2000, 1 / 255, "value"), method, passes=9)
+        result = fp.attack(lambda x: x.mean((2, 3)), clean, None, budget, method, passes=9)
+    assert (result.passes >= 5).all()
     assert clean.numel() <= largest.seen <= 4 * clean.numel()
+
+
+def test_every_method_is_exported_and_documented():
+    for method in fp.attacks.METHODS.values():
+        name = method.settings.__name__
+        assert name in fp.attacks.__all__ and getattr(fp.attacks, name) is method.settings
+        # With no docstring, a dataclass gives itself its signature for one.
+        assert not method.settings.__doc__.startswith(f"{name}(")
 
 
 def test_unknown_methods_and_settings_are_refused():

@@ -56,10 +56,8 @@ def test_the_batched_iterates_are_those_of_the_paper(loss, targeted):
         network[1].weight *= 40
         network[4].bias[0] = 9
     clean = toys.images(5, (3, 4, 4)).double()
-    result = fp.attack(
-        network, clean, [0] * 5, fp.Budget(3, unit="value"), fp.attacks.SAIF(9, loss, restart_after=None),
-        targets=1 if targeted else None,
-    )  # fmt: skip
+    saif, target = fp.attacks.SAIF(steps=9, loss=loss, restart_after=None), 1 if targeted else None
+    result = fp.attack(network, clean, [0] * 5, fp.Budget(3, unit="value"), saif, targets=target)
     assert not result.success.any() and (result.passes == 27).all()
     masks = result.diagnostics["saif.mask"]
     for image, mask in zip(clean, masks, strict=True):

@@ -58,7 +58,7 @@ def test_it_comes_close_to_the_fewest_units_under_every_budget(eps, unit):
     assert torch.equal(result.success, fewest > 0) and result.changed.sum() <= 1.25 * fewest.sum()
 
 
-def test_an_example_over_k_is_not_a_find():
+def test_an_example_over_k_is_not_a_candidate():
     model = toys.binary(lambda x: x.sum((1, 2, 3)), 5.5)
     result = fp.attack(model, torch.zeros(1, 1, 4, 4), [0], fp.Budget(5), "sigma-zero", passes=40)
     assert not result.success and result.passes == 40

@@ -38,8 +38,16 @@ def device_for(model, device="auto"):
 def test_a_search_keeps_to_the_rules_of_an_accelerator():
     with pretend.accelerator():
         assert device_for(LINEAR) == "meta"
-        result = fp.attack(LINEAR, CLEAN, None, BUDGET, passes=200, device="auto")
+        result = fp.attack(LINEAR, CLEAN, None, BUDGET, passes=70, device="auto")
     assert POSSIBLE.any() and torch.equal(result.success, POSSIBLE)
+
+
+@pytest.mark.parametrize("method", toys.SEARCHES)
+def test_every_method_finds_examples_on_an_accelerator(method):
+    # Sigma-zero takes more steps than these to come down to a k.
+    budget = fp.Budget(None if method == "sigma-zero" else 8)
+    with pretend.accelerator():
+        assert fp.attack(LINEAR, CLEAN, None, budget, method, passes=9, device="auto").success.any()
 
 
 def test_an_accelerator_meets_few_batch_sizes():
@@ -171,4 +179,4 @@ for model in toys.linear(classes=2), fp.load_model({str(tmp_path / "traced.pt")!
     print(int(fp.attack(model, toys.images(12), None, fp.Budget(1), passes=200).success.sum()))
 """
     shown = subprocess.check_output([sys.executable, "-c", code], text=True, cwd=Path(__file__).parents[2])
-    assert shown.split() == [str(int(POSSIBLE.sum()))] * 2
+    assert POSSIBLE.any() and shown.split() == [str(int(POSSIBLE.sum()))] * 2

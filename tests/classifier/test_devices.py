@@ -29,7 +29,7 @@ def test_an_accelerator_finds_the_closed_form_optimum(device):
     model, clean, budget = toys.linear(classes=2), toys.images(64), fp.Budget(2)
     labels = toys.predictions(model, clean)
     result = fp.attack(model, clean, labels, budget, passes=100, device=device)
-    assert torch.equal(result.success, toys.breakable(model, clean, labels, budget))
+    assert result.success.any() and torch.equal(result.success, toys.breakable(model, clean, labels, budget))
     assert model[1].weight.device.type == "cpu"
 
 
@@ -39,7 +39,10 @@ def test_a_run_on_an_accelerator_verifies_on_the_cpu(device, tuning, tmp_path):
     model, clean = toys.convnet().to(device), toys.images(40)
     budgets = [fp.Budget(1), fp.Budget(3)]
     run = fp.evaluate(model, clean, budgets, tmp_path, method=toys.SEARCHES, passes=60, tuning=tuning)
-    assert run.summary["results"][-1]["fooled"] > 0
+    # On a CPU, the weakest method fools 16 of the 40 at k = 1, and 24 at k = 3.
+    rows = run.summary["results"]
+    assert {row["attack"] for row in rows} >= set(toys.SEARCHES)
+    assert [row["attack"] for row in rows if row["fooled"] < {1: 8, 3: 16}[row["k"]]] == []
     assert fp.verify(run, model).ok and fp.verify(run, model, device="cpu").ok
 
 
@@ -65,6 +68,9 @@ def test_an_accelerators_examples_hold_on_the_cpu(device, method):
     result = fp.attack(model, clean, labels, budget, method, passes=200, region=region, device=device)
     examples = result.adversarial.cpu()
     changed = (examples != clean).any(1)
+    # One pixel is enough for 22 of the images. On a CPU, the weakest method fools 18 of those.
+    easy = toys.fewest(model, clean, labels, budget.eps, budget.unit, region) == 1
+    assert result.success.cpu()[easy].sum() >= 14
     assert torch.equal(toys.predictions(model, examples) != labels, result.success.cpu())
     assert torch.equal(examples, (examples * 255).round() / 255)
     assert changed.sum((1, 2)).max() <= 6 and not (changed & ~region).any()
@@ -74,11 +80,12 @@ def test_an_accelerators_examples_hold_on_the_cpu(device, method):
 @on_accelerators
 def test_hardening_runs_on_an_accelerator(device, tmp_path):
     images, labels = data = radar.bars(160)
-    model = fp.train_classifier("chip", data, tmp_path / "net", epochs=4, batch_size=8, device=device).to(
-        device
+    model = fp.train_classifier("chip", data, tmp_path / "net", epochs=4, batch_size=8, device=device)
+    done = fp.harden(
+        model.to(device), data, fp.Budget(1), tmp_path / "hard", epochs=4, batch_size=8, passes=20
     )
-    done = fp.harden(model, data, fp.Budget(1), tmp_path / "hard", epochs=4, batch_size=8, passes=20)
     assert torch.equal(toys.predictions(done.model, images.to(device)).cpu(), labels)
+    assert done.after.summary["results"][0]["passes"] > 0
     assert fp.verify(done.after, fp.load_model(tmp_path / "hard")).ok
 
 
@@ -111,9 +118,9 @@ def test_auto_takes_the_cpu_for_a_numpy_model_and_workers_take_the_accelerator(d
     spread = fp.evaluate(
         model, clean, fp.Budget(1), tmp_path / "b", passes=9, workers=2, shard_size=4, device=chosen
     )
-    assert in_numpy.manifest.device == "cpu" and {each.notes["device"] for each in spread.shards()} == {
-        device
-    }
+    assert in_numpy.manifest.device == "cpu"
+    assert {shard.notes["device"] for shard in spread.shards()} == {device}
+    assert in_numpy.summary["results"][0]["fooled"] > 0 and spread.summary["results"][0]["fooled"] > 0
 
 
 class Naming(nn.Module):
@@ -133,10 +140,10 @@ def test_files_saved_on_an_accelerator_load_where_there_is_none(device, tmp_path
     model, clean = Naming().to(device), toys.images(2)
     torch.jit.trace(model, clean.to(device)).save(tmp_path / "traced.pt")
     torch.export.save(torch.export.export(model, (clean.to(device),)), tmp_path / "exported.pt2")
-    torch.save((clean, model.cpu()(clean).detach()), tmp_path / "wanted")
+    torch.save((clean, model.cpu()(clean).detach()), tmp_path / "expected")
     code = """
 import torch, fewpixels as fp
-clean, scores = torch.load("wanted")
+clean, scores = torch.load("expected")
 for file in "traced.pt", "exported.pt2":
     model = fp.load_model(file, trust=True)
     assert model.preprocessing.size == (8, 8) and torch.allclose(model(clean), scores, atol=1e-4), file
