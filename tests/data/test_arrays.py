@@ -14,8 +14,8 @@ PIXELS = np.random.default_rng(0).integers(0, 256, (3, 3, 32, 32), dtype=np.uint
 LABELS = np.array([2, 0, 1])
 
 
-def assert_holds(path, pixels=PIXELS):
-    images, labels = zip(*fp.load_data(path), strict=True)
+def assert_holds(path, pixels=PIXELS, split=None):
+    images, labels = zip(*fp.load_data(path, split=split), strict=True)
     assert torch.allclose(torch.stack(images), torch.tensor(pixels) / 255, atol=1e-7)
     assert list(labels) == [2, 0, 1]
 
@@ -73,6 +73,13 @@ def test_cifar_binary_as_a_file_or_a_folder(tmp_path):
     assert fp.load_data(tmp_path, classes=fp.load_data(tmp_path).classes[::-1]).labels.tolist() == [7, 9, 8]
     with pytest.raises(fp.InputError, match="cut off"):
         fp.load_data(tmp_path / "data_batch_1.bin")
+
+
+def test_cifars_training_batches_are_joined_in_order(tmp_path):
+    (tmp_path / "data_batch_1.bin").write_bytes(binary_batch()[:3073])
+    (tmp_path / "data_batch_2.bin").write_bytes(binary_batch()[3073:])
+    assert_holds(tmp_path, split="train")
+    assert fp.load_data(tmp_path, split="train").source(2) == f"{tmp_path / 'data_batch_2.bin'}#1"
 
 
 @pytest.mark.parametrize("protocol", [2, 5])

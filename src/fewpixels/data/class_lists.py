@@ -103,8 +103,8 @@ def _in_order(source: object, stored: Any) -> list[str]:
         by_name = not is_config and all(isinstance(number, Integral) for number in stored.values())
         try:
             pairs = [(int(value), key) if by_name else (int(key), value) for key, value in stored.items()]
-        except (TypeError, ValueError, OverflowError) as error:
-            raise InputError(f"{source} must map between names and numbers ({error}).") from None
+        except (TypeError, ValueError, OverflowError):
+            raise InputError(f"{source} must map between names and numbers, each a plain integer.") from None
         if sorted(number for number, _ in pairs) != list(range(len(pairs))):
             raise InputError(f"{source} must number the classes from 0, with none left out or repeated.")
         stored = [name for _, name in sorted(pairs)]

@@ -123,8 +123,6 @@ class DataSource:
 class Arguments:
     """What `load_data` was told."""
 
-    brought: tuple[Preprocessing, Sequence[str] | None]
-    """The model's preprocessing and classes."""
     options: dict[str, Any]
 
 
@@ -159,6 +157,8 @@ class ImageData(Dataset[tuple[Tensor, int]]):
         self.numbering = numbering
         self.arguments: Arguments | None = None
         """None unless it comes straight from `load_data`."""
+        self.fit_is_default = False
+        """Whether it comes straight from `load_data`, and the caller left the fit to the default."""
         self.training_split: Callable[[], ImageData] | None = None
         """Loads the training images, if these are the test images only because no split was chosen."""
 

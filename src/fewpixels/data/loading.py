@@ -120,14 +120,8 @@ def load_data(
     )
 
     if preprocessing is None:
-        options: dict[str, Any] = {
-            "size": size and steps.size,
-            "fit": fit,
-            "channels": channels,
-            "scale": scale,
-        }
-        options |= {"classes": classes, "split": split, "depression": angles}
-        data.arguments = Arguments((base, of_model), options)
+        data.arguments = Arguments({"fit": fit})
+        data.fit_is_default = fit is None
     if split is None and _is_one_split_of_several(path, reader):
         data.training_split = partial(
             load_data,

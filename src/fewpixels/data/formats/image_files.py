@@ -5,6 +5,7 @@ import re
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -18,7 +19,7 @@ from fewpixels.core.images import MAX_VALUES
 from fewpixels.data.dataset import Kind, Stored
 from fewpixels.data.formats import matlab, phoenix, sample
 from fewpixels.data.formats.chips import head_of, header_of, is_chip
-from fewpixels.data.formats.rows import channels_first, kind_of, open_npy
+from fewpixels.data.formats.rows import channels_first, kind_of, npy_rows, open_npy
 from fewpixels.data.formats.wide_images import first_page, read_wide_png, read_wide_ppm, read_wide_tiff
 
 SUFFIXES = frozenset(
@@ -103,34 +104,34 @@ def _is_wide_png(head: bytes) -> bool:
 
 def read_image(path: Path, channels: int | None = None) -> NDArray[Any]:
     """C x H x W in the file's own bit depth, upright. Alpha is dropped unless `channels` counts it."""
-    if path.exists() and not path.is_file():
-        raise InputError(f"{path} is not a plain file.")
-    head = head_of(path)
-    if not head:
-        raise InputError(f"{path} is an empty file.")
+    if not path.is_file():
+        raise InputError(f"{path} does not exist, or is not a plain file.")
+    with blamed_on(_unreadable(path)):
+        file = path.open("rb")
     # The libraries warn of odd metadata and of size, which is checked here.
-    with warnings.catch_warnings(action="ignore"):
+    with file, warnings.catch_warnings(action="ignore"):
+        if not (head := file.read(32)):
+            raise InputError(f"{path} is an empty file.")
         if phoenix.is_phoenix(head):
             return phoenix.read_chip(path)
         if matlab.is_matlab(head):
             return sample.read_chip(path)
         if head.startswith(_NPY_MAGIC):
-            return _read_npy(path, channels)
+            return _read_npy(file, path, channels)
         # Pillow and tifffile parse lazily, so any use of what they return may meet the damage.
         with blamed_on(_unreadable(path)):
-            return _read_picture(path, head, channels)
+            return _read_picture(file, path, head, channels)
 
 
-def _read_picture(path: Path, head: bytes, channels: int | None) -> NDArray[Any]:
+def _read_picture(file: BinaryIO, path: Path, head: bytes, channels: int | None) -> NDArray[Any]:
     if head.startswith(_TIFF_MAGIC) and (pixels := read_wide_tiff(path, channels)) is not None:
         return pixels
-    with path.open("rb") as file:
-        image = _opened(file, path)
-        if _is_wide_png(head) and not image.mode.startswith("I"):
-            return read_wide_png(path, image, channels)
-        if image.format == "PPM" and (pixels := read_wide_ppm(file, path, image)) is not None:
-            return pixels
-        return pixels_of(ImageOps.exif_transpose(image), channels)
+    image = _opened(file, path)
+    if _is_wide_png(head) and not image.mode.startswith("I"):
+        return read_wide_png(path, image, channels)
+    if image.format == "PPM" and (pixels := read_wide_ppm(file, path, image)) is not None:
+        return pixels
+    return pixels_of(ImageOps.exif_transpose(image), channels)
 
 
 def _unreadable(path: Path) -> str:
@@ -150,14 +151,16 @@ def pixels_of(image: Image.Image, channels: int | None) -> NDArray[Any]:
     return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
 
 
-def _read_npy(path: Path, channels: int | None) -> NDArray[Any]:
-    rows = open_npy(path)
+def _read_npy(file: BinaryIO, path: Path, channels: int | None) -> NDArray[Any]:
+    file.seek(0)
+    with blamed_on(_unreadable(path)):
+        rows = npy_rows(file, path)
     if len(rows.shape) not in (2, 3) or min(rows.shape) < 1 or math.prod(rows.shape) > MAX_VALUES:
         raise InputError(
             f"{path} has the shape {rows.shape}, but one image has 2 or 3 axes and at most {MAX_VALUES:,} "
             "values."
         )
-    return channels_first(rows.read_all(), channels)
+    return channels_first(replace(rows, file=file).read_all(), channels)
 
 
 def _opened(file: BinaryIO, path: Path) -> Image.Image:

@@ -94,9 +94,12 @@ def pieces_of(stream: IO[bytes]) -> Iterable[bytes]:
 
 def open_npy(path: Path) -> Rows:
     with blamed_on(f"{path} cannot be read as an .npy"), path.open("rb") as file:
-        shape, dtype, order = npy_header(file, path)
-        offset = file.tell()
-    return in_place(path, shape, dtype, offset, order)
+        return npy_rows(file, path)
+
+
+def npy_rows(file: IO[bytes], path: Path) -> Rows:
+    shape, dtype, order = npy_header(file, path)
+    return in_place(path, shape, dtype, file.tell(), order)
 
 
 def npy_header(stream: IO[bytes], path: Path) -> tuple[tuple[int, ...], np.dtype[Any], Order]:

@@ -3,9 +3,7 @@
 import codecs
 import math
 import pickle
-from bisect import bisect_right
 from dataclasses import replace
-from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -59,26 +57,16 @@ def splits_in(folder: Path) -> dict[str | None, list[Path]]:
 def read(path: Path, options: ReadOptions) -> Stored:
     if path.is_file():
         return _read_batch(path)
-    return _joined([_read_batch(file) for file in splits_in(path)[options.split]])
-
-
-def _joined(batches: list[Stored]) -> Stored:
-    starts = [0, *accumulate(batch.count for batch in batches)]
-
-    def locate(row: int) -> tuple[Stored, int]:
-        number = bisect_right(starts, row) - 1
-        return batches[number], row - starts[number]
-
-    def read_row(row: int) -> NDArray[Any]:
-        batch, row_in_batch = locate(row)
-        return batch.read(row_in_batch)
-
-    def source(row: int) -> str:
-        batch, row_in_batch = locate(row)
-        return batch.source(row_in_batch)
-
-    labels = [label for batch in batches for label in batch.labels or ()]
-    return Stored(starts[-1], read_row, source, labels, legend=batches[0].legend)
+    batches = [_read_batch(file) for file in splits_in(path)[options.split]]
+    owners = [batch for batch in batches for _ in range(batch.count)]
+    rows_within = np.concatenate([np.arange(batch.count) for batch in batches])
+    return Stored(
+        count=len(owners),
+        read=lambda row: owners[row].read(int(rows_within[row])),
+        source=lambda row: owners[row].source(int(rows_within[row])),
+        labels=[label for batch in batches for label in batch.labels or ()],
+        legend=batches[0].legend,
+    )
 
 
 def _read_batch(path: Path) -> Stored:
