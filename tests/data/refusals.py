@@ -28,5 +28,6 @@ def is_our_bug(error):
     """A built-in error, such as IndexError or TypeError, that a line in fewpixels raised."""
     if type(error).__module__ != "builtins" or isinstance(error, OSError):
         return False
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    return Path(frame.filename).is_relative_to(PACKAGE) and UNPICKLING not in frame.line
+    frames = traceback.extract_tb(error.__traceback__)
+    unpickling = any(UNPICKLING in frame.line for frame in frames)
+    return Path(frames[-1].filename).is_relative_to(PACKAGE) and not unpickling

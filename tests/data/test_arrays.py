@@ -89,6 +89,14 @@ def test_cifar_pickled(tmp_path, protocol):
     assert_holds(tmp_path)
 
 
+def test_a_damaged_type_in_a_pickle_does_not_crash_numpy(tmp_path):
+    whole = pickle.dumps({"data": PIXELS.reshape(3, -1), "labels": LABELS.astype(">i4")}, 2)
+    # Of the three Nones in the state of each dtype, two are cut out.
+    assert whole.count(b"NNNJ") == 2
+    (tmp_path / "test_batch").write_bytes(whole.replace(b"NNNJ", b"NJ"))
+    assert_holds(tmp_path)
+
+
 def test_a_pickle_cannot_run_code(tmp_path):
     class MakesAFolder:
         def __reduce__(self):

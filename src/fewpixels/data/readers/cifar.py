@@ -25,14 +25,6 @@ _PATTERNS = {
     "test": ("test_batch.bin", "test_batch", "test.bin", "test"),
     "train": ("data_batch_[0-9].bin", "data_batch_[0-9]", "train.bin", "train"),
 }
-# NumPy 2 has moved the last two, so they are taken from what it pickles itself.
-_ALLOWED = {
-    "numpy.ndarray": np.ndarray,
-    "numpy.dtype": np.dtype,
-    "_codecs.encode": codecs.encode,
-    "numpy.core.multiarray._reconstruct": np.zeros(1).__reduce_ex__(2)[0],
-    "numpy.core.numeric._frombuffer": np.zeros(1).__reduce_ex__(5)[0],
-}
 
 
 def recognises(path: Path) -> bool:
@@ -127,7 +119,7 @@ def _read_pickled(path: Path) -> tuple[Stored, int]:
         raise InputError(
             f"{path} is not a CIFAR batch, which has {key!r}, and 3,072 values for each in 'data'."
         )
-    images = values.reshape(len(labels), *_SHAPE)
+    images = np.asarray(values).reshape(len(labels), *_SHAPE)
     names = [str(label) for label in labels]
     return Stored(len(images), lambda row: images[row], lambda row: f"{path}#{row}", names), classes
 
@@ -138,6 +130,32 @@ def _unpickled(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise InputError(f"{path} is not a CIFAR batch: it holds {type(content).__name__}, not a dict.")
     return {key.decode("latin1") if isinstance(key, bytes) else key: value for key, value in content.items()}
+
+
+class _Dtype:
+    """In place of np.dtype, which trusts its pickled state, and crashes the process on a damaged one."""
+
+    def __init__(self, code: str, *_flags: bool) -> None:
+        self.dtype = np.dtype(code)
+
+    def __setstate__(self, state: Any) -> None:
+        self.dtype = self.dtype.newbyteorder(state[1])
+
+
+class _Array(np.ndarray[Any, Any]):
+    def __setstate__(self, state: Any) -> None:
+        version, shape, pickled_type, fortran, values = state
+        super().__setstate__((version, shape, pickled_type.dtype, fortran, values))
+
+
+# NumPy 2 has moved the last two, so they are taken from what it pickles itself.
+_ALLOWED = {
+    "numpy.ndarray": _Array,
+    "numpy.dtype": _Dtype,
+    "_codecs.encode": codecs.encode,
+    "numpy.core.multiarray._reconstruct": np.zeros(1).__reduce_ex__(2)[0],
+    "numpy.core.numeric._frombuffer": np.zeros(1).__reduce_ex__(5)[0],
+}
 
 
 class _ArraysOnly(pickle.Unpickler):
