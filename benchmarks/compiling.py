@@ -1,4 +1,4 @@
-"""What `torch.compile` adds to the tuned copy, and what it costs with an empty cache."""
+"""What `torch.compile` adds to the optimised model, and what it costs with an empty cache."""
 
 import os
 import tempfile

@@ -97,10 +97,8 @@ def fewest(model, images, labels, eps, unit, region=None):
     gains = torch.maximum(towards * (1 - flat).minimum(reach), -towards * flat.minimum(reach))
     if unit == "pixel":
         gains = gains.view(*gains.shape[:2], images.shape[1], -1).sum(2)
-    leads = (scores - scores.gather(1, labels[:, None])).unsqueeze(2) + gains.sort(descending=True)[0].cumsum(
-        2
-    )
-    fooled = (leads > 0).any(1)
+    clean_margins = (scores - scores.gather(1, labels[:, None])).unsqueeze(2)
+    fooled = (clean_margins + gains.sort(descending=True)[0].cumsum(2) > 0).any(1)
     return torch.where(fooled.any(1), (~fooled).sum(1) + 1, 0)
 
 

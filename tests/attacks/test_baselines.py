@@ -23,7 +23,7 @@ from fewpixels.attacks import (
     TSAAPeng,
 )
 from fewpixels.data.segmentation import segment
-from fewpixels.search import stepping
+from fewpixels.search import search as search_module
 from tests import toys
 
 VALUES = fp.Budget(unit="value")
@@ -318,7 +318,7 @@ def test_images_that_withstood_only_a_baseline_are_reported():
 def test_judging_every_few_steps_returns_the_same_first_success(method, monkeypatch):
     arguments = toys.linear(), toys.images(8), None, fp.Budget(), method
     eager = fp.attack(*arguments, passes=200)
-    monkeypatch.setattr(stepping, "STEPS_PER_SYNC", {})
+    monkeypatch.setattr(search_module, "STEPS_PER_SYNC", {})
     lagged = fp.attack(*arguments, passes=200)
     assert eager.success.any() and torch.equal(lagged.adversarial, eager.adversarial)
 

@@ -6,6 +6,8 @@ from torch.nn import functional as F
 
 import fewpixels as fp
 from benchmarks import defences
+from fewpixels.attacks.auto.size_search import SizeSearch
+from fewpixels.attacks.common.moves import is_narrowed
 from tests import toys
 
 SHAPE, COUNT = (1, 24, 24), 40
@@ -82,13 +84,15 @@ def test_the_whole_image_finds_what_the_closed_form_finds_in_a_region():
 @pytest.mark.parametrize(
     ("defended", "narrowed"), [(LINEAR, 0), (defences.despeckle(LINEAR, 0.2).model, COUNT)]
 )
-def test_the_size_search_stops_just_short_of_the_edge_and_finds_none_on_a_plain_model(defended, narrowed):
+def test_the_size_search_stops_just_short_of_the_threshold_and_finds_none_on_a_plain_model(
+    defended, narrowed
+):
     class Looking:
         def run(self, search):
-            search.stage(fp.attacks.auto.SizeSearch())
+            search.stage(SizeSearch())
             seen.append(
                 (
-                    search.narrowed,
+                    is_narrowed(search),
                     search.ends[1] - defences.median(search.clean.view(-1, *SHAPE), 1).flatten(2),
                 )
             )

@@ -7,8 +7,8 @@ import fewpixels as fp
 from fewpixels.classifier.optimise.recipes import OptimisedModel, Recipe
 from fewpixels.classifier.prepared import prepare
 from fewpixels.core.batch import Batch
-from fewpixels.search import stepping
-from fewpixels.search.runner import search_batch
+from fewpixels.search import search as search_module
+from fewpixels.search.runner import Runner
 from tests import toys
 
 
@@ -32,16 +32,15 @@ def searched(model, copy, attack):
     clean = torch.zeros(1, 1, 4, 4)
     with prepare(model, clean, 0) as prepared:
         optimised = OptimisedModel(replace(prepared.health.classifier, model=copy), Recipe())
-        return search_batch(prepared,
-            optimised, Batch(clean, torch.tensor([0])), torch.tensor([True]), fp.Budget(9), attack,
-            fallback=attack, passes=20, seed=0, down_to=1,
-        )  # fmt: skip
+        batch = Batch(clean, torch.tensor([0]))
+        runner = Runner(batch, fp.Budget(9), optimised, prepared.judge, attack, attack, passes=20, seed=0)
+        return runner.run(torch.tensor([True]), down_to=1)
 
 
 @pytest.mark.parametrize("syncs", [{"cpu": 1}, {}], ids=["cpu", "accelerator"])
 @pytest.mark.parametrize(("counts", "kept"), [((4, 2), 4), ((8, 5, 3, 7), 3)])
-def test_the_sparsest_find_that_holds_is_kept(syncs, counts, kept, monkeypatch):
-    monkeypatch.setattr(stepping, "STEPS_PER_SYNC", syncs)
+def test_the_sparsest_candidate_that_holds_is_kept(syncs, counts, kept, monkeypatch):
+    monkeypatch.setattr(search_module, "STEPS_PER_SYNC", syncs)
     assert searched(lit(2.5), lit(1.5), Lights(counts)).changed == kept
 
 
@@ -59,7 +58,7 @@ def test_an_example_that_fails_its_second_look_gives_way_to_the_one_before():
 
 
 def test_judging_every_few_steps_as_on_a_gpu_finds_the_same_curve(monkeypatch):
-    monkeypatch.setattr(stepping, "STEPS_PER_SYNC", {})
+    monkeypatch.setattr(search_module, "STEPS_PER_SYNC", {})
     model, clean = toys.linear(classes=2), toys.images(24)
     labels = toys.predictions(model, clean)
     result = fp.attack(model, clean, labels, fp.Budget(None, 0.2, "value"), passes=400, minimize=True)
@@ -122,3 +121,18 @@ def test_a_unit_that_repeats_in_one_of_many_examples_takes_its_first_value():
     result = fp.attack(lit(1.5), torch.zeros(1, 1, 4, 4), [0], fp.Budget(3), Repeats())
     assert losses[0][0].tolist() == pytest.approx([0.003, -0.003], abs=1e-6)
     assert result.changed == 2 and result.passes == 2 and result.adversarial.flatten()[5] == 1
+
+
+def test_an_attack_is_still_watched_after_a_stage_of_its_own():
+    class StagesFirst(Lights):
+        minimises = True
+
+        def run(self, search):
+            search.stage(Lights(()), 0.1)
+            for step in search.steps():
+                units = torch.arange(self.counts[step // 8]).expand(len(search.clean), -1)
+                search.propose(torch.ones_like(units).unsqueeze(1), units)
+
+    attack, clean = StagesFirst((9, 8, 7, 6, 5, 4, 3, 2)), torch.zeros(3, 1, 4, 4)
+    result = fp.attack(lit(1.5), clean, [0] * 3, fp.Budget(9), attack, passes=64, minimize=True)
+    assert "still-rising" in toys.codes(result)

@@ -9,16 +9,16 @@ from scipy import stats
 import fewpixels as fp
 from fewpixels.attacks.auto import local_search
 from fewpixels.attacks.baselines.white_box import greedyfool
-from fewpixels.attacks.drafts import Part
+from fewpixels.attacks.drafts import FunctionStage
 from fewpixels.classifier.optimise.recipes import OptimisedModel, Recipe
 from fewpixels.classifier.prepared import prepare
 from fewpixels.classifier.wrapper import Chunks, Classifier
 from fewpixels.core import randomness
 from fewpixels.core.batch import Batch
-from fewpixels.search import search, stepping
-from fewpixels.search.job import Job
+from fewpixels.search import search as search_module
+from fewpixels.search.job import Handover, Job
 from fewpixels.search.ledger import Ledger
-from fewpixels.search.runner import search_batch
+from fewpixels.search.runner import Runner
 from fewpixels.search.search import minimises
 from fewpixels.search.top_k import top
 from tests import toys
@@ -105,7 +105,7 @@ def test_too_few_passes_for_one_step_are_reported():
 
 
 @pytest.mark.parametrize(("head_start", "found"), [(0.05, set()), (2.0, {"judge-disagrees"})])
-def test_a_find_that_the_judge_rejects_goes_back_into_the_search(head_start, found):
+def test_a_candidate_that_the_judge_rejects_goes_back_into_the_search(head_start, found):
     def total(x):
         return torch.stack([torch.full((len(x),), 1.0), x.flatten(1)[:, :3].sum(1)], 1)
 
@@ -120,17 +120,9 @@ def test_a_find_that_the_judge_rejects_goes_back_into_the_search(head_start, fou
     with prepare(total, clean, 0) as prepared:
         eager = replace(prepared.health.classifier, model=lambda x: total(x) + torch.tensor([0, head_start]))
         batch = Batch(clean, torch.tensor([0]))
-        ledger = search_batch(
-            prepared,
-            OptimisedModel(eager, Recipe()),
-            batch,
-            torch.tensor([True]),
-            fp.Budget(3),
-            Climbs(),
-            fallback=Climbs(),
-            passes=9,
-            seed=0,
-        )
+        optimised = OptimisedModel(eager, Recipe())
+        runner = Runner(batch, fp.Budget(3), optimised, prepared.judge, Climbs(), Climbs(), passes=9, seed=0)
+        ledger = runner.run(torch.tensor([True]))
     assert ledger.found and ledger.passes == 3 and ledger.examples.max() == 86 / 255
     assert {code for code, flags in ledger.flags.items() if flags.any()} == found
 
@@ -139,7 +131,7 @@ def test_a_find_that_the_judge_rejects_goes_back_into_the_search(head_start, fou
 def test_judging_every_few_steps_as_on_a_gpu_fools_the_same_images(method, monkeypatch):
     arguments = toys.convnet(), toys.images(24), None, fp.Budget(1), method
     eager = fp.attack(*arguments, passes=100)
-    monkeypatch.setattr(stepping, "STEPS_PER_SYNC", {})
+    monkeypatch.setattr(search_module, "STEPS_PER_SYNC", {})
     lazy = fp.attack(*arguments, passes=100)
     assert torch.equal(lazy.success, eager.success) and lazy.success.any()
     # A step of exhaustive is so long that it is always judged.
@@ -160,22 +152,22 @@ def test_judging_every_few_steps_as_on_a_gpu_fools_the_same_images(method, monke
         ("pgd0", 2),
         ("sa-moo", 2),
         ("one-pixel", 12),
-        (Part(fp.attacks.SparseFool()._cross), 3),
-        (Part(greedyfool._grow), 2),
-        (Part(fp.attacks.Homotopy()._follow), 3),
-        (Part(fp.attacks.JSMA()._add_pairs), 4),
-        (Part(fp.attacks.StrAttack()._solve), 3),
+        (FunctionStage(fp.attacks.SparseFool()._cross), 3),
+        (FunctionStage(greedyfool._grow), 2),
+        (FunctionStage(fp.attacks.Homotopy()._follow), 3),
+        (FunctionStage(fp.attacks.JSMA()._add_pairs), 4),
+        (FunctionStage(fp.attacks.StrAttack()._solve), 3),
     ],
 )
 def test_no_step_reads_a_value_from_the_device(method, cost, targeted, monkeypatch):
     """Tensors on the meta device have no values, so any read, or any mix with a CPU tensor, raises."""
     steps = []
 
-    def settle(self, *_, **__):
-        steps.append(self._spent)
+    def sync(self, *_, **__):
+        steps.append(self.passes.since_sync)
         raise StopAsyncIteration
 
-    monkeypatch.setattr(search.Search, "_settle", settle)
+    monkeypatch.setattr(search_module.Search, "_sync", sync)
     monkeypatch.setattr(local_search, "_most_changed", lambda _: 1)
     labels = torch.zeros(4, dtype=torch.long, device="meta")
     batch = Batch(
@@ -187,17 +179,10 @@ def test_no_step_reads_a_value_from_the_device(method, cost, targeted, monkeypat
     optimised = OptimisedModel(Classifier(toys.convnet().to("meta"), torch.float32, Chunks(3)), Recipe())
     attack = fp.attacks.resolve(method)
     attack = replace(attack, variant="projected") if method == "sparse-pgd" else attack
-    job = Job(
-        batch,
-        fp.Budget(20),
-        fp.Budget(1 if minimises(attack) else 20),
-        optimised,
-        None,
-        Ledger(batch),
-        lambda: None,
-    )
+    budget, enough = fp.Budget(20), fp.Budget(1 if minimises(attack) else 20)
+    job = Job(budget, enough, optimised, Ledger(batch, judge=None), Handover(batch, budget))
     with pytest.raises(StopAsyncIteration):
-        search.run_stage(attack, job, torch.arange(4), torch.full((4,), 99), torch.arange(4))
+        search_module.run_stage(attack, job, torch.arange(4), torch.full((4,), 99), torch.arange(4))
     assert len(steps) == 1 and min(8 * cost, 32) <= steps[0] < min(8 * cost, 32) + cost
 
 
@@ -231,3 +216,9 @@ def test_draws_are_uniform_and_unrelated_between_steps_and_near_equal_images():
     assert len(keys.unique()) == 2000
     assert stats.kstest(draws.flatten().numpy(), "uniform").pvalue > 0.01
     assert (torch.corrcoef(draws.T) - torch.eye(16)).abs().max() < 0.1
+
+
+def test_diagnostics_of_different_shapes_do_not_stop_a_run(tmp_path):
+    budgets = [fp.Budget(1), fp.Budget(1, unit="value")]
+    run = fp.evaluate(toys.linear(), toys.images(), budgets, tmp_path, method="saif", passes=9)
+    assert all(row["fooled"] for row in run.summary["results"])

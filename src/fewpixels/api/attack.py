@@ -96,7 +96,17 @@ def attack(
         targets = as_targets(targets, count, prepared.classes)
         health = health_of(prepared, [method], None, None if regions is None else regions.identity)
         optimised = optimise(prepared.health, recipes_for(prepared.health, tuning))
-        pipeline = Pipeline(prepared, optimised, [method], budgets, passes, seed, labelled, sparsest=minimize)
+        pipeline = Pipeline(
+            prepared,
+            optimised,
+            [method],
+            budgets,
+            passes,
+            seed,
+            labelled,
+            sparsest=minimize,
+            keeps_diagnostics=True,
+        )
 
         # Attack the images shard by shard, as `evaluate` does.
         columns: dict[str, Tensor] = {}

@@ -32,9 +32,6 @@ class FunctionStage:
         self.function(search)
 
 
-Part = FunctionStage
-
-
 def cut_after(search: Search, *stages: Callable[[Search], None], dense: bool = False) -> None:
     """Run a method that has no k of its own, and then cut its result down to k units.
 
@@ -45,9 +42,9 @@ def cut_after(search: Search, *stages: Callable[[Search], None], dense: bool = F
         dense: Whether the changes are many and faint. Those that the cut keeps are then pushed to the ends
             of their range, and the result has a warning.
     """
-    for_the_cut = max(1, min(search.most_passes // 8, 2 * search.k.bit_length() + 2))
+    for_the_cut = max(1, min(search.passes.most_left // 8, 2 * search.k.bit_length() + 2))
     for number, stage in enumerate(stages):
-        passes = max(1, search.most_passes)
+        passes = max(1, search.passes.most_left)
         # The half keeps a share from rounding down to a pass less.
         share = (passes - for_the_cut + 0.5) / passes / (len(stages) - number)
         # A dense method holds its successes back, and a later stage only improves on the first one's.
@@ -64,7 +61,7 @@ def units_due(search: Search) -> tuple[Tensor, int]:
     units = search.clean.shape[2]
     goal = min(2 * search.k, units)
     counts = (goal ** (search.progress / PACE)).clamp(max=units).long()
-    return counts, min(math.ceil(goal ** (search.most_progress / PACE)), units)
+    return counts, min(math.ceil(goal ** (search.passes.most_progress / PACE)), units)
 
 
 def top_mask(scores: Tensor, counts: Tensor, bound: int) -> Tensor:

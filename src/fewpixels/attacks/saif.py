@@ -76,7 +76,7 @@ class _State:
     """One row for each image. s is N x 1 x U, and p is N x G x U."""
 
     def __init__(self, search: Search) -> None:
-        x, zeros = search.clean, torch.zeros_like(search.left)
+        x, zeros = search.clean, torch.zeros_like(search.passes.left)
         self.image_size = search.image_shape[1:]
         # The box in which p lies.
         self.centre = (search.upper + search.lower) / 2 - x

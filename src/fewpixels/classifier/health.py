@@ -23,7 +23,8 @@ from fewpixels.core.randomness import image_keys, uniform
 PROBE_IMAGES = 2
 RANDOMNESS_REPEATS = 64
 # So many bisections leave a smooth model a tiny step. A leap covers this share of the whole way.
-BOUNDARY_STEPS, JUMP_SHARE = 9, 0.4
+BOUNDARY_STEPS = 9
+JUMP_SHARE = 0.4
 # A median filter or JPEG leaves noise more alike than this, and a shift, a flip or swapped channels less.
 LEAST_RESEMBLANCE = 0.2
 probe_loss = partial(loss_of, name="ce", targeted=False)
@@ -31,17 +32,20 @@ probe_loss = partial(loss_of, name="ce", targeted=False)
 
 @dataclass(frozen=True)
 class Health:
+    """What a few trial calls showed of a model."""
+
     classifier: Classifier
     codes: set[Code]
+    """Its findings."""
     probe: Tensor
     """Clean images; one with specks, as a search makes them; and a dim one, unlike the rest of its batch."""
     logits: Tensor
     gradient: Tensor
     """Of `probe_loss` on the probe, for each image's top class."""
     surrogate: "Health | None" = None
-    """Of the converted copy, where the model is a graph that the search cannot work on."""
+    """Of the surrogate, where the model is a graph that the search cannot work on."""
     error: float = 0.0
-    """A converted copy's largest gap from the model's own logits on the probe."""
+    """A surrogate's largest gap from the model's own logits on the probe."""
 
     @property
     def searched(self) -> "Health":
@@ -56,11 +60,7 @@ class Health:
 def check_health(
     model: outputs.Model, borrowed: Borrowed, images: Tensor, device: torch.device, chunk_size: int
 ) -> Health:
-    clean = images[:PROBE_IMAGES].to(device)
-    draws = uniform(image_keys(clean[:1], 0), *clean.shape[1:])
-    specks = min(0.25, 16 / clean[0].numel())
-    speckled = clean[:1].masked_fill(draws < specks, 0).masked_fill(draws > 1 - specks, 1)
-    probe = torch.cat([clean, speckled, 0.25 + clean[-1:] / 4])
+    probe = _probe(images[:PROBE_IMAGES].to(device))
     shape = " x ".join(map(str, probe.shape))
     with blamed_on(
         f"The model fails on a batch of {shape} (N x C x H x W) on {device}; check the size and channels"
@@ -68,13 +68,12 @@ def check_health(
         classifier, codes = _read_outputs(model, borrowed, probe, chunk_size)
         logits, repeats = _repeated(classifier, probe)
         if not repeats:
-            # It may only keep some state outside its weights.
+            # It may only keep some state outside its weights. Then it repeats if that is put back each time.
             borrowed.restore()
-            fresh_logits, repeats = _repeated(
-                fresh := replace(classifier, after_call=borrowed.restore), probe
-            )
+            restoring = replace(classifier, after_call=borrowed.restore)
+            restored_logits, repeats = _repeated(restoring, probe)
             if repeats:
-                classifier, logits = fresh, fresh_logits
+                classifier, logits = restoring, restored_logits
                 codes.add(Code.ADAPTS)
         if not repeats:
             codes.add(Code.RANDOM_OUTPUTS)
@@ -85,16 +84,26 @@ def check_health(
             codes.add(Code.SCORES_JUMP)
     if borrowed.was_training:
         codes.add(Code.TRAINING_MODE)
+
     classifier, gradient = _differentiated(classifier, probe, logits)
     if not _is_useful(gradient) and _can_go_straight_through(classifier, probe):
-        other, better = _differentiated(replace(classifier, straight_through=True), probe, logits)
-        if _is_useful(better):
-            classifier, gradient = other, better
+        bypassing, bypassed_gradient = _differentiated(
+            replace(classifier, straight_through=True), probe, logits
+        )
+        if _is_useful(bypassed_gradient):
+            classifier, gradient = bypassing, bypassed_gradient
             codes.add(Code.STRAIGHT_THROUGH)
     if gradient is None:
         codes.add(Code.MISSING_GRADIENTS)
         classifier, gradient = replace(classifier, differentiable=False), torch.zeros_like(probe)
     return Health(classifier, codes, probe, logits, gradient)
+
+
+def _probe(clean: Tensor) -> Tensor:
+    draws = uniform(image_keys(clean[:1], 0), *clean.shape[1:])
+    specks = min(0.25, 16 / clean[0].numel())
+    speckled = clean[:1].masked_fill(draws < specks, 0).masked_fill(draws > 1 - specks, 1)
+    return torch.cat([clean, speckled, 0.25 + clean[-1:] / 4])
 
 
 def _differentiated(
@@ -136,21 +145,28 @@ def _scores_jump(classifier: Classifier, probe: Tensor) -> bool:
     a detector may rightly leap at those.
     """
     first = probe[:1]
-    ends = torch.cat([first, probe[1:-2], probe[-1:], 1 - first, 0 * first, 0 * first + 1])
+    ends = torch.cat(
+        [first, probe[1:-2], probe[-1:], 1 - first, torch.zeros_like(first), torch.ones_like(first)]
+    )
     logits = classifier.logits(ends)
-    leads = margin_of(logits, logits[:1].argmax(1).expand(len(ends)), targeted=False)
-    if not (leads > 0).any():
+    first_class = logits[:1].argmax(1)
+    margins = margin_of(logits, first_class.expand(len(ends)), targeted=False)
+    if not (margins > 0).any():
         return False
-    other = (leads > 0).byte().argmax()
+    other = (margins > 0).byte().argmax()
     # Each value has its own turn, or a model that rounds its input would leap on a flat image.
     turn = torch.linspace(0, 1, first.numel()).to(first).view_as(first)
-    last, low, high = ends[other], (0.0, leads[0]), (2.0, leads[other])
+    low, high = 0.0, 2.0
+    margin_before, margin_after = margins[0], margins[other]
     for _ in range(BOUNDARY_STEPS):
-        middle = (low[0] + high[0]) / 2
-        between = classifier.logits(first.lerp(last, (middle - turn).clamp(0, 1)))
-        found = margin_of(between, logits[:1].argmax(1), targeted=False)[0]
-        low, high = (low, (middle, found)) if found > 0 else ((middle, found), high)
-    return bool(high[1] - low[1] > JUMP_SHARE * (leads[other] - leads[0]))
+        middle = (low + high) / 2
+        between = classifier.logits(first.lerp(ends[other], (middle - turn).clamp(0, 1)))
+        margin = margin_of(between, first_class, targeted=False)[0]
+        if margin > 0:
+            high, margin_after = middle, margin
+        else:
+            low, margin_before = middle, margin
+    return bool(margin_after - margin_before > JUMP_SHARE * (margins[other] - margins[0]))
 
 
 def _can_go_straight_through(classifier: Classifier, probe: Tensor) -> bool:

@@ -15,7 +15,8 @@ from fewpixels.core.code_hash import hash_of_code
 from fewpixels.core.files import hash_of
 from fewpixels.core.randomness import image_keys, uniform
 
-SPECKLED_IMAGES, SPECKS = 10, 64
+SPECKLED_IMAGES = 10
+SPECKS = 64
 # After these, Python or NumPy may act on a tensor's values where torch does not see it.
 _EXPORTS = {"__array__", "numpy", "tolist"}
 _READS = {"__bool__", "__float__", "__int__", "item", *_EXPORTS}
@@ -42,7 +43,8 @@ def hash_of_operations(
     steps of `model` that torch does not show, in NumPy or TorchScript, it takes their code and attributes.
     """
     ramp = torch.linspace(0, 1, torch.Size(shape).numel(), device=device).view(1, *shape)
-    ignored, hashes = {each.data_ptr() for each in weights if each.layout == torch.strided}, []
+    ignored = {weight.data_ptr() for weight in weights if weight.layout == torch.strided}
+    hashes = []
     # The first call only shows which tensors are constants.
     earlier: dict[int, Tensor] = {}
     for _ in range(3):
@@ -87,8 +89,9 @@ class _Operations(TorchFunctionMode):
             self.reads.append(name)
             self.left_torch |= operation in _EXPORTS
         made = list(output) if isinstance(output, tuple | list) else [output]
-        if args and isinstance(args[0], Tensor) and (output is args[0] or operation == "__setitem__"):
-            made += [args[0], getattr(args[0], "_base", None)] if operation.endswith("_") else []
+        in_place = args and operation.endswith("_") and (output is args[0] or operation == "__setitem__")
+        if in_place and isinstance(args[0], Tensor):
+            made += [args[0], getattr(args[0], "_base", None)]
         for place, tensor in enumerate(made):
             if isinstance(tensor, Tensor):
                 self._made[id(tensor)] = tensor, f"{name}{place}"

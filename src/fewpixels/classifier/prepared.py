@@ -1,4 +1,4 @@
-"""A model made ready for attack, and one attack on one batch from start to end."""
+"""A model made ready for attack."""
 
 import copy
 import warnings
@@ -30,6 +30,7 @@ FINGERPRINT_LOGITS = 16
 class PreparedModel:
     health: Health
     judge: Judge
+    """It calls the user's own model."""
     weights: list[Tensor]
     restore: Callable[[], bool]
     """Puts the model's weights back as they were given, and says whether it had changed any."""
@@ -64,7 +65,7 @@ class PreparedModel:
         )
 
     def refreshed(self) -> "PreparedModel":
-        """For weights that have changed, since a tuned copy is checked against the probe's logits."""
+        """For weights that have changed, since an optimised copy is checked against the probe's logits."""
         classifier, probe = self.health.classifier, self.health.probe
         logits = classifier.logits(probe)
         gradient = classifier.gradient(probe, logits.argmax(1), probe_loss)[1]

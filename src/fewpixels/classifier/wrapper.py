@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
+from math import ceil
 
 import torch
 from torch import Tensor
@@ -31,7 +32,7 @@ class Chunks:
         while start < total:
             # Equal chunks, since a short last one costs nearly as much as a full one.
             left = total - start
-            size = -(-left // -(-left // self.size))
+            size = ceil(left / ceil(left / self.size))
             called = min(self.size, call_size(size, tensors[0].device))
             try:
                 outputs = function(*(_padded(tensor[start : start + size], called) for tensor in tensors))
@@ -44,9 +45,9 @@ class Chunks:
                     error.add_note(RAISED_BY_MODEL)
                     raise
                 self.size = called // 2
-        return (
-            parts[0] if len(parts) == 1 else tuple(torch.cat(column) for column in zip(*parts, strict=True))
-        )
+        if len(parts) == 1:
+            return parts[0]
+        return tuple(torch.cat(column) for column in zip(*parts, strict=True))
 
 
 def _padded(tensor: Tensor, size: int) -> Tensor:
@@ -56,7 +57,7 @@ def _padded(tensor: Tensor, size: int) -> Tensor:
 
 @dataclass(frozen=True)
 class Classifier:
-    """The user's model, or a tuned copy of it, with what the health check learnt about calling it."""
+    """The user's model, or an optimised copy of it, with what the health check learnt about calling it."""
 
     model: Model
     dtype: torch.dtype

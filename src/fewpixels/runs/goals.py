@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Literal
 
-import torch
 from torch import Tensor
 
 from fewpixels.classifier.prepared import PreparedModel
@@ -16,13 +15,15 @@ Targets = Tensor | Literal["random"] | None
 
 
 @dataclass(frozen=True)
-class Start:
-    """The batch is on the engine's device, and the rest on the CPU."""
+class Goals:
+    """The batch is on the model's device, and the rest on the CPU."""
 
     batch: Batch
     predicted: Tensor
     correct: Tensor
+    """Of the clean images."""
     attacked: Tensor
+    """Right when clean, and not of the target class already."""
 
 
 def as_targets(targets: Any, count: int, classes: int) -> Targets:
@@ -37,26 +38,29 @@ def as_targets(targets: Any, count: int, classes: int) -> Targets:
     return as_classes([float(targets)] * count if one_for_all else targets, "targets", count, classes)
 
 
-def start(
+def set_goals(
     prepared: PreparedModel,
     images: Tensor,
     labels: Tensor | None,
     targets: Targets,
     region: Tensor | None,
     seed: int,
-) -> Start:
+) -> Goals:
     """Classify the clean images. Unlabelled ones take the model's prediction as their label."""
     images = images.to(prepared.device)
     labels, region = (None if part is None else part.to(prepared.device) for part in (labels, region))
     predicted, correct = prepared.judge.classify_clean(images, labels)
     labels = predicted.clamp(min=0) if labels is None else labels
     if isinstance(targets, str):
+        # Any class but the label, by a stream of draws that no search uses.
         draws = randomness.uniform(randomness.branch(randomness.image_keys(images, seed), -2))
         offsets = (draws * (prepared.classes - 1)).long().clamp(max=prepared.classes - 2)
         targets = (labels + 1 + offsets) % prepared.classes
-    goals = None if targets is None else targets.to(prepared.device)
-    attacked = correct if goals is None else correct & torch.ne(goals, labels)
-    return Start(Batch(images, labels, goals, region), predicted.cpu(), correct.cpu(), attacked.cpu())
+    attacked = correct
+    if targets is not None:
+        targets = targets.to(prepared.device)
+        attacked = correct & (targets != labels)
+    return Goals(Batch(images, labels, targets, region), predicted.cpu(), correct.cpu(), attacked.cpu())
 
 
 def part_of(values: Any, rows: Any) -> Any:

@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -19,11 +19,12 @@ from fewpixels.core.files import hash_of
 from fewpixels.core.findings import Assessment, Code, Trust
 from fewpixels.core.images import packed, unpacked
 from fewpixels.core.preprocessing import Preprocessing
-from fewpixels.runs.goals import start
+from fewpixels.runs.goals import set_goals
 from fewpixels.runs.shard_input import ShardInput
 from fewpixels.runs.store.shard import Shard
 from fewpixels.runs.tally import Examples, Tally
-from fewpixels.search.runner import descends, search_batch
+from fewpixels.search.ledger import Ledger
+from fewpixels.search.runner import Runner, can_minimise
 
 # With fewer passes, one search may end before it has come down to the small k, so each k gets its own.
 LEAST_SHARED_PASSES = 60
@@ -36,10 +37,10 @@ def health_of(
 ) -> set[Code]:
     """The findings about the model, and about generators that may not suit it."""
     codes, attacks = set(prepared.health.codes), list(attacks)
-    generators = [each for each in attacks if isinstance(each, Trained)]
+    generators = [attack for attack in attacks if isinstance(attack, Trained)]
     if generators:
         weights = hash_of(prepared.weights)
-        if not all(each.suits(weights, steps, region) for each in generators):
+        if not all(generator.suits(weights, steps, region) for generator in generators):
             codes.add(Code.GENERATOR_MISMATCH)
     own_steps = getattr(prepared.health.classifier.model, "preprocessing", None)
     if steps is None and getattr(own_steps, "bgr", False):
@@ -78,65 +79,51 @@ class Pipeline:
     labelled: bool
     sparsest: bool = False
     """Whether the counts between one budget's k and the next matter too."""
+    keeps_diagnostics: bool = False
+    """Only for one attack and one unit, since others give them other shapes."""
 
     def compute(
-        self, part: ShardInput, on_progress: Callable[[float], None] = lambda done: None
+        self, given: ShardInput, on_progress: Callable[[float], None] = lambda done: None
     ) -> ShardOutput:
-        """`on_progress` is given how many of the part's images are done, as a fraction."""
-        with seeded(self.seed + part.number, self.prepared.device):
-            return self._compute(part, on_progress)
+        """`on_progress` is told how many of the images are done, with a part for each under way."""
+        began, clean = time.perf_counter(), unpacked(given.images)
+        labels = given.labels if self.labelled else None
+        with seeded(self.seed + given.number, self.prepared.device):
+            goals = set_goals(self.prepared, clean, labels, given.targets, given.region, self.seed)
+            tally = Tally(goals, len(self.attacks), self.budgets, self.keeps_diagnostics)
+            examples = Examples(Batch(clean, given.labels, region=given.region), self.budgets)
+            seconds = torch.zeros(len(self.attacks), len(self.budgets), dtype=torch.float64)
 
-    def _compute(self, part: ShardInput, on_progress: Callable[[float], None]) -> ShardOutput:
-        began, clean, region = time.perf_counter(), unpacked(part.images), part.region
-        labels = part.labels if self.labelled else None
-        begun = start(self.prepared, clean, labels, part.targets, region, self.seed)
-        tally = Tally(begun, len(self.attacks), self.budgets)
-        examples = Examples(Batch(clean, part.labels, region=region), self.budgets)
-        seconds = torch.zeros(len(self.attacks), len(self.budgets), dtype=torch.float64)
-        plan = [(which, places) for which, each in enumerate(self.attacks) for places in self._searches(each)]
-        finished = 0
+            searches = self._searches()
+            for finished, (number, served) in enumerate(searches):
 
-        def advance(done: float) -> None:
-            on_progress((finished * len(clean) + done) / len(plan))
+                def report(done: float, finished: int = finished) -> None:
+                    on_progress((finished * len(clean) + done) / len(searches))
 
-        for which, places in plan:
-            # An example counts for every budget that allows it, so its image is not searched again.
-            wanted = begun.attacked & ~tally.fooled[:, which, places.start]
-            attack, before = self.attacks[which], time.perf_counter()
-            ledger = search_batch(
-                self.prepared,
-                self.optimised,
-                begun.batch,
-                wanted,
-                self.budgets[places][-1],
-                attack,
-                fallback=fallback_for(attack),
-                passes=self.passes,
-                seed=self.seed,
-                down_to=self._down_to(places),
-                on_progress=advance,
-            )
-            seconds[which, places] = time.perf_counter() - before
-            tally.add(which, places, wanted, ledger, examples.add(which, ledger))
-            finished += 1
-        if self.prepared.restore():
-            tally.flags[Code.WEIGHTS_DRIFTED] = begun.attacked
+                # An example counts for every budget that allows it, so its image is not searched again.
+                wanted = goals.attacked & ~tally.fooled[:, number, served.start]
+                before = time.perf_counter()
+                ledger = self._search(goals.batch, wanted, self.attacks[number], served, report)
+                seconds[number, served] = time.perf_counter() - before
+                tally.add(number, served, wanted, ledger, fits=examples.add(number, ledger))
+            if self.prepared.restore():
+                tally.flag(Code.WEIGHTS_DRIFTED, goals.attacked)
 
-        kept, targets = examples.rows(), begun.batch.targets
+        fooled, targets = examples.rows(), goals.batch.targets
         shard = Shard(
-            indices=part.indices,
-            labels=begun.batch.labels.cpu(),
-            targets=torch.full_like(part.labels, -1) if targets is None else targets.cpu(),
-            clean_predicted=begun.predicted,
-            clean_correct=begun.correct,
-            attacked=begun.attacked,
+            indices=given.indices,
+            labels=goals.batch.labels.cpu(),
+            targets=torch.full_like(given.labels, -1) if targets is None else targets.cpu(),
+            clean_predicted=goals.predicted,
+            clean_correct=goals.correct,
+            attacked=goals.attacked,
             **tally.columns,
             **examples.columns(),
             example_ssim=torch.zeros(0, 2),
-            clean_images=packed(clean[kept]),
-            regions=torch.zeros(0, dtype=torch.bool) if region is None else region[kept],
+            clean_images=packed(clean[fooled]),
+            regions=torch.zeros(0, dtype=torch.bool) if given.region is None else given.region[fooled],
             notes={
-                "sources": part.sources,
+                "sources": given.sources,
                 "findings": tally.findings(),
                 "seconds": round(time.perf_counter() - began, 3),
                 "search_seconds": seconds.tolist(),
@@ -146,20 +133,46 @@ class Pipeline:
         )
         return ShardOutput(shard, tally.spent, tally.diagnostics)
 
-    def _searches(self, attack: Attack) -> list[slice]:
-        """The budgets that each search serves. A shared one takes every k of one eps and unit."""
-        shared = self.passes >= LEAST_SHARED_PASSES and (self.sparsest or descends(self.prepared, attack))
+    def _searches(self) -> list[tuple[int, slice]]:
+        """For each search: its attack's number, and the budgets that it serves."""
+        searches = []
+        for number, attack in enumerate(self.attacks):
+            minimising = self.sparsest or can_minimise(attack, self.prepared.judge)
+            shared = minimising and self.passes >= LEAST_SHARED_PASSES
+            first = 0
+            for place, (budget, following) in enumerate(pairwise(self.budgets), 1):
+                if not (shared and _differ_in_k_alone(budget, following)):
+                    searches.append((number, slice(first, place)))
+                    first = place
+            searches.append((number, slice(first, len(self.budgets))))
+        return searches
 
-        def search_of(place: int) -> object:
-            budget = self.budgets[place]
-            return (budget.eps, budget.unit) if shared and budget.k is not None else place
+    def _search(
+        self,
+        batch: Batch,
+        wanted: Tensor,
+        attack: Attack,
+        served: slice,
+        on_progress: Callable[[float], None],
+    ) -> Ledger:
+        """It starts at the largest of the budgets, and lets an image go once it meets the smallest."""
+        largest, down_to = self.budgets[served][-1], self.budgets[served.start].k
+        if self.sparsest and served.start:
+            down_to = (self.budgets[served.start - 1].k or 0) + 1
+        runner = Runner(
+            batch,
+            largest,
+            self.optimised,
+            self.prepared.judge,
+            attack,
+            fallback_for(attack),
+            self.passes,
+            self.seed,
+            on_progress,
+        )
+        return runner.run(wanted, None if down_to == largest.k else down_to)
 
-        groups = (list(places) for _, places in groupby(range(len(self.budgets)), search_of))
-        return [slice(places[0], places[-1] + 1) for places in groups]
 
-    def _down_to(self, places: slice) -> int | None:
-        """The count at which the search for these budgets lets an image go; None at its first example."""
-        least = self.budgets[places.start].k
-        if self.sparsest and places.start:
-            least = (self.budgets[places.start - 1].k or 0) + 1
-        return None if least == self.budgets[places][-1].k else least
+def _differ_in_k_alone(budget: Budget, other: Budget) -> bool:
+    """A free count, k=None, always gets a search of its own."""
+    return None not in (budget.k, other.k) and (budget.eps, budget.unit) == (other.eps, other.unit)

@@ -9,7 +9,7 @@ from fewpixels.core.batch import Batch
 from fewpixels.core.budget import Budget
 from fewpixels.core.findings import Code
 from fewpixels.core.units import PIXEL
-from fewpixels.runs.goals import Start
+from fewpixels.runs.goals import Goals
 from fewpixels.search.ledger import Ledger
 
 # With fewer passes than this, unchanged scores may be chance.
@@ -17,62 +17,61 @@ FLAT_AFTER_PASSES = 20
 
 
 class Tally:
-    def __init__(self, begun: Start, attacks: int, budgets: list[Budget]) -> None:
-        count, self._budgets = len(begun.attacked), budgets
-        self.fooled = torch.zeros(count, attacks, len(budgets), dtype=torch.bool)
-        zeros = self.fooled.long()
-        self.columns = {
-            **{name: zeros.clone() for name in ("passes", "gradient_passes", "score_passes")},
-            **{name: zeros.bool() for name in ("fell_late", "fell_to_scores", "closing_in")},
-            **{name: zeros.float() for name in ("margin_closed", "closed_by_scores")},
-            "relaxed_changed": zeros - 1,
-        }
+    """What the searches spent and measured. Each column is images x attacks x budgets."""
+
+    def __init__(self, goals: Goals, attacks: int, budgets: list[Budget], keeps_diagnostics: bool) -> None:
+        count = len(goals.attacked)
+        shape = count, attacks, len(budgets)
+        self._budgets, self._keeps_diagnostics = budgets, keeps_diagnostics
+        self.fooled = torch.zeros(shape, dtype=torch.bool)
+        self.columns = {"relaxed_changed": torch.full(shape, -1)}
         self.spent = torch.zeros(count, dtype=torch.long)
         self.diagnostics: dict[str, Tensor] = {}
-        self.flags: defaultdict[Code, Tensor] = defaultdict(lambda: torch.zeros(count, dtype=torch.bool))
-        self.flags[Code.NAN_OUTPUTS] = begun.predicted < 0
+        self._flags = {Code.NAN_OUTPUTS: goals.predicted < 0}
         # Images x budgets, by any attack.
-        self._searched, self._proposed, self._moved = (zeros[:, 0].bool() for _ in range(3))
+        self._searched = torch.zeros(count, len(budgets), dtype=torch.bool)
+        self._proposed = torch.zeros_like(self._searched)
+        self._scores_moved = torch.zeros_like(self._searched)
 
-    def add(self, attack: int, places: slice, wanted: Tensor, ledger: Ledger, fits: Tensor) -> None:
-        """One search for the budgets at `places`. `fits` says which budgets allow each of its examples."""
-        ks = [budget.k for budget in self._budgets[places]]
+    def add(self, attack: int, served: slice, wanted: Tensor, ledger: Ledger, fits: Tensor) -> None:
+        """One search, for the budgets `served`. `fits` says which budgets allow each of its examples."""
         self.fooled[ledger.found, attack] |= fits
         self.spent += ledger.passes
-        closed, by_scores = ledger.margin_closed(ks)
-        for name, values in {
+        measures = {
             "passes": ledger.passes.unsqueeze(1),
             "gradient_passes": ledger.effort["gradients"].unsqueeze(1),
             "score_passes": ledger.effort["scores"].unsqueeze(1),
-            "fell_late": ledger.fell_under(Code.STILL_RISING, ks),
-            "fell_to_scores": ledger.fell_under(Code.GRADIENTS_MISLEAD, ks),
-            "closing_in": ledger.closing_in(ks),
-            "margin_closed": closed,
-            "closed_by_scores": by_scores,
-        }.items():
-            self.columns[name][:, attack, places] = values
-        if (raw := ledger.diagnostics.get("saif.relaxed_success")) is not None:
+            **ledger.convergence.measures(ledger.changed, [budget.k for budget in self._budgets[served]]),
+        }
+        for name, values in measures.items():
+            column = self.columns.setdefault(name, values.new_zeros(self.fooled.shape))
+            column[:, attack, served] = values
+        if (relaxed := ledger.diagnostics.get("saif.relaxed_success")) is not None:
             changed = ledger.diagnostics["saif.relaxed_changed"]
-            self.columns["relaxed_changed"][raw, attack, places.start] = changed[raw]
-        for name, values in ledger.diagnostics.items():
-            self.diagnostics.setdefault(name, values)[wanted] = values[wanted]
-        for code, flagged in ledger.flags.items():
-            self.flags[code] |= flagged
-        self._searched[:, places] |= (wanted & ~ledger.flags[Code.NO_ROOM]).unsqueeze(1)
-        self._proposed[:, places] |= ledger.proposed.unsqueeze(1)
-        self._moved[:, places] |= ledger.scores_moved.unsqueeze(1)
+            self.columns["relaxed_changed"][relaxed, attack, served.start] = changed[relaxed]
+        if self._keeps_diagnostics:
+            for name, values in ledger.diagnostics.items():
+                self.diagnostics.setdefault(name, values)[wanted] = values[wanted]
+        for code, images in ledger.flags.items():
+            self.flag(code, images)
+        self._searched[:, served] |= (wanted & ~ledger.flags[Code.NO_ROOM]).unsqueeze(1)
+        self._proposed[:, served] |= ledger.proposed.unsqueeze(1)
+        self._scores_moved[:, served] |= ledger.scores_moved.unsqueeze(1)
+
+    def flag(self, code: Code, images: Tensor) -> None:
+        self._flags[code] = images | self._flags.get(code, False)
 
     def findings(self) -> dict[Code, int]:
         """How many images met each fault."""
         unbroken = self._searched & ~self.fooled.any(1)
         long_enough = self.columns["passes"].sum(1) >= FLAT_AFTER_PASSES
         # Where gradients work, scores that stay put only show that a filter removes every change.
-        guided = self.columns["gradient_passes"].amax(1) >= FLAT_AFTER_PASSES
-        flags = self.flags | {
+        had_gradients = self.columns["gradient_passes"].amax(1) >= FLAT_AFTER_PASSES
+        flags = self._flags | {
             Code.NOT_SEARCHED: (unbroken & ~self._proposed).any(1),
-            Code.FLAT_SCORES: (unbroken & long_enough & ~self._moved & ~guided).any(1),
+            Code.FLAT_SCORES: (unbroken & long_enough & ~self._scores_moved & ~had_gradients).any(1),
         }
-        return {code: int(flagged.sum()) for code, flagged in flags.items() if flagged.any()}
+        return {code: int(images.sum()) for code, images in flags.items() if images.any()}
 
 
 class Examples:
@@ -80,7 +79,7 @@ class Examples:
 
     def __init__(self, batch: Batch, budgets: list[Budget]) -> None:
         self._batch, self._budgets = batch, budgets
-        self._parts: defaultdict[str, list[Tensor]] = defaultdict(list)
+        self._columns: defaultdict[str, list[Tensor]] = defaultdict(list)
 
     def add(self, attack: int, ledger: Ledger) -> Tensor:
         """Returns which budgets allow each of the ledger's examples."""
@@ -100,12 +99,12 @@ class Examples:
             "edit_places": differs.nonzero()[:, 1].int(),
             "edit_values": changed.flatten(1)[differs],
         }.items():
-            self._parts[name].append(values)
+            self._columns[name].append(values)
         return fits
 
     def rows(self) -> Tensor:
-        rows: Tensor = torch.cat(self._parts["example_row"]).unique()
+        rows: Tensor = torch.cat(self._columns["example_row"]).unique()
         return rows
 
     def columns(self) -> dict[str, Tensor]:
-        return {name: torch.cat(parts) for name, parts in self._parts.items()}
+        return {name: torch.cat(pieces) for name, pieces in self._columns.items()}

@@ -1,9 +1,7 @@
-"""What has been found and spent so far, for each image of a batch."""
+"""The record of one search: each image's sparsest judged example, its passes and its faults."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,145 +9,112 @@ from torch import Tensor
 from fewpixels.core.batch import Batch
 from fewpixels.core.budget import Budget
 from fewpixels.core.findings import Code
+from fewpixels.core.judge import Judge
+from fewpixels.search.convergence import Convergence
 
-Way = Literal["gradients", "scores"]
+Guide = Literal["gradients", "scores"]
 """What guides a stage of a search of full strength."""
 
 
-@dataclass(frozen=True)
-class _Success:
-    rows: Tensor
-    before: Tensor
-    after: Tensor
-    """The units changed by the previous example, or 0, and by this one."""
-    watched: dict[Code, Tensor]
+class _Examples(NamedTuple):
+    images: Tensor
+    changed: Tensor
+    predicted: Tensor
+
+    def copy_rows(self, source: "_Examples", rows: Tensor) -> None:
+        for ours, theirs in zip(self, source, strict=True):
+            ours[rows] = theirs[rows]
 
 
 class Ledger:
-    """Shared by every stage of one attack. All but its images is on the CPU, so reading it never waits."""
+    """One row for each image of a batch. Others read it, and only its own methods write.
 
-    def __init__(self, batch: Batch) -> None:
-        self.count = count = len(batch)
-        self.examples = batch.images.clone()
-        self.nearest = batch.images.clone()
-        """Where the search came closest, for the next stage to start from. The judge has not seen it."""
-        self.nearest_margin = torch.full((count,), -torch.inf)
-        self.clean_margin = torch.full((count,), torch.nan)
-        self.ends: tuple[Tensor, Tensor] | None = None
-        """The lowest and highest image that a stage has found worth trying, if not the whole box."""
+    An example gets in only through `submit`, which asks the judge. All but the images is on the CPU, so
+    reading never waits for the device.
+    """
+
+    def __init__(self, batch: Batch, judge: Judge) -> None:
+        count = len(batch)
+        self.batch, self.judge = batch, judge
         self.found = torch.zeros(count, dtype=torch.bool)
+        self.examples = batch.images.clone()
         self.changed = torch.zeros(count, dtype=torch.long)
         self.predicted = torch.full((count,), -1)
+        self._sparsest = _Examples(self.examples, self.changed, self.predicted)
+        self._previous = _Examples(*(column.clone() for column in self._sparsest))
+        """The example before the sparsest, or the clean image."""
         self.passes = torch.zeros(count, dtype=torch.long)
-        self.effort: dict[Way, Tensor] = {"gradients": self.passes.clone(), "scores": self.passes.clone()}
+        self.effort: dict[Guide, Tensor] = {"gradients": self.passes.clone(), "scores": self.passes.clone()}
         """Of the passes, those that a search of full strength spent."""
         self.proposed = torch.zeros(count, dtype=torch.bool)
         self.scores_moved = torch.zeros(count, dtype=torch.bool)
-        self.blind = torch.zeros(count, dtype=torch.bool)
-        """Where gradients were of no use."""
+        self.gradients_failed = torch.zeros(count, dtype=torch.bool)
         self.flags: defaultdict[Code, Tensor] = defaultdict(lambda: torch.zeros(count, dtype=torch.bool))
         self.diagnostics: dict[str, Tensor] = {}
-        self._watched_from: dict[Code, Tensor] = {}
-        self._successes: list[_Success] = []
-        self._progress: defaultdict[Code, Tensor] = defaultdict(lambda: torch.zeros(count))
-        """By how much the lead has risen under each watch, since the last success."""
-        self._drafts: Tensor | None = None
-        self._clean = batch.images
-        self._reserve = self.examples.clone(), self.changed.clone(), self.predicted.clone()
-        """The example before the sparsest, with its count and class; or the clean image."""
+        self.convergence = Convergence(count)
 
     def meets(self, budget: Budget) -> Tensor:
         """Which images have an example of at most the budget's k."""
         return self.found if budget.k is None else self.found & (self.changed <= budget.k)
 
-    def accept(self, rows: Tensor, examples: Tensor, changed: Tensor, predicted: Tensor) -> None:
-        """Record examples that the judge has passed."""
-        watched = {code: self.passes[rows] > start[rows] for code, start in self._watched_from.items()}
-        self._successes.append(_Success(rows, self.changed[rows], changed.cpu(), watched))
-        for reserve, current in zip(self._reserve, self._current, strict=True):
-            reserve[rows] = current[rows]
-        self.examples[rows] = examples
+    def goal(self, rows: Tensor, k: int) -> Tensor:
+        """The most units that an example may change, if it is to improve on the one here."""
+        return torch.where(self.found[rows], self.changed[rows] - 1, k).clamp(1, k)
+
+    def submit(self, rows: Tensor, candidates: Tensor, budget: Budget) -> Tensor:
+        """Have the judge decide on one candidate for each row, and record the successes. Returns which."""
+        batch = self.batch.select(rows)
+        candidates = candidates.view_as(batch.images)
+        success, predicted = self.judge.decide(batch, candidates, budget)
+        changed = budget.count(batch.images, candidates)[success].cpu()
+        passed = success.cpu()
+        rows = rows[passed]
+        self.convergence.note_success(rows, self.passes[rows], before=self.changed[rows], after=changed)
+        self._previous.copy_rows(self._sparsest, rows)
         self.found[rows] = True
-        self.changed[rows] = changed.cpu()
-        self.predicted[rows] = predicted.cpu()
-        for progress in self._progress.values():
-            progress[rows] = 0
+        self.examples[rows] = candidates[success]
+        self.changed[rows] = changed
+        self.predicted[rows] = predicted[success].cpu()
+        return passed
 
-    def approach(self, rows: Tensor, margin: Tensor) -> None:
-        """Record the lead of each image's nearest miss."""
-        for code, start in self._watched_from.items():
-            progress = (margin - self.nearest_margin[rows]).nan_to_num(0, 0, 0).clamp(min=0)
-            self._progress[code][rows] += progress.where(self.passes[rows] > start[rows], 0)
-        self.nearest_margin[rows] = margin
+    def record_steps(
+        self, rows: Tensor, passes: Tensor, proposed: bool, scores_moved: Tensor, gradients_failed: Tensor
+    ) -> None:
+        self.passes[rows] = passes
+        self.proposed[rows] |= proposed
+        self.scores_moved[rows] |= scores_moved
+        self.gradients_failed[rows] |= gradients_failed
 
-    def keep_drafts(self, rows: Tensor, drafts: Tensor) -> None:
-        if self._drafts is None:
-            self._drafts = self._clean.clone()
-        self._drafts[rows] = drafts
+    def record_effort(self, guide: Guide, rows: Tensor, passes: Tensor) -> None:
+        self.effort[guide][rows] += passes
 
-    def draft_of(self, rows: Tensor) -> Tensor:
-        """The judged example, or else the last stage's draft, or else the clean image."""
-        if self._drafts is None:
-            return self.examples[rows]
-        found = self.found[rows].to(self._drafts.device).view(-1, 1, 1, 1)
-        return torch.where(found, self.examples[rows], self._drafts[rows])
-
-    def watch(self, shares: Mapping[Code, float], rows: Tensor, limit: Tensor) -> None:
-        """In place of any earlier watch: mark what these images gain after a share of their next passes."""
-        self._watched_from = {
-            code: self.passes.index_add(0, rows, (limit * share).long()) for code, share in shares.items()
-        }
-
-    def fell_under(self, code: Code, ks: Sequence[int | None]) -> Tensor:
-        """Images x ks: whether the first example within that k came while `code` was watched."""
-        most = _as_row(ks)
-        marked = torch.zeros(self.count, len(ks), dtype=torch.bool)
-        for each in self._successes:
-            if code in each.watched:
-                first = _within(each.after, most) & ~_within(each.before, most)
-                marked[each.rows] |= first & each.watched[code].unsqueeze(1)
-        return marked & _within(self.changed, most)
-
-    def closing_in(self, ks: Sequence[int | None]) -> Tensor:
-        """Images x ks: whether as much late progress again would give the first example within that k."""
-        closing = self._progress[Code.STILL_RISING] > self.nearest_margin.abs()
-        return self._working_at(ks) & closing.unsqueeze(1)
-
-    def margin_closed(self, ks: Sequence[int | None]) -> tuple[Tensor, Tensor]:
-        """Images x ks: the share of the clean margin that is closed, and that was closed without gradients.
-
-        The first is 1 where it is not known.
-        """
-        closed = (1 - self.nearest_margin / self.clean_margin).nan_to_num(1, 1, 1)
-        by_scores = (self._progress[Code.GRADIENTS_MISLEAD] / -self.clean_margin).nan_to_num(0, 0, 0)
-        return closed.unsqueeze(1).expand(-1, len(ks)), by_scores.unsqueeze(1).where(self._working_at(ks), 0)
-
-    def _working_at(self, ks: Sequence[int | None]) -> Tensor:
-        """After a success, the search works on an example with one unit less."""
-        most = _as_row(ks)
-        return torch.where(self.found.unsqueeze(1), self.changed.unsqueeze(1) - 1 == most, most == most.max())
-
-    def withdraw(self, rows: Tensor) -> None:
-        """Take back examples that did not hold a second time. The ones before them take their place."""
-        for reserve, current in zip(self._reserve, self._current, strict=True):
-            current[rows] = reserve[rows]
-        self._reserve[0][rows], self._reserve[1][rows] = self._clean[rows], 0
-        self.found[rows] = self.changed[rows] > 0
-        self.flags[Code.UNSTABLE][rows] = True
-
-    @property
-    def _current(self) -> tuple[Tensor, Tensor, Tensor]:
-        return self.examples, self.changed, self.predicted
-
-    def note(self, rows: Tensor, name: str, values: Tensor) -> None:
+    def record_diagnostic(self, name: str, rows: Tensor, values: Tensor) -> None:
         if name not in self.diagnostics:
-            self.diagnostics[name] = torch.zeros(self.count, *values.shape[1:], dtype=values.dtype)
+            self.diagnostics[name] = torch.zeros(len(self.batch), *values.shape[1:], dtype=values.dtype)
         self.diagnostics[name][rows] = values.cpu()
 
+    def flag(self, code: Code, rows: Tensor, where: Tensor | bool = True) -> None:
+        self.flags[code][rows] |= where
 
-def _as_row(ks: Sequence[int | None]) -> Tensor:
-    return torch.tensor([[torch.inf if k is None else k for k in ks]], dtype=torch.float64)
+    def close(self) -> None:
+        """Classify every example once more, in another batch, and withdraw those that do not hold.
 
+        That catches randomness and state in the model which the health check did not meet.
+        """
+        rows = self.found.nonzero().squeeze(1)
+        while len(rows) and not self.judge.random:
+            predicted = self.judge.predict(self.examples[rows])
+            rows = rows[~self.batch.select(rows).is_goal(predicted).cpu()]
+            self._withdraw(rows)
+            rows = rows[self.found[rows]]
+        # These say why an image may be unbroken.
+        for code in (Code.ONE_UNIT_ONLY, Code.NOT_EXHAUSTED):
+            self.flags[code] &= ~self.found
 
-def _within(changed: Tensor, most: Tensor) -> Tensor:
-    return (changed.unsqueeze(1) > 0) & (changed.unsqueeze(1) <= most)
+    def _withdraw(self, rows: Tensor) -> None:
+        """The previous example takes its place."""
+        self._sparsest.copy_rows(self._previous, rows)
+        self._previous.images[rows] = self.batch.images[rows]
+        self._previous.changed[rows] = 0
+        self.found[rows] = self.changed[rows] > 0
+        self.flag(Code.UNSTABLE, rows)

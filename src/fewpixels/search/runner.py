@@ -2,97 +2,101 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from fewpixels.classifier.optimise.recipes import OptimisedModel
-from fewpixels.classifier.prepared import PreparedModel
 from fewpixels.core import randomness
 from fewpixels.core.batch import Batch
 from fewpixels.core.budget import Budget
 from fewpixels.core.findings import Code
-from fewpixels.search.job import Job
+from fewpixels.core.judge import Judge
+from fewpixels.search.job import Handover, Job
 from fewpixels.search.ledger import Ledger
 from fewpixels.search.search import Attack, minimises, run_stage
 
 
-def descends(prepared: PreparedModel, attack: Attack) -> bool:
+def can_minimise(attack: Attack, judge: Judge) -> bool:
     """Whether it can follow a success with a sparser one. On a random model, luck would pass for one."""
-    return minimises(attack) and not prepared.judge.random
+    return minimises(attack) and not judge.random
 
 
-def search_batch(
-    prepared: PreparedModel,
-    optimised: OptimisedModel,
-    batch: Batch,
-    wanted: Tensor,
-    budget: Budget,
-    attack: Attack,
-    *,
-    fallback: Attack,
-    passes: int,
-    seed: int,
-    down_to: int | None = None,
-    on_progress: Callable[[float], None] | None = None,
-) -> Ledger:
-    """Attack the images in the CPU mask `wanted`. `fallback` takes over where gradients fail.
+@dataclass
+class Runner:
+    """Searches once. The attack runs on the optimised model, and the judge has the original."""
 
-    With `down_to`, a success is followed by a search for sparser ones, until one changes that few units.
-    """
-    ledger = Ledger(batch)
-    keys = randomness.image_keys(batch.images, seed).cpu()
-    lower, upper = budget.box(batch.images, batch.region)
-    room = (lower < upper).flatten(1).any(1).cpu()
-    ledger.flags[Code.NO_ROOM] = wanted & ~room
-    wanted = wanted & room
+    batch: Batch
+    budget: Budget
+    optimised: OptimisedModel
+    judge: Judge
+    attack: Attack
+    fallback: Attack
+    """Takes over the images whose gradients are zero or NaN."""
+    passes: int
+    seed: int
+    on_progress: Callable[[float], None] = lambda done: None
+    """Is given how many images are done, counting a part of each that is under way."""
 
-    native = down_to is not None and descends(prepared, attack)
-    if native:
-        # An attack with stages replaces this watch by its own.
-        ledger.watch({Code.STILL_RISING: 0.5}, torch.arange(len(batch)), torch.full((len(batch),), passes))
+    def __post_init__(self) -> None:
+        self.ledger = Ledger(self.batch, self.judge)
+        self.handover = Handover(self.batch, self.budget)
+        self._keys = randomness.image_keys(self.batch.images, self.seed).cpu()
 
-    def report(enough: Budget) -> None:
-        if on_progress is not None:
-            done = ledger.meets(enough) | ~wanted
-            on_progress(float(torch.where(done, passes, ledger.passes).sum()) / passes)
+    def run(self, wanted: Tensor, down_to: int | None = None) -> Ledger:
+        """Attack the images in the CPU mask `wanted`.
 
-    def run(budget: Budget, among: Tensor, share: float) -> None:
-        enough = replace(budget, k=down_to) if native else budget
-        job = Job(batch, budget, enough, optimised, prepared.judge, ledger, partial(report, enough))
-        allowed = ledger.passes + ((passes - ledger.passes) * share).long()
-        ledger.nearest_margin.fill_(-torch.inf)
-        for number, method in enumerate((attack, fallback)):
-            unmet = among & ~ledger.meets(enough)
-            rows = (unmet & ledger.blind if number else unmet).nonzero().squeeze(1)
-            stage_keys = randomness.branch(keys[rows], 2 * (budget.k or 0) + number)
-            run_stage(method, job, rows, (allowed - ledger.passes)[rows], stage_keys)
+        With `down_to`, a success is followed by a search for sparser ones, until one changes that few units.
+        """
+        lower, upper = self.budget.box(self.batch.images, self.batch.region)
+        has_room = (lower < upper).flatten(1).any(1).cpu()
+        self.ledger.flag(Code.NO_ROOM, wanted & ~has_room)
+        self._wanted = wanted = wanted & has_room
 
-    def bisect(among: Tensor, low: int, high: int) -> None:
-        """These images have an example of at most `high` units, and the search failed at `low`."""
-        if high - low > 1 and among.any():
-            middle = min(max(round(math.sqrt((low + 1) * high)), low + 1), high - 1)
-            sparser = replace(budget, k=middle)
-            run(sparser, among, 1 / math.ceil(math.log2(high - low)))
-            met = ledger.meets(sparser)
-            bisect(among & met, low, middle)
-            bisect(among & ~met, middle, high)
+        if down_to is None:
+            self._search(wanted, self.budget)
+        elif can_minimise(self.attack, self.judge):
+            second_half = torch.full((len(wanted),), self.passes // 2)
+            with self.ledger.convergence.watching({Code.STILL_RISING: second_half}):
+                self._search(wanted, self.budget, enough=replace(self.budget, k=down_to))
+        else:
+            self._search(wanted, self.budget)
+            most = self.budget.most_units(self.batch.images.shape[1:])
+            self._bisect(self.ledger.found.clone(), low=down_to - 1, high=most)
+        self.ledger.close()
+        return self.ledger
 
-    run(budget, wanted, 1.0)
-    if down_to is not None and not native:
-        diagnostics, ledger.diagnostics = ledger.diagnostics, {}
-        units = budget.by_unit(batch.images).shape[2]
-        bisect(ledger.found.clone(), down_to - 1, min(budget.k or units, units))
-        ledger.diagnostics = diagnostics
-    # A second look, in another batch, for randomness and state that the health check did not meet.
-    rows = (ledger.found & (not prepared.judge.random)).nonzero().squeeze(1)
-    while len(rows):
-        again = prepared.judge.predict(ledger.examples[rows.to(prepared.device)])
-        rows = rows[~batch.select(rows).is_goal(again).cpu()]
-        ledger.withdraw(rows)
-        rows = rows[ledger.found[rows]]
-    for code in (Code.ONE_UNIT_ONLY, Code.NOT_EXHAUSTED):
-        ledger.flags[code] &= ~ledger.found
-    return ledger
+    def _search(
+        self, among: Tensor, budget: Budget, enough: Budget | None = None, share: float = 1.0
+    ) -> None:
+        """Run the attack and then the fallback, on a share of the passes that each image has left."""
+        ledger, enough = self.ledger, enough or budget
+        report = partial(self._report, enough)
+        job = Job(budget, enough, self.optimised, ledger, self.handover, report, budget == self.budget)
+        last_pass = ledger.passes + ((self.passes - ledger.passes) * share).long()
+        ledger.convergence.forget_misses()
+
+        def run(attack: Attack, images: Tensor, stream: int) -> None:
+            rows = (images & ~ledger.meets(enough)).nonzero().squeeze(1)
+            keys = randomness.branch(self._keys[rows], 2 * (budget.k or 0) + stream)
+            run_stage(attack, job, rows, (last_pass - ledger.passes)[rows], keys)
+
+        run(self.attack, among, stream=0)
+        run(self.fallback, among & ledger.gradients_failed, stream=1)
+
+    def _bisect(self, among: Tensor, low: int, high: int) -> None:
+        """For an attack with a fixed k. These images fell to `high` units, and `low` is too few."""
+        if high - low <= 1 or not among.any():
+            return
+        middle = min(max(round(math.sqrt((low + 1) * high)), low + 1), high - 1)
+        sparser = replace(self.budget, k=middle)
+        self._search(among, sparser, share=1 / math.ceil(math.log2(high - low)))
+        fell = self.ledger.meets(sparser)
+        self._bisect(among & fell, low, middle)
+        self._bisect(among & ~fell, middle, high)
+
+    def _report(self, enough: Budget) -> None:
+        done = self.ledger.meets(enough) | ~self._wanted
+        self.on_progress(float(torch.where(done, self.passes, self.ledger.passes).sum()) / self.passes)

@@ -1,53 +1,76 @@
-"""How an attack calls the model. Each call is counted, checked and watched for finds."""
+"""`Search`: all that an attack sees of the images, the model and the judge."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple, Protocol, runtime_checkable
+from itertools import count
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 
 from fewpixels.classifier.wrapper import Objective
 from fewpixels.core import randomness
-from fewpixels.core.errors import InputError
+from fewpixels.core.errors import BudgetError, InputError
 from fewpixels.core.findings import Code
-from fewpixels.core.judge import margin_of
 from fewpixels.core.losses import Loss, aimed_loss, loss_of
-from fewpixels.search.active import at, by_example, with_repeats_alike
-from fewpixels.search.finds import Finds
+from fewpixels.search.box import Box, at, edited
+from fewpixels.search.candidates import Candidates
 from fewpixels.search.job import Job
-from fewpixels.search.ledger import Way
-from fewpixels.search.stepping import OutOfPassesError, Stepping
+from fewpixels.search.ledger import Guide
+from fewpixels.search.passes import OutOfPassesError, Passes
+from fewpixels.search.readings import Readings
+from fewpixels.search.rows import keep_rows, rows_of
+
+# Reading a result makes the host wait for an accelerator, so there candidates are judged every few steps.
+STEPS_PER_SYNC = {"cpu": 1}
+ACCELERATOR_STEPS_PER_SYNC = 8
+# Or sooner, after so many passes, beside which the wait is short.
+PASSES_PER_SYNC = 32
 
 
 @runtime_checkable
 class Attack(Protocol):
+    """Any object with this method. It inherits from nothing."""
+
     def run(self, search: "Search") -> None:
-        """Propose examples to `search`."""
+        """Propose examples.
+
+        Args:
+            search: The images, what is allowed, and the way to the model.
+        """
 
 
 def minimises(attack: object) -> bool:
     """Whether it follows `search.goal` downwards, so that one search serves every k."""
-    kinds = (attack if isinstance(attack, type) else type(attack)).__mro__
-    # A subclass with a `run` of its own does not inherit the claim.
-    claims = (vars(kind).get("minimises") for kind in kinds if {"run", "minimises"} & vars(kind).keys())
-    return next(claims, None) is True
+    kind = attack if isinstance(attack, type) else type(attack)
+    for base in kind.__mro__:
+        # A subclass with a `run` of its own does not inherit the claim.
+        if "minimises" in vars(base) or "run" in vars(base):
+            return vars(base).get("minimises") is True
+    return False
 
 
-class Slope(NamedTuple):
+class Gradient(NamedTuple):
+    """What `Search.gradient` and `Search.attempt` return."""
+
     loss: Tensor
+    """One for each image. Lower is nearer the goal."""
     gradient: Tensor
+    """Of the loss, N x G x U."""
     fooled: Tensor
-    """By the search's copy of the model, whatever the budget: never a success."""
+    """By the optimised model, whatever the budget. Only the judge can make it a success."""
 
 
-class Trials(NamedTuple):
-    """Each is N x P, and the logits have the classes after that."""
+class Population(NamedTuple):
+    """What `Search.propose_many` returns."""
 
     loss: Tensor
+    """N x P."""
     logits: Tensor
+    """N x P x classes."""
     clear: Tensor
+    """N x P: as `Search.clear`."""
 
 
 def run_stage(attack: Attack, job: Job, rows: Tensor, limit: Tensor, keys: Tensor) -> None:
@@ -57,15 +80,166 @@ def run_stage(attack: Attack, job: Job, rows: Tensor, limit: Tensor, keys: Tenso
         search = Search(job, rows[able], limit[able], keys[able])
         with suppress(OutOfPassesError):
             attack.run(search)
-        search._settle(over=True)
+        search._sync(must_leave=True)
 
 
-class Search(Stepping):
-    """An attack's view of the images that are not finished.
+class Search:
+    """An attack's view of the N images that are not finished. fewpixels makes it, and passes it to `run`.
 
     Images are laid out as N x G x U: U units of G values each. G is the number of channels if the budget
-    counts pixels, and 1 if it counts values, so one algorithm serves both.
+    counts pixels, and 1 if it counts values, so one algorithm serves both. N shrinks between `steps`.
+
+    Attributes:
+        budget: The threat model.
+        k: The most units that a proposal may change.
+        targeted: Whether `classes` are to be reached, and not left.
+        minimising: Whether an image stays after a success, for a sparser one.
+        image_shape: C, H and W.
+        tolerance: The margin on the optimised model from which the judge can be expected to agree.
+        passes: What each image has spent, and has left.
     """
+
+    def __init__(self, job: Job, rows: Tensor, limit: Tensor, keys: Tensor) -> None:
+        batch = job.ledger.batch.select(rows)
+        device = batch.images.device
+        self.budget = job.budget
+        self.image_shape = tuple(batch.images.shape[1:])
+        self.k = job.budget.most_units(self.image_shape)
+        self.targeted = batch.targets is not None
+        self.minimising = job.minimising
+        self.tolerance = job.tolerance
+        self.passes = Passes(limit, job.ledger.passes[rows], device)
+
+        self._job, self._ledger, self._classifier = job, job.ledger, job.optimised.classifier
+        self._rows = rows
+        self._keys, self._draws = keys.to(device), 0
+        self._finished = torch.zeros(len(rows), dtype=torch.bool, device=device)
+        self._proposed = self._until_fooled = False
+        self._box = Box(batch, job.budget, self.k)
+        self._readings = Readings(batch)
+        self._draft: Tensor | None = None
+        self._take_over()
+
+    # The images, and what is allowed.
+
+    @property
+    def clean(self) -> Tensor:
+        """The images as they were given, N x G x U."""
+        return self._box.clean
+
+    @property
+    def lower(self) -> Tensor:
+        """The lowest that each value may be, given eps, the range and the region."""
+        return self._box.lower
+
+    @property
+    def upper(self) -> Tensor:
+        """The highest that each value may be."""
+        return self._box.upper
+
+    @property
+    def ends(self) -> tuple[Tensor, Tensor]:
+        """The lowest and highest values worth trying: `lower` and `upper`, until a stage calls `narrow`."""
+        return self._box.low, self._box.high
+
+    @property
+    def classes(self) -> Tensor:
+        """The class to reach if targeted, otherwise the class to leave."""
+        return self._readings.classes
+
+    at = staticmethod(at)
+
+    def narrow(self, low: Tensor, high: Tensor) -> None:
+        """Set `ends`, for later stages too. A proposal may still use the whole box.
+
+        Args:
+            low: N x G x U: the lowest values that get past the model's defence.
+            high: The highest.
+        """
+        low, high = low.minimum(self.clean), high.maximum(self.clean)
+        self._job.handover.keep_ends(self._rows, low, high)
+        self._box.narrow(low, high)
+
+    def confine(self, pixels: Tensor) -> None:
+        """Keep this stage to a region, on the images where that leaves room for a change.
+
+        Args:
+            pixels: Bool, N x 1 x H x W.
+        """
+        self._box.confine(self.budget.by_unit(pixels.to(self.clean.device).expand(-1, *self.image_shape)))
+
+    # The loop.
+
+    def steps(
+        self,
+        state: Any = None,
+        *,
+        cost: int = 1,
+        most: int | None = None,
+        until_fooled: bool = False,
+        diagnostics: Callable[[Any, Tensor], Mapping[str, Tensor]] | None = None,
+    ) -> Iterator[int]:
+        """Count steps from 0, until every image is fooled or out of passes.
+
+        Between steps the judge sees the best proposals, and finished images leave.
+
+        Args:
+            state: An object whose tensor attributes have one row for each image, or a list of such objects.
+                A finished image's rows are taken out of them.
+            cost: The passes that one step spends.
+            most: The most steps.
+            until_fooled: Let an image leave at its first success of any size.
+            diagnostics: Makes `Result.diagnostics` for the images that leave. It is given their part of
+                a single `state`, and the units that their judged example changes, or 0.
+        """
+        self._until_fooled = until_fooled
+        states = state if isinstance(state, list) else [state]
+        steps_per_sync = STEPS_PER_SYNC.get(self.clean.device.type, ACCELERATOR_STEPS_PER_SYNC)
+        for step in count():
+            exhausted = (self.passes.left_on_cpu < cost) | (step == most)
+            due = step % steps_per_sync == 0 or self.passes.since_sync >= PASSES_PER_SYNC
+            if exhausted.any() or (step > 0 and due):
+                rows = self._rows
+                leaving = self._sync(must_leave=exhausted)
+                if state is not None and leaving.any():
+                    if diagnostics is not None and self._job.keeps_diagnostics:
+                        changed = self._ledger.changed[rows[leaving]].to(self.clean.device)
+                        for name, values in diagnostics(rows_of(state, leaving), changed).items():
+                            self._ledger.record_diagnostic(name, rows[leaving], values)
+                    keep_rows(states, ~leaving)
+            if len(self._rows) == 0:
+                return
+            yield step
+
+    @property
+    def progress(self) -> Tensor:
+        """Per image: the share of this stage's passes that is spent. Fit a schedule to this."""
+        return self.passes.progress
+
+    def random(self, *shape: int) -> Tensor:
+        """Uniform draws that depend on the seed and the image, and not on its batch.
+
+        Args:
+            *shape: Of each image's draws. The result is N x shape.
+        """
+        return randomness.uniform(self._next_keys(), *shape)
+
+    def finish(self, where: Tensor) -> None:
+        """Let images leave this stage early, with their drafts as they are now.
+
+        Args:
+            where: One bool for each image.
+        """
+        self._finished |= where
+
+    def warn(self, code: Code, where: Tensor | bool = True) -> None:
+        """Report a finding.
+
+        Args:
+            code: A row of the table of findings.
+            where: The images that it concerns, as a CPU mask.
+        """
+        self._ledger.flag(code, self._rows, where)
 
     def stage(
         self,
@@ -73,101 +247,125 @@ class Search(Stepping):
         share: float | Tensor = 1.0,
         watch: Mapping[Code, float] | None = None,
         *,
-        effort: Way | None = None,
+        effort: Guide | None = None,
     ) -> None:
-        """Run another attack on the unfinished images, with a share of the passes that each has left.
+        """Run another attack on the unfinished images. It starts from `nearest`, `draft` and `ends`.
 
-        Each code in `watch` is reported if many images fall after that share of the stage. `effort` books the
-        stage's passes towards a search of full strength.
+        Args:
+            attack: If this search is minimising, it must minimise too.
+            share: Of the passes that each image has left: one for all, or one each.
+            watch: Findings to report if many images fall after a given share of the stage.
+            effort: Count the stage towards a search of full strength, by "gradients" or by "scores".
         """
         if self.minimising and not minimises(attack):
             raise InputError(
                 f"{type(attack).__name__} does not minimise, so a minimising attack cannot stage it."
             )
-        share = torch.as_tensor(share).cpu().expand(len(self._rows))[~self._settle()]
-        ledger, rows = self._job.ledger, self._rows
-        before, limit = ledger.passes[rows], ((self._limit - self._spent) * share).long()
-        ledger.watch(watch or {}, rows, limit)
+        share = torch.as_tensor(share).cpu().expand(len(self._rows))
+        leaving = self._sync()
+        ledger, rows = self._ledger, self._rows
+        limit = (self.passes.left_on_cpu * share[~leaving]).long()
+        watched_from = {
+            code: ledger.passes.index_add(0, rows, (limit * late).long())
+            for code, late in (watch or {}).items()
+        }
         self._hand_over(torch.ones_like(rows, dtype=torch.bool))
-        self._draws += 1
-        keys = randomness.branch(self._active.keys, self._draws).cpu()
-        run_stage(attack, self._job, rows, limit, keys)
-        spent = ledger.passes[rows] - before
-        ledger.watch({}, rows, limit)
+        with ledger.convergence.watching(watched_from):
+            run_stage(attack, self._job, rows, limit, self._next_keys().cpu())
+        self._take_over()
+
+        spent = ledger.passes[rows] - self.passes.spent_on_cpu
+        self.passes.charge_inner_stage(spent)
         if effort is not None:
-            ledger.effort[effort][rows] += spent
-        self._set_limit(self._limit - spent)
-        self._finds, self._active.draft = Finds(self._job, rows, self.k), None
-        self._load_ends()
+            ledger.record_effort(effort, rows, spent)
         self._drop(ledger.meets(self._job.enough)[rows])
 
-    def gradient(
-        self,
-        images: Tensor,
-        loss: Loss = "ce",
-        *,
-        rival: Tensor | None = None,
-        smooth: bool = False,
-    ) -> Slope:
-        """Two passes: the loss to minimise and its gradient, at images that need not keep to the budget.
-
-        Untargeted, `rival` turns an image's gradient towards one class, unless it is -1. `smooth` rounds
-        off ReLU's kink in the backward pass.
-        """
-        slope = self._slope(images, loss, rival, smooth)
-        self._active.note_gradients(slope.gradient.unsqueeze(0))
-        slope.gradient.nan_to_num_(0, 0, 0)
-        return slope
-
-    def measure_clean(self) -> Slope:
-        """Two passes: the margin loss of the clean images, which progress is then measured from.
-
-        Its gradient is smooth. Unlike in `gradient`, an image stays in the stage if that is zero.
-        """
-        slope = self._slope(self.clean, "cw", None, smooth=True)
-        self._job.ledger.clean_margin[self._rows] = self.margin.cpu()
-        slope.gradient.nan_to_num_(0, 0, 0)
-        return slope
-
-    def _slope(self, images: Tensor, loss: Loss, rival: Tensor | None, smooth: bool) -> Slope:
-        self._charge(2)
-        active = self._active
-        classes, objective = active.classes, partial(loss_of, name=loss, targeted=self.targeted)
-        if rival is not None and not self.targeted:
-            classes, objective = torch.stack([classes, rival], 1), partial(aimed_loss, name=loss)
-        logits, gradient = self._job.optimised.classifier.gradient(
-            images.reshape(-1, *self.image_shape), classes, objective, smooth
-        )
-        gradient = self._within_region(gradient.view_as(active.clean))
-        return Slope(self._read(logits, loss), gradient, self.margin > 0)
+    # Calling the model.
 
     def propose(
         self, values: Tensor, units: Tensor | None = None, loss: Loss = "ce", *, used: Tensor | None = None
     ) -> Tensor:
-        """One pass: try one example per image, and return its loss.
+        """One pass: try one example for each image. One that is over budget raises `BudgetError`.
 
-        `values` is the whole image, N x G x U; or N x G x m new values for the distinct `units` (N x m),
-        or for those of them in the mask `used`. On an 8-bit image they are rounded to the grid first. An
-        example over budget raises BudgetError.
+        Args:
+            values: N x G x m new values for `units`, or else whole images. On an 8-bit image they are rounded
+                to the grid.
+            units: N x m distinct indices.
+            loss: "ce" for cross-entropy, or "cw" for the Carlini-Wagner margin.
+            used: Bool, N x m: the columns that count, where images change different numbers of units.
+
+        Returns:
+            Each image's loss. Lower is nearer the goal.
         """
-        self._charge(1)
-        examples, changed = self._active.examples(values, units, used)
-        self._active.over_budget |= changed > self.k
-        value = self._read(self._logits(examples), loss)
+        self.passes.charge(1)
+        examples, changed = self._box.examples(values, units, used)
+        self._box.check_count(changed)
+        losses = self._loss(self._forward(examples), loss)
         self._offer(examples, changed)
-        return value
+        return losses
 
     def probe(self, values: Tensor, loss: Loss = "ce", *, offer: bool = True) -> Tensor:
-        """One pass: like `propose` for a whole image, but more than k units is merely not a find.
+        """One pass: like `propose`, but an image with more than k changes is merely not a candidate.
 
-        Nor is anything, without `offer`: that lets a method improve on a success before it hands one in.
+        Args:
+            values: Whole images, N x G x U, between `lower` and `upper`.
+            loss: As in `propose`.
+            offer: Without it, none is a candidate. That lets a method improve on a success first.
         """
-        self._charge(1)
-        examples, changed = self._active.examples(values, None, None)
-        value = self._read(self._logits(examples), loss)
+        self.passes.charge(1)
+        examples, changed = self._box.examples(values)
+        losses = self._loss(self._forward(examples), loss)
         if offer:
             self._offer(examples, changed)
-        return value
+        return losses
+
+    def propose_many(
+        self, values: Tensor, units: Tensor, loss: Loss = "ce", *, offer: Tensor | None = None
+    ) -> Population:
+        """P passes: try P examples for each image. The one of the highest margin is its candidate.
+
+        Args:
+            values: N x P x G x m.
+            units: N x P x m. A unit that repeats within an example takes its first value.
+            loss: As in `propose`.
+            offer: One bool for each image: whether it may have a candidate.
+        """
+        images, size = units.shape[:2]
+        self.passes.charge(size)
+        values, units = self._box.population(values, units)
+        owners = torch.arange(images, device=units.device).unsqueeze(1).expand(-1, size).flatten()
+
+        def forward(owners: Tensor, units: Tensor, values: Tensor) -> tuple[Tensor]:
+            # Built chunk by chunk, since N P whole images may not fit in memory.
+            return (
+                self._forward(self.clean[owners].scatter_(2, units.unsqueeze(1).expand_as(values), values)),
+            )
+
+        (logits,) = self._classifier.chunks.map(forward, owners, units, values)
+        margins, best = self._readings.note_population(logits)
+        self._offer(*self._box.examples(edited(self.clean, units[best], values[best])), offer)
+        losses = loss_of(logits, self.classes[owners], name=loss, targeted=self.targeted).float()
+        return Population(
+            loss=losses.nan_to_num(torch.inf).view(images, size),
+            logits=logits.unflatten(0, (images, size)),
+            clear=margins > self.tolerance,
+        )
+
+    def gradient(
+        self, images: Tensor, loss: Loss = "ce", *, rival: Tensor | None = None, smooth: bool = False
+    ) -> Gradient:
+        """Two passes: the loss and its gradient. An image whose gradient is zero or NaN leaves the stage.
+
+        Args:
+            images: N x G x U. They need not keep to the budget, and are not candidates.
+            loss: As in `propose`.
+            rival: Untargeted: for each image, one class to turn the gradient towards, or -1.
+            smooth: Round off ReLU's kink in the backward pass.
+        """
+        result = self._backward(images, loss, rival, smooth)
+        self._readings.note_gradients(result.gradient.unsqueeze(0))
+        result.gradient.nan_to_num_(0, 0, 0)
+        return result
 
     def attempt(
         self,
@@ -177,102 +375,214 @@ class Search(Stepping):
         *,
         rival: Tensor | None = None,
         offer: bool = True,
-    ) -> Slope:
-        """Two passes: `probe` and `gradient` in one."""
-        examples, changed = self._active.examples(values, units, None)
-        slope = self.gradient(examples, loss, rival=rival)
+    ) -> Gradient:
+        """Two passes: `probe` and `gradient` in one.
+
+        Args:
+            values: As in `propose`.
+            units: As in `propose`.
+            loss: As in `propose`.
+            rival: As in `gradient`.
+            offer: As in `probe`.
+        """
+        examples, changed = self._box.examples(values, units)
+        result = self.gradient(examples, loss, rival=rival)
         if offer:
             self._offer(examples, changed)
-        return slope
+        return result
 
     def slopes(
         self, images: Tensor, objective: Objective, count: int, classes: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """1 + `count` passes: the N x count values of `objective`, and their gradients, N x count x G x U.
+        """1 + `count` passes: several functions of the logits, and a gradient for each.
 
-        It is given the logits and `classes`, which are by default the labels or the targets.
+        Args:
+            images: As in `gradient`.
+            objective: From the logits and `classes` to N x count values.
+            count: How many values it gives for each image.
+            classes: By default, the labels or the targets.
+
+        Returns:
+            The N x count values, and their gradients, N x count x G x U.
         """
-        self._charge(1 + count)
-        logits, values, gradients = self._job.optimised.classifier.gradients(
+        self.passes.charge(1 + count)
+        logits, values, gradients = self._classifier.gradients(
             images.reshape(-1, *self.image_shape), self.classes if classes is None else classes, objective
         )
-        self._active.note_logits(logits)
-        gradients = self._within_region(gradients.view(-1, count, *self.clean.shape[1:]).transpose(0, 1))
-        self._active.note_gradients(gradients)
+        self._readings.note_logits(logits)
+        gradients = self._box.mask_gradients(gradients.view(-1, count, *self.clean.shape[1:]).transpose(0, 1))
+        self._readings.note_gradients(gradients)
         return values.to(gradients.dtype).nan_to_num(), gradients.nan_to_num_(0, 0, 0).transpose(0, 1)
 
-    def runners_up(self, most: int) -> Tensor:
-        """One pass: the `rivals` of the clean images."""
-        self._charge(1)
-        self._active.note_logits(self._logits(self.clean))
-        return self.rivals(most)
+    def measure_clean(self) -> Gradient:
+        """Two passes: the clean margin, which progress is then measured from, and its smooth gradient.
 
-    def aim(self) -> Tensor:
-        """For a method that needs a target: that, or else the clean image's runner-up, for one pass."""
-        return self.classes if self.targeted else self.runners_up(1)[:, 0]
-
-    def propose_many(
-        self, values: Tensor, units: Tensor, loss: Loss = "ce", *, offer: Tensor | None = None
-    ) -> Trials:
-        """P passes: try P examples for each image, as N x P x G x m values of N x P x m units.
-
-        A unit that repeats within an example takes its first value. Only images in the mask `offer`
-        can have a find.
+        Unlike in `gradient`, an image stays in the stage if that is zero.
         """
-        count, population, width = units.shape
-        self._charge(population)
-        active, classifier = self._active, self._job.optimised.classifier
-        active.over_budget |= width > self.k
-        values = active.admit(values.transpose(1, 2).flatten(2), units.flatten(1))
-        values = by_example(values, population).flatten(0, 1)
-        units = units.flatten(0, 1)
-        values = with_repeats_alike(values, units)
+        result = self._backward(self.clean, "cw", rival=None, smooth=True)
+        self._ledger.convergence.note_clean_margin(self._rows, self.margin.cpu())
+        result.gradient.nan_to_num_(0, 0, 0)
+        return result
 
-        def edited(owners: Tensor, places: Tensor, new: Tensor) -> Tensor:
-            return active.clean[owners].scatter_(2, places.unsqueeze(1).expand_as(new), new)
+    # What the passes have shown.
 
-        images = torch.arange(count, device=units.device)
-        owners = images.unsqueeze(1).expand(-1, population).flatten()
-        (logits,) = classifier.chunks.map(
-            lambda *edits: (self._logits(edited(*edits)),), owners, units, values
+    @property
+    def logits(self) -> Tensor:
+        """Of the last pass, N x classes."""
+        return self._readings.logits
+
+    @property
+    def margin(self) -> Tensor:
+        """Per image: how far the last pass was past the decision boundary. It is negative before that."""
+        return self._readings.margin
+
+    @property
+    def clear(self) -> Tensor:
+        """Per image: whether the last pass's margin was above `tolerance`, whatever the budget."""
+        return self.margin > self.tolerance
+
+    @property
+    def succeeded(self) -> Tensor:
+        """Per image, when minimising: whether the last proposal seems to have fooled it within `goal`."""
+        return self._candidates.succeeded
+
+    @property
+    def goal(self) -> Tensor:
+        """Per image: the most units worth changing. That is k, or one less than its sparsest example."""
+        return self._candidates.goal
+
+    @property
+    def widest_goal(self) -> int:
+        """No image's `goal` is higher. Reading it does not wait for the device."""
+        return max(self._ledger.goal(self._rows, self.k).tolist(), default=1)
+
+    @property
+    def nearest(self) -> Tensor:
+        """The best proposal so far, by any stage. At first it is the clean image."""
+        return self._candidates.nearest
+
+    @property
+    def draft(self) -> Tensor:
+        """An example of any size, for the next stage. Set it to leave one; a judged example overrides it."""
+        if self._draft is None:
+            found = self._ledger.found[self._rows].to(self.clean.device).view(-1, 1, 1)
+            judged = self.budget.by_unit(self._ledger.examples[self._rows])
+            self._draft = torch.where(found, judged, self._job.handover.drafts(self._rows))
+        return self._draft
+
+    @draft.setter
+    def draft(self, values: Tensor) -> None:
+        self._draft = torch.where(self._finished.view(-1, 1, 1), self.draft, self._box.admit(values))
+
+    # From a proposal to the judge.
+
+    def _forward(self, images: Tensor) -> Tensor:
+        return self._classifier.logits(images.view(-1, *self.image_shape))
+
+    def _backward(self, images: Tensor, loss: Loss, rival: Tensor | None, smooth: bool) -> Gradient:
+        self.passes.charge(2)
+        if rival is None or self.targeted:
+            classes, objective = self.classes, partial(loss_of, name=loss, targeted=self.targeted)
+        else:
+            classes, objective = torch.stack([self.classes, rival], 1), partial(aimed_loss, name=loss)
+        logits, gradient = self._classifier.gradient(
+            images.reshape(-1, *self.image_shape), classes, objective, smooth
         )
-        margins = margin_of(logits, active.classes[owners], self.targeted).view(count, population)
-        active.nan_output |= margins.isnan().any(1)
-        active.moved |= margins.amin(1) < margins.amax(1)
-        margins = margins.nan_to_num(-torch.inf)
-        best = images * population + margins.argmax(1)
-        active.note_logits(logits[best])
-        self._offer(*active.examples(edited(images, units[best], values[best]), None, None), offer)
-        losses = loss_of(logits, active.classes[owners], name=loss, targeted=self.targeted).float()
-        return Trials(
-            losses.nan_to_num(torch.inf).view_as(margins),
-            logits.unflatten(0, margins.shape),
-            margins > self.tolerance,
-        )
+        losses = self._loss(logits, loss)
+        return Gradient(losses, self._box.mask_gradients(gradient.view_as(self.clean)), self.margin > 0)
 
-    def propose_each(self, values: Tensor, units: Tensor) -> Trials:
-        """m passes: try each of the N x G x m values on its unit alone."""
-        return self.propose_many(values.transpose(1, 2).unsqueeze(3), units.unsqueeze(2))
-
-    at = staticmethod(at)
-
-    def _logits(self, images: Tensor) -> Tensor:
-        return self._job.optimised.classifier.logits(images.view(-1, *self.image_shape))
-
-    def _within_region(self, gradients: Tensor) -> Tensor:
-        gradients = gradients.to(self.clean.dtype)
-        return gradients.masked_fill(self.lower == self.upper, 0) if self._has_region else gradients
+    def _loss(self, logits: Tensor, loss: Loss) -> Tensor:
+        """Note the logits, and return their loss. It is at its worst where they hold NaN."""
+        nan = self._readings.note_logits(logits)
+        losses = loss_of(logits, self.classes, name=loss, targeted=self.targeted)
+        return losses.float().masked_fill(nan, torch.inf)
 
     def _offer(self, examples: Tensor, changed: Tensor, where: Tensor | None = None) -> None:
         self._proposed = True
         if self._until_fooled:
-            self._active.done |= self.clear & (changed > self.goal)
-        self._finds.offer(
-            examples, self.margin if where is None else self.margin.where(where, -torch.inf), changed
-        )
+            self._finished |= self.clear & (changed > self.goal)
+        margin = self.margin if where is None else self.margin.where(where, -torch.inf)
+        self._candidates.offer(examples, margin, changed)
 
-    def _read(self, logits: Tensor, loss: Loss) -> Tensor:
-        """The loss, which is at its worst where the output is NaN."""
-        nan = self._active.note_logits(logits)
-        value = loss_of(logits, self._active.classes, name=loss, targeted=self.targeted)
-        return value.float().masked_fill(nan, torch.inf)
+    def _sync(self, must_leave: Tensor | bool = False) -> Tensor:
+        """Wait for the device, update the ledger, ask the judge, and drop finished images. Returns which."""
+        ledger, rows, readings = self._ledger, self._rows, self._readings
+        # One copy, so one wait.
+        breached, worth_judging, finished, scores_moved, nan_output, zero_gradient, nan_gradient = (
+            torch.stack(
+                [
+                    self._box.breached,
+                    self._candidates.worth_judging,
+                    self._finished,
+                    readings.scores_moved,
+                    readings.nan_output,
+                    readings.zero_gradient,
+                    readings.nan_gradient,
+                ]
+            ).cpu()
+        )
+        if breached.any():
+            raise BudgetError(
+                f"The attack proposed an example outside its budget ({self.budget}), range or region."
+            )
+        passes, gradients_failed = self.passes.spent_on_cpu, zero_gradient | nan_gradient
+        self.passes.mark_synced()
+        ledger.record_steps(rows, passes, self._proposed, scores_moved, gradients_failed)
+        ledger.flag(Code.NAN_OUTPUTS, rows, nan_output)
+        if self._classifier.differentiable:
+            ledger.flag(Code.ZERO_GRADIENTS, rows, zero_gradient)
+            ledger.flag(Code.NAN_GRADIENTS, rows, nan_gradient)
+
+        if worth_judging.any():
+            passed = self._judge(worth_judging)
+            if self._until_fooled:
+                finished = finished | passed
+        ledger.convergence.note_nearest_miss(rows, passes, self._candidates.nearest_margin.cpu())
+
+        leaving: Tensor = finished | gradients_failed | must_leave | ledger.meets(self._job.enough)[rows]
+        self._drop(leaving)
+        self._job.on_sync()
+        return leaving
+
+    def _judge(self, worth_judging: Tensor) -> Tensor:
+        """Submit each image's sparsest candidate, and failing that its nearest. Returns which passed."""
+        candidates = self._candidates
+        sparsest_passed = self._submit(
+            candidates.has_sparser.cpu(), candidates.sparsest, candidates.sparsest_margin
+        )
+        passed = sparsest_passed | self._submit(
+            worth_judging & ~sparsest_passed, candidates.nearest, candidates.nearest_margin
+        )
+        candidates.take_verdicts(sparsest_passed, passed, self._ledger.goal(self._rows, self.k))
+        return passed
+
+    def _submit(self, among: Tensor, examples: Tensor, margin: Tensor) -> Tensor:
+        passed = torch.zeros_like(among)
+        if among.any():
+            passed[among] = self._ledger.submit(self._rows[among], examples[among], self.budget)
+            if not self._ledger.judge.random:
+                self.warn(Code.JUDGE_DISAGREES, among & ~passed & (margin.cpu() > self._job.sure_margin))
+        return passed
+
+    # Images that come and go.
+
+    def _take_over(self) -> None:
+        """Start from where the last stage left off."""
+        self._candidates = Candidates(self._job, self._rows, self.k)
+        self._draft = None
+        if (ends := self._job.handover.ends(self._rows)) is not None:
+            self._box.narrow(*ends)
+
+    def _hand_over(self, images: Tensor) -> None:
+        self._job.handover.keep_nearest(self._rows[images], self.nearest[images])
+        if self._draft is not None:
+            self._job.handover.keep_drafts(self._rows[images], self._draft[images])
+
+    def _drop(self, leaving: Tensor) -> None:
+        if leaving.any():
+            self._hand_over(leaving)
+            keep_rows([self, self.passes, self._box, self._readings, self._candidates], ~leaving)
+
+    def _next_keys(self) -> Tensor:
+        self._draws += 1
+        return randomness.branch(self._keys, self._draws)

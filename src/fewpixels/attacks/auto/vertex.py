@@ -1,8 +1,18 @@
 """Vertex: hold the k best moves to corners of the box, and scout for better ones.
 
-The gradient at an unchanged unit says little about a large change to it. Half way along that change it says
-a lot, by the midpoint rule, and one backward pass measures dozens of such half-made moves at once.
-docs/methods.md describes the method, and docs/benchmarks.md what each part is worth.
+A *move* sets one unit to a corner of its box. The gradient at an unchanged unit says little about so large a
+change. Half way along the change it says a lot, by the midpoint rule, and one backward pass measures dozens
+of half-made moves at once. A *scout* is a new move that is measured in this way.
+
+    held = {}
+    repeat:
+        trial = held + scouts, some near a held move and some where the gradient has been steep
+        g     = the loss's gradient, with every move of the trial partly made
+        worth = -g . (the move's whole change), for each move
+        held  = the k moves of most worth
+        propose the image with the held moves made in full
+
+`vertex_control` decides how many moves to hold, when to start again and when to give up.
 """
 
 from dataclasses import dataclass
@@ -12,74 +22,40 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fewpixels.attacks.common import moves
-from fewpixels.attacks.common.moves import corners, leading
+from fewpixels.attacks.auto.vertex_control import Delivery, MoveCount, Restarts
+from fewpixels.attacks.common.moves import corners, draws, leading, nearby, without_repeats
 from fewpixels.core.errors import InputError, whole_number
+from fewpixels.search.box import at
 from fewpixels.search.search import Search
 from fewpixels.search.top_k import top
 
 STEP_PASSES = 3
-# How far along its change a scout is measured.
+
+# How far along its change a move is measured.
 SCOUT_STRENGTH = 0.45
-# A large image has room for more scouts before they disturb each other.
-SCOUTS_LEAST, VALUES_PER_SCOUT, SCOUTS_MOST, SCOUTS_PER_MOVE = 24, 1536, 128, 0.3
-SHORTLIST_LEAST, SHORTLIST_SHARE, SHORTLIST_PER_MOVE = 512, 1 / 32, 4
+HELD_STRENGTH = 0.65
 # Under this eps the model is close to linear: held moves are measured nearer their end, and slopes are exact.
 SMALL_EPS = 0.25
-HELD_STRENGTH, HELD_STRENGTH_AT_SMALL_EPS = 0.65, 0.9
-# The weight of a new gradient in the trend and in a move's slope, and that of the trend in a measurement.
-TREND_RATE, SLOPE_RATE, TREND_WEIGHT = 0.3, 0.5, 0.3
-# Until its first success, a minimising search grows by at least this factor a step.
-LEAST_GROWTH = 1.2
-# A success drops at most this share of the moves, unless fewer than so many steps are left.
-MOST_DROPPED, HURRIED_STEPS = 0.4, 10
-# Restarts aim at these likeliest classes in turn, each for so many steps.
-RIVALS, AIMED_STEPS = 9, 8
-# After so many steps, moves that have delivered under this share of what they promised are being blocked.
-TRIAL_STEPS, LEAST_DELIVERED = 12, 0.25
+HELD_STRENGTH_AT_SMALL_EPS = 0.9
 
+# A large image has room for more scouts before they disturb each other.
+VALUES_PER_SCOUT = 1536
+LEAST_SCOUTS, MOST_SCOUTS = 24, 128
+SCOUTS_PER_MOVE = 0.3
+# Scouts that are not near a held move come from a shortlist of this share of the units.
+SHORTLIST_SHARE = 1 / 32
+LEAST_SHORTLIST = 512
+SHORTLIST_PER_MOVE = 4
 
-class _Trial(NamedTuple):
-    """The held moves, then the scouts."""
-
-    units: Tensor
-    up: Tensor
-    live: Tensor
-    """Which columns count."""
-
-    def change(self, search: Search) -> Tensor:
-        return corners(search, self.units, self.up) - search.at(search.clean, self.units)
-
-
-@dataclass
-class _State:
-    units: Tensor
-    """Of the moves, the most valuable first. Each image holds its first `count`."""
-    up: Tensor
-    slope: Tensor
-    """How fast the loss falls as each of their values rises."""
-    worth: Tensor
-    count: Tensor
-    size: Tensor
-    """The most moves to hold after a success. It is fractional, so that it can creep back up."""
-    trend: Tensor
-    """The running mean of the direction of descent."""
-    shortlist: Tensor
-    """Other units, by what the trend promises."""
-    rivals: Tensor
-    starts: Tensor
-    steps: Tensor
-    """Since the last start."""
-    lowest: Tensor
-    stalled: Tensor
-    clean_loss: Tensor
-    shortfall: Tensor
-    """Summed over the first steps. It is positive if the proposals delivered too little."""
+# One gradient is noisy. These are its weights in the trend and in a held move's slope.
+TREND_RATE, SLOPE_RATE = 0.3, 0.5
+# And this is the trend's weight in each new measurement.
+TREND_WEIGHT = 0.3
 
 
 @dataclass(frozen=True)
 class Vertex:
-    """Each step measures the held moves and some scouts (two passes), and proposes the best (one)."""
+    """This project's own gradient search. A step measures many moves, and proposes the best."""
 
     minimises: ClassVar[bool] = True
 
@@ -103,144 +79,170 @@ class Vertex:
             whole_number("restart_after", self.restart_after)
 
     def run(self, search: Search) -> None:
-        it, grown = _start(search), float(moves.FIRST_COUNT)
-        for step in search.steps(it, cost=STEP_PASSES):
-            allowed, width = moves.allowed_count(search, least=int(grown))
-            width, grown = min(width, search.widest_goal), min(grown * LEAST_GROWTH, search.k)
-            wanted = torch.minimum(it.size, torch.minimum(allowed, search.goal)).long()
+        held, trend = _Held(search), _Trend(search)
+        count, restarts, delivery = MoveCount(search), Restarts(search, self.restart_after), Delivery(search)
+        small_eps = search.budget.eps < SMALL_EPS
 
-            trial = self._with_scouts(search, it, wanted, width)
-            slope, scale = self._measure(search, it, trial)
+        for step in search.steps([held, trend, count, restarts, delivery], cost=STEP_PASSES):
+            wanted, columns = count.next(search)
+            fresh = restarts.steps == 0
+
+            # Measure the held moves and the scouts in one gradient.
+            trial = self._add_scouts(search, held, trend, wanted, columns, fresh)
+            halfway = _partly_made(search, trial, held, small_eps)
+            loss, gradient, _ = search.gradient(
+                halfway, rival=restarts.rival(), smooth=self.smooth and not small_eps
+            )
             if step == 0:
-                it.rivals = search.rivals(RIVALS)
-            _keep_best(search, it, trial, slope, wanted, width)
-            _list_next(search, it, scale, wanted)
+                restarts.choose_rivals(search)
+                delivery.clean_loss = loss
+            descent, length = _direction_of_descent(gradient)
+            trend.update(descent, restarts.steps)
+            slope = at(descent, trial.units).lerp_(at(trend.descent, trial.units), TREND_WEIGHT) * length
 
-            held = leading(it.count, it.units.shape[1])
-            loss = search.propose(corners(search, it.units, it.up), it.units, used=held)
-            _resize(search, it, held, step)
-            if self.give_up and 0 < step <= TRIAL_STEPS:
-                it.shortfall += LEAST_DELIVERED * it.worth.where(held, 0).sum(1) - (it.clean_loss - loss)
-                if step == TRIAL_STEPS:
-                    search.finish(it.shortfall > 0)
-            if self.restart_after is not None:
-                _restart_if_stalled(search, it, loss, wanted >= search.goal, self.restart_after)
+            # Hold the best. Just after a start none was measured, so the best of the shortlist are held.
+            held.keep_best(search, trial, slope, wanted, columns)
+            promise = trend.rank_other_units(search, held)
+            held.start_from(trend, promise, length, wanted, fresh)
 
-    def _with_scouts(self, search: Search, it: _State, wanted: Tensor, width: int) -> _Trial:
+            # Make them in full.
+            loss = search.propose(corners(search, held.units, held.up), held.units, used=held.mask)
+
+            count.adapt(search, held.worth, held.count, step)
+            if self.give_up:
+                delivery.check(search, held.worth.where(held.mask, 0).sum(1), loss, step)
+            held.release(restarts.advance(search, loss, held.count, full=wanted >= search.goal))
+
+    def _add_scouts(
+        self, search: Search, held: "_Held", trend: "_Trend", wanted: Tensor, columns: int, fresh: Tensor
+    ) -> "_Trial":
         # A search that grows fast needs a scout for each move that it adds.
-        per_move = 1.0 if search.minimising else SCOUTS_PER_MOVE
-        by_size = min(max(SCOUTS_LEAST, search.clean[0].numel() // VALUES_PER_SCOUT), SCOUTS_MOST)
+        most_per_move = 1.0 if search.minimising else SCOUTS_PER_MOVE
+        by_size = min(max(LEAST_SCOUTS, search.clean[0].numel() // VALUES_PER_SCOUT), MOST_SCOUTS)
         least = self.scouts or by_size
-        columns = least + int(per_move * width) + 1
-        kind, parent, rank = moves.draws(search, 3, columns)
-        parent = (parent * it.count.unsqueeze(1)).long()
-        depth = (_shortlist(search) + SHORTLIST_PER_MOVE * it.count).clamp(max=it.shortlist.shape[1])
-        listed = it.shortlist.gather(1, (depth.unsqueeze(1) ** rank).long() - 1)
-        near = kind < self.nearby_share
-        scouts = torch.where(near, moves.nearby(search, it.units.gather(1, parent)), listed)
-        scouts_up = torch.where(near.unsqueeze(1), search.at(it.up, parent), search.at(it.trend, listed) > 0)
+        extra = (wanted - held.count).clamp(SCOUTS_PER_MOVE * wanted, most_per_move * wanted).long()
+        scout_columns = least + int(most_per_move * columns) + 1
+        sent = leading((least + extra).masked_fill(fresh, 0), scout_columns)
 
-        units = torch.cat([it.units, scouts], 1)
-        extra = (wanted - it.count).clamp(SCOUTS_PER_MOVE * wanted, per_move * wanted).long()
-        sent = (least + extra) * (it.steps > 0)
-        live = torch.cat([leading(it.count, it.units.shape[1]), leading(sent, columns)], 1)
-        return _Trial(units, torch.cat([it.up, scouts_up], 2), moves.without_repeats(search, units, live))
+        coin, parent_draw, rank_draw = draws(search, 3, scout_columns)
+        is_near = coin < self.nearby_share
+        parent = (parent_draw * held.count.unsqueeze(1)).long()
+        listed = trend.draw_from_shortlist(search, rank_draw, held.count)
+        units = torch.where(is_near, nearby(search, held.units.gather(1, parent)), listed)
+        up = torch.where(is_near.unsqueeze(1), at(held.up, parent), at(trend.descent, listed) > 0)
 
-    def _measure(self, search: Search, it: _State, trial: _Trial) -> tuple[Tensor, Tensor]:
-        """Each move's slope, from one gradient with all of them partly made; and that gradient's size."""
-        units, held, small = trial.units, it.units.shape[1], search.budget.eps < SMALL_EPS
-        strength = search.clean.new_full(units.shape[1:], SCOUT_STRENGTH)
-        strength[:held] = HELD_STRENGTH_AT_SMALL_EPS if small else HELD_STRENGTH
-        change = trial.change(search) * (strength * trial.live).unsqueeze(1)
-        point = search.clean.scatter_add(2, units.unsqueeze(1).expand_as(change), change)
-
-        turn = it.rivals.gather(1, ((it.starts - 1) % it.rivals.shape[1]).unsqueeze(1)).squeeze(1)
-        rival = torch.where((it.starts > 0) & (it.steps < AIMED_STEPS), turn, -1)
-        loss, gradient, _ = search.gradient(point, rival=rival, smooth=self.smooth and not small)
-        it.clean_loss = torch.where(it.steps + it.starts == 0, loss, it.clean_loss)
-        # The largest entry first, since the squares of a huge or tiny gradient leave float32's range.
-        peak = gradient.abs().amax((1, 2), keepdim=True).clamp(min=torch.finfo(gradient.dtype).tiny)
-        length = gradient.div_(peak).norm(dim=(1, 2), keepdim=True).clamp(min=1)
-        rate = (1 / (it.steps + 1)).clamp(min=TREND_RATE).view(-1, 1, 1).to(gradient.dtype)
-        it.trend.lerp_(gradient.div_(-length), rate)
-
-        slope = search.at(gradient, units).lerp_(search.at(it.trend, units), TREND_WEIGHT) * (peak * length)
-        latest = slope[:, :, :held]
-        latest.copy_(torch.where(it.slope == 0, latest, it.slope).lerp_(latest, SLOPE_RATE))
-        return slope, peak * length
+        units, up = torch.cat([held.units, units], 1), torch.cat([held.up, up], 2)
+        return _Trial(units, up, without_repeats(search, units, torch.cat([held.mask, sent], 1)))
 
 
-def _start(search: Search) -> _State:
-    zeros = torch.zeros_like(search.goal)
-    column, values = zeros.unsqueeze(1), torch.zeros_like(search.clean[:, :, :1])
-    return _State(
-        units=column,
-        up=values.bool(),
-        slope=values,
-        worth=values[:, 0],
-        count=zeros,
-        size=zeros + torch.inf,
-        trend=torch.zeros_like(search.clean),
-        shortlist=column,
-        rivals=column,
-        starts=zeros,
-        steps=zeros,
-        lowest=zeros + torch.inf,
-        stalled=zeros,
-        clean_loss=zeros.float(),
-        shortfall=zeros.float(),
-    )
+class _Trial(NamedTuple):
+    """The held moves, then the scouts."""
+
+    units: Tensor
+    up: Tensor
+    """N x G x m: whether each value goes to the upper end of its range."""
+    mask: Tensor
+    """Which columns count."""
 
 
-def _shortlist(search: Search) -> int:
-    return max(SHORTLIST_LEAST, int(SHORTLIST_SHARE * search.clean.shape[2]))
+class _Held:
+    """Each image's moves, the most valuable first. Only its first `count` columns are in use."""
+
+    def __init__(self, search: Search) -> None:
+        self.count = torch.zeros_like(search.goal)
+        self.units = self.count.unsqueeze(1)
+        self.slope = torch.zeros_like(search.clean[:, :, :1])
+        """How fast the loss falls as each value rises; 0 until it is measured."""
+        self.up = self.slope.bool()
+        self.worth = self.slope[:, 0]
+        """By how much each move should lower the loss."""
+
+    @property
+    def columns(self) -> int:
+        return self.units.shape[1]
+
+    @property
+    def mask(self) -> Tensor:
+        return leading(self.count, self.columns)
+
+    def keep_best(self, search: Search, trial: _Trial, slope: Tensor, wanted: Tensor, columns: int) -> None:
+        # A held move has been measured before, so its slope is a running mean.
+        latest = slope[:, :, : self.columns]
+        latest.copy_(torch.where(self.slope == 0, latest, self.slope).lerp_(latest, SLOPE_RATE))
+        # A value that does harm goes to its other end, where its slope is not known yet.
+        harmful = torch.where(trial.up, slope < 0, slope > 0)
+        up, slope = trial.up ^ harmful, slope.masked_fill(harmful, 0)
+
+        worth = (slope * _change(search, trial.units, up)).sum(1).masked_fill(~trial.mask, -torch.inf)
+        measured = trial.units.shape[1]
+        self.worth, best = pad(worth, (0, max(0, columns - measured)), value=-torch.inf).topk(columns)
+        best = best.clamp(max=measured - 1)
+        self.units, self.up, self.slope = trial.units.gather(1, best), at(up, best), at(slope, best)
+        self.count = torch.minimum(wanted, trial.mask.sum(1))
+
+    def start_from(
+        self, trend: "_Trend", promise: Tensor, length: Tensor, wanted: Tensor, fresh: Tensor
+    ) -> None:
+        """On the `fresh` images, hold the top of the shortlist. On a linear model that is the optimum."""
+        units, promise = trend.shortlist[:, : self.columns], promise[:, : self.columns]
+        self.units = torch.where(fresh.view(-1, 1), units, self.units)
+        self.up = torch.where(fresh.view(-1, 1, 1), at(trend.descent, units) > 0, self.up)
+        self.slope = self.slope.masked_fill(fresh.view(-1, 1, 1), 0)
+        self.worth = torch.where(fresh.view(-1, 1), promise * length[:, 0], self.worth)
+        self.count = torch.where(fresh, torch.minimum(wanted, (promise > 0).sum(1)), self.count)
+
+    def release(self, images: Tensor) -> None:
+        self.count = self.count.masked_fill(images, 0)
 
 
-def _keep_best(search: Search, it: _State, trial: _Trial, slope: Tensor, wanted: Tensor, width: int) -> None:
-    # A value that does harm goes to its other end, where its slope is not known yet.
-    harmful = torch.where(trial.up, slope < 0, slope > 0)
-    units, up, live = trial = trial._replace(up=trial.up ^ harmful)
-    slope = slope * ~harmful
-    worth = (slope * trial.change(search)).sum(1)
-    spare = (0, max(0, width - units.shape[1]))
-    it.worth, order = pad(worth.masked_fill(~live, -torch.inf), spare, value=-torch.inf).topk(width)
-    order = order.clamp(max=units.shape[1] - 1)
-    it.units, it.up, it.slope = units.gather(1, order), search.at(up, order), search.at(slope, order)
-    it.count = torch.minimum(wanted, live.sum(1))
+class _Trend:
+    """Where the gradient has been steep."""
+
+    def __init__(self, search: Search) -> None:
+        self.descent = torch.zeros_like(search.clean)
+        """The running mean of the direction of descent."""
+        self.shortlist = torch.zeros_like(search.goal).unsqueeze(1)
+        """The units that are not held, the most promising first."""
+
+    def update(self, descent: Tensor, steps: Tensor) -> None:
+        rate = (1 / (steps + 1)).clamp(min=TREND_RATE)
+        self.descent.lerp_(descent, rate.view(-1, 1, 1).to(descent.dtype))
+
+    def rank_other_units(self, search: Search, held: _Held) -> Tensor:
+        """Make the shortlist. Returns what the trend promises for the best move of each unit on it."""
+        down, up = ((end - search.clean).mul_(self.descent) for end in search.ends)
+        promise = torch.maximum(down, up).sum(1)
+        promise.scatter_add_(1, held.units, -promise.gather(1, held.units).where(held.mask, 0))
+        length = min(_shortlist_length(search) + SHORTLIST_PER_MOVE * held.columns, promise.shape[1])
+        promise, self.shortlist = top(promise, length)
+        return promise
+
+    def draw_from_shortlist(self, search: Search, uniform: Tensor, held_count: Tensor) -> Tensor:
+        """At a log-uniform rank, so mostly from its top."""
+        depth = (_shortlist_length(search) + SHORTLIST_PER_MOVE * held_count).clamp(
+            max=self.shortlist.shape[1]
+        )
+        return self.shortlist.gather(1, (depth.unsqueeze(1) ** uniform).long() - 1)
 
 
-def _list_next(search: Search, it: _State, scale: Tensor, wanted: Tensor) -> None:
-    """Rank the other units by the trend. After a start nothing has been measured, so the best are held."""
-    down, up = ((end - search.clean).mul_(it.trend) for end in search.ends)
-    promise, width = torch.maximum(down, up).sum(1), it.units.shape[1]
-    promise.scatter_add_(1, it.units, -promise.gather(1, it.units) * leading(it.count, width))
-    length = min(_shortlist(search) + SHORTLIST_PER_MOVE * width, promise.shape[1])
-    promise, it.shortlist = top(promise, length)
-
-    fresh, firsts, promise = it.steps == 0, it.shortlist[:, :width], promise[:, :width]
-    it.units = torch.where(fresh.view(-1, 1), firsts, it.units)
-    it.up = torch.where(fresh.view(-1, 1, 1), search.at(it.trend, firsts) > 0, it.up)
-    it.slope = it.slope * ~fresh.view(-1, 1, 1)
-    it.worth = torch.where(fresh.view(-1, 1), promise * scale[:, 0], it.worth)
-    it.count = torch.where(fresh, torch.minimum(wanted, (promise > 0).sum(1)), it.count)
-    it.steps = it.steps + 1
+def _shortlist_length(search: Search) -> int:
+    return max(LEAST_SHORTLIST, int(SHORTLIST_SHARE * search.clean.shape[2]))
 
 
-def _resize(search: Search, it: _State, held: Tensor, step: int) -> None:
-    """After a success, drop the moves that its lead can spare. While that fails, creep back up."""
-    weakest = it.worth.masked_fill(~held, 0).flip(1).cumsum(1).flip(1)
-    # The search wins some of the lead back, so twice that is given up; but few steps leave no time for it.
-    spare, safely = (((weakest < times * search.margin.unsqueeze(1)) & held).sum(1) for times in (2, 1))
-    hurried = search.progress * HURRIED_STEPS > (step + 1) * (1 - search.progress)
-    spare = torch.where(hurried, safely, torch.minimum(spare, (it.count * MOST_DROPPED).long()))
-    smaller = (it.count - spare.clamp(min=1)).clamp(min=1)
-    it.size = torch.where(search.succeeded, smaller, 1.02 * it.size + 0.5)
+def _change(search: Search, units: Tensor, up: Tensor) -> Tensor:
+    return corners(search, units, up) - at(search.clean, units)
 
 
-def _restart_if_stalled(search: Search, it: _State, loss: Tensor, full: Tensor, patience: int) -> None:
-    it.stalled = (it.stalled + 1) * (full & (loss >= it.lowest) & ~search.succeeded)
-    # Many moves take longer to gather again.
-    again = it.stalled > patience + it.count // 4
-    it.lowest = torch.minimum(loss, it.lowest).masked_fill(search.succeeded | again, torch.inf)
-    it.starts = it.starts + again
-    it.steps, it.stalled, it.count = it.steps * ~again, it.stalled * ~again, it.count * ~again
+def _partly_made(search: Search, trial: _Trial, held: _Held, small_eps: bool) -> Tensor:
+    strength = search.clean.new_full(trial.units.shape[1:], SCOUT_STRENGTH)
+    strength[: held.columns] = HELD_STRENGTH_AT_SMALL_EPS if small_eps else HELD_STRENGTH
+    change = _change(search, trial.units, trial.up) * strength.where(trial.mask, 0).unsqueeze(1)
+    return search.clean.scatter_add(2, trial.units.unsqueeze(1).expand_as(change), change)
+
+
+def _direction_of_descent(gradient: Tensor) -> tuple[Tensor, Tensor]:
+    """Minus the gradient at length 1, made in place; and the length that it had."""
+    # By the largest entry first, since the squares of a huge or tiny gradient leave float32's range.
+    peak = gradient.abs().amax((1, 2), keepdim=True).clamp(min=torch.finfo(gradient.dtype).tiny)
+    length = gradient.div_(peak).norm(dim=(1, 2), keepdim=True).clamp(min=1)
+    return gradient.div_(-length), peak * length

@@ -63,7 +63,7 @@ class _Bisection:
     def __init__(self, search: Search) -> None:
         changed = draft_sizes(search).count_nonzero(1)
         # An image that the method left as it was has nothing to cut.
-        search.spend_at_most(search.left.masked_fill(changed == 0, 0))
+        search.passes.cap(search.passes.left.masked_fill(changed == 0, 0))
         self.over_k = changed > search.k
         self.count = changed.clamp(max=search.k)  # The number to try next.
         self.too_few = torch.zeros_like(self.count)  # The largest number that is known to fail.
@@ -100,7 +100,7 @@ def _by_size(search: Search) -> Tensor:
 def _by_size_then_effect(search: Search) -> Tensor:
     """Under an eps most changes are equally large, so a gradient half way along them breaks the ties."""
     keeps_all = search.k == search.clean.shape[2] and not search.minimising
-    if keeps_all or search.budget.eps == 1 or search.passes_left < 3:
+    if keeps_all or search.budget.eps == 1 or search.passes.least_left < 3:
         return _by_size(search)
     gradient = search.gradient((search.clean + search.draft) / 2).gradient
     by_effect = ((search.draft - search.clean) * gradient).sum(1).argsort(dim=1, stable=True)

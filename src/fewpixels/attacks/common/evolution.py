@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fewpixels.attacks.common.moves import AT_ONCE
-from fewpixels.search.active import by_example
+from fewpixels.search.box import by_example
 from fewpixels.search.search import Search
 
 # A mutant is built from three members, and competes with a fourth.
@@ -23,7 +23,7 @@ ROW, COLUMN, CHANNEL, COLOURS = range(4)
 
 def population_size(search: Search, most: int, count: int) -> int:
     """The size that suits the passes, for members of `count` units: 400 at 40,000, as for one-pixel."""
-    for_passes = min(round(2 * math.sqrt(search.most_passes)), search.most_passes // 8)
+    for_passes = min(round(2 * math.sqrt(search.passes.most_left)), search.passes.most_left // 8)
     for_memory = MOST_GENES // (count * (COLOURS + search.clean.shape[1]))
     return max(LEAST_MEMBERS, min(most, for_passes, for_memory))
 
@@ -48,11 +48,11 @@ def evolve(search: Search, genes: Tensor, weight: float, express: Callable[[Tens
     """
     members, device = genes.shape[1], genes.device
     population = SimpleNamespace(genes=genes, loss=torch.full(genes.shape[:2], torch.inf, device=device))
-    from_best = search.most_passes < FEW_GENERATIONS * members
+    from_best = search.passes.most_left < FEW_GENERATIONS * members
     tried = 0
     for _ in search.steps(population):
         first = tried % members
-        turn = slice(first, min(members, first + min(AT_ONCE, search.passes_left)))
+        turn = slice(first, min(members, first + min(AT_ONCE, search.passes.least_left)))
         trial = population.genes[:, turn]
         if tried >= members:
             parents = _three_distinct(search, trial.shape[1], members)

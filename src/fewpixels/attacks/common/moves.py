@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from fewpixels.search.search import Search
+from fewpixels.core.losses import Loss
+from fewpixels.search.search import Population, Search
 
 # A minimising search starts with so many moves, and adds more until its first success.
 FIRST_COUNT = 24
@@ -13,6 +14,7 @@ FIRST_COUNT = 24
 REACH = 12.0
 # Strided layers treat even and odd places differently, so this share of nearby units keep their parity.
 SAME_PARITY = 0.7
+# When values are counted, this share of them lie in a random channel.
 ANY_CHANNEL = 0.2
 # No search gets through more corners than these channels have, and their number must fit an integer.
 MOST_CHANNELS = 30
@@ -26,8 +28,21 @@ def corners(search: Search, units: Tensor, up: Tensor) -> Tensor:
     return torch.where(up, search.at(high, units), search.at(low, units))
 
 
+def is_narrowed(search: Search) -> Tensor:
+    """Per image: whether a stage has found a defence's threshold inside the box."""
+    low, high = search.ends
+    return ((low > search.lower) | (high < search.upper)).flatten(1).any(1)
+
+
+def propose_each(search: Search, values: Tensor, units: Tensor, loss: Loss = "ce") -> Population:
+    """m passes: try each of the N x G x m values on its unit alone."""
+    return search.propose_many(values.transpose(1, 2).unsqueeze(3), units.unsqueeze(2), loss)
+
+
 def count_moves(search: Search, movable: Tensor) -> Tensor:
-    return movable * (1 << min(search.clean.shape[1], MOST_CHANNELS))
+    """How many moves there are on so many units."""
+    corners_per_unit: int = 2 ** min(search.clean.shape[1], MOST_CHANNELS)
+    return movable * corners_per_unit
 
 
 def numbered(search: Search, order: Tensor, movable: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
@@ -47,7 +62,8 @@ def numbered(search: Search, order: Tensor, movable: Tensor, numbers: Tensor) ->
 def shuffled(search: Search) -> tuple[Tensor, Tensor]:
     """Every unit in random order, with those that can move first; and how many can, N x 1."""
     movable = (search.lower < search.upper).any(1)
-    order = (search.random(movable.shape[1]) - 2.0 * movable).argsort(dim=1, stable=True)
+    uniform = search.random(movable.shape[1])
+    order = torch.where(movable, uniform - 2, uniform).argsort(dim=1, stable=True)
     return order, movable.sum(1, keepdim=True)
 
 
@@ -64,16 +80,15 @@ def leading(count: Tensor, columns: int) -> Tensor:
 def nearby(search: Search, units: Tensor) -> Tensor:
     """A random unit close to each. Unlike the gradient, the effect of a large change is smooth in space."""
     channels, height, width = search.image_shape
-    distance, turn, parity, switch, other = draws(search, 5, units.shape[1])
-    stride = 1 + (parity < SAME_PARITY)
-    down, across = (
-        (REACH**distance * part(turn * math.tau) / stride).round().long() * stride
-        for part in (torch.sin, torch.cos)
-    )
+    distance_draw, angle_draw, parity_draw, switch_draw, channel_draw = draws(search, 5, units.shape[1])
+    distance, angle = REACH**distance_draw, angle_draw * math.tau
+    stride = torch.where(parity_draw < SAME_PARITY, 2, 1)
+    down = (distance * angle.sin() / stride).round().long() * stride
+    across = (distance * angle.cos() / stride).round().long() * stride
     planes = search.budget.unit_type.planes(channels)
     channel = units // (height * width)
     if planes > 1:
-        channel = torch.where(switch < ANY_CHANNEL, (other * planes).long(), channel)
+        channel = torch.where(switch_draw < ANY_CHANNEL, (channel_draw * planes).long(), channel)
     row = (units // width % height + down).clamp(0, height - 1)
     return (channel * height + row) * width + (units % width + across).clamp(0, width - 1)
 
@@ -93,5 +108,5 @@ def allowed_count(search: Search, least: float = 0.0) -> tuple[Tensor, int]:
     """
     first = min(FIRST_COUNT, search.k) if search.minimising else search.k
     counts = (first * (search.k / first) ** (2 * search.progress)).round().clamp(min=least)
-    bound = max(least, first * (search.k / first) ** (2 * search.most_progress))
+    bound = max(least, first * (search.k / first) ** (2 * search.passes.most_progress))
     return counts.clamp(max=search.k).long(), min(math.ceil(bound), search.k)

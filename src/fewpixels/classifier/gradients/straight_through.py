@@ -25,8 +25,7 @@ class StraightThrough(TorchFunctionMode):
             given, images = args[0].detach(), self._images
             self.reached = given.reshape_as(images).float()
             # The step usually standardises too, which scales the gradient.
-            scale = (self.reached.std(1, keepdim=True) / images.detach().std(1, keepdim=True)).nan_to_num(
-                1, 1
-            )
-            args = (given + (scale * (images - images.detach())).view_as(given).to(given.dtype), *args[1:])
+            scale = self.reached.std(1, keepdim=True) / images.detach().std(1, keepdim=True)
+            zero_with_gradient = scale.nan_to_num(1, 1) * (images - images.detach())
+            args = (given + zero_with_gradient.view_as(given).to(given.dtype), *args[1:])
         return func(*args, **(kwargs or {}))

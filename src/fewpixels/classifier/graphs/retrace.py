@@ -100,9 +100,18 @@ class _Rebuilder(fx.Interpreter):
         return self._graph.call_module(name, (x,))
 
     def _convolution(
-        self, x: Any, weight: Any, bias: Any, stride: Any, padding: Any, dilation: Any, transposed: bool,
-        _: Any, groups: int, *__: Any,
-    ) -> fx.Node | None:  # fmt: skip
+        self,
+        x: Any,
+        weight: Any,
+        bias: Any,
+        stride: Any,
+        padding: Any,
+        dilation: Any,
+        transposed: bool,
+        _: Any,
+        groups: int,
+        *__: Any,
+    ) -> fx.Node | None:
         if transposed or not _fixed(weight, bias) or weight.ndim != 4:
             return None
         steps = (_pair(each) for each in (weight.shape[2:], stride, padding, dilation))
@@ -118,11 +127,9 @@ class _Rebuilder(fx.Interpreter):
     def _batch_norm(
         self, x: Any, scale: Any, shift: Any, mean: Any, variance: Any, training: bool, _: float, eps: float
     ) -> tuple[fx.Node, None, None] | None:
-        return (
-            None
-            if training
-            else (self._call(F.batch_norm, x, mean, variance, scale, shift, eps=eps), None, None)
-        )
+        if training:
+            return None
+        return self._call(F.batch_norm, x, mean, variance, scale, shift, eps=eps), None, None
 
     def _max_pool(
         self,

@@ -1,4 +1,4 @@
-"""Drop-in operations for the tuned copy: the same function, computed faster."""
+"""Drop-in operations for the optimised model: the same function, computed faster."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The tuned copy of the model that the search runs on, chosen by a fixed rule and checked."""
+"""The optimised model that the search runs on. A fixed rule chooses it, and it is checked before use."""
 
 import copy
 import logging
@@ -21,6 +21,10 @@ Tuning = Literal["auto", "float32", "bfloat16", "compiled", "off"]
 
 # Below this, a network's time goes to memory traffic and dispatch, which bfloat16 does not help.
 BFLOAT16_LEAST_WEIGHTS = 2_000_000
+# A copy's logits may be off by this share of their range, and its gradients must have this cosine.
+FLOAT32_AGREEMENT = 1e-3, 0.99
+TF32_AGREEMENT = 1e-2, 0.98
+BFLOAT16_AGREEMENT = 0.05, 0.8
 
 logger = logging.getLogger("fewpixels")
 
@@ -35,11 +39,11 @@ class Recipe:
     bfloat16: bool = False
     compiled: bool = False
     converted: bool = False
-    """Whether it starts from the stand-in for a graph."""
+    """Whether it starts from a graph's surrogate."""
 
     def __str__(self) -> str:
         if not self.copied:
-            return "a converted copy" if self.converted else "the original model"
+            return "a surrogate" if self.converted else "the original model"
         steps = {
             "converted": self.converted,
             "folded batch norm": self.folded,
@@ -47,7 +51,8 @@ class Recipe:
             "bfloat16": self.bfloat16,
             "compiled": self.compiled,
         }
-        return f"a tuned copy ({', '.join(['frozen weights', *(name for name, on in steps.items() if on)])})"
+        done = ", ".join(["frozen weights", *(name for name, on in steps.items() if on)])
+        return f"an optimised copy ({done})"
 
 
 @dataclass(frozen=True)
@@ -78,19 +83,18 @@ def recipes_for(health: Health, tuning: Tuning) -> list[Recipe]:
     if health.classifier.dtype != torch.float32 or not any(p.ndim > 1 for p in model.parameters()):
         return []
     channels_last = any(isinstance(each, nn.Conv2d) for each in model.modules()) and device.type != "mps"
-    gains = (
+    bfloat16_gains = (
         has_bfloat16(device)
         and sum(weight.numel() for weight in model.parameters()) >= BFLOAT16_LEAST_WEIGHTS
         and not has_depthwise(model)
     )
-    low = tuning == "bfloat16" or (tuning != "float32" and gains)
-    recipes = [
-        Recipe(True, folded, channels_last, bfloat16)
-        for bfloat16 in ((True, False) if low else (False,))
-        for folded in (True, False)
-    ]
+    recipes = [Recipe(copied=True, folded=folded, channels_last=channels_last) for folded in (True, False)]
+    if tuning == "bfloat16" or (tuning != "float32" and bfloat16_gains):
+        recipes = [replace(recipe, bfloat16=True) for recipe in recipes] + recipes
     # Only on request: it takes up to a minute, and no rule that we know tells which models gain.
-    return [replace(recipe, compiled=True) for recipe in recipes if tuning == "compiled"] + recipes
+    if tuning == "compiled":
+        recipes = [replace(recipe, compiled=True) for recipe in recipes] + recipes
+    return recipes
 
 
 def has_bfloat16(device: torch.device) -> bool:
@@ -145,8 +149,8 @@ def _checked_error(optimised: Classifier, health: Health, recipe: Recipe) -> flo
         torch.minimum(health.logits.amax(1) - health.logits.amin(1), 2 * magnitude(health.logits)).max()
     )
     # CUDA's float32 convolutions keep 10 bits by default, and the search may use them.
-    exact = (1e-2, 0.98) if health.probe.is_cuda else (1e-3, 0.99)
-    largest_error, least_cosine = (0.05, 0.8) if recipe.bfloat16 else exact
+    in_float32 = TF32_AGREEMENT if health.probe.is_cuda else FLOAT32_AGREEMENT
+    largest_error, least_cosine = BFLOAT16_AGREEMENT if recipe.bfloat16 else in_float32
     if not error <= largest_error * spread:
         raise ValueError(f"logits differ by {error:.3g} where they span {spread:.3g}")
     ours, theirs = (

@@ -12,9 +12,9 @@ from torch.nn.utils.fusion import fuse_conv_bn_weights
 from fewpixels.classifier.optimise import kernels
 
 
-def rewritten(copy: nn.Module, device: torch.device) -> fx.GraphModule:
+def rewritten(model: nn.Module, device: torch.device) -> fx.GraphModule:
     """Raises if the model cannot be traced, as with control flow that depends on the image."""
-    traced = fx.symbolic_trace(nn.Sequential(copy))
+    traced = fx.symbolic_trace(nn.Sequential(model))
     rules = [_skip_identity, _fold_batch_norm]
     if device.type == "cpu":
         rules += [_fuse_shuffle, _pool_before_relu, _work_in_place, _keep_layout, _replace_stem]
@@ -44,7 +44,7 @@ def _is_relu(traced: fx.GraphModule, node: fx.Node) -> bool:
 
 def _set_module(traced: fx.GraphModule, node: fx.Node, module: nn.Module) -> None:
     """A module of its own for each node, since the old one may be called elsewhere too."""
-    node.target = f"tuned_{node.name}"
+    node.target = f"optimised_{node.name}"
     traced.add_submodule(node.target, module)
 
 

@@ -14,7 +14,7 @@ from fewpixels.classifier.prepared import PreparedModel
 from fewpixels.core.batch import Batch
 from fewpixels.core.budget import Budget
 from fewpixels.core.losses import loss_of
-from fewpixels.search.runner import search_batch
+from fewpixels.search.runner import Runner
 from fewpixels.training.hardening.mask_sampler import MaskSampler, dilate
 
 Adversary = Callable[[PreparedModel, Batch], Tensor]
@@ -98,19 +98,20 @@ class AttackAdversary:
         budget = self.budget
         if budget.k and not isinstance(self.attack, Trained):
             budget = replace(budget, k=K_FACTOR * budget.k)
-        ledger = search_batch(
-            prepared,
-            OptimisedModel(prepared.health.classifier, Recipe()),
+        runner = Runner(
             batch,
-            torch.ones(len(batch), dtype=torch.bool),
             budget,
+            OptimisedModel(prepared.health.classifier, Recipe()),
+            prepared.judge,
             self.attack,
-            fallback=fallback_for(self.attack),
-            passes=self.passes,
+            fallback_for(self.attack),
+            self.passes,
             seed=int(torch.randint(2**31, ())),
         )
+        ledger = runner.run(torch.ones(len(batch), dtype=torch.bool))
         found = ledger.found.to(batch.images.device).view(-1, 1, 1, 1)
-        tries = torch.where(found, ledger.examples, ledger.nearest)
+        nearest = runner.handover.nearest(torch.arange(len(batch))).view_as(batch.images)
+        tries = torch.where(found, ledger.examples, nearest)
         # A minimising method may never come within the budget in so few passes.
         changed = (tries != batch.images).any((1, 2, 3), keepdim=True)
         return torch.where(changed, tries, NoiseAdversary(self.budget, clustered=True)(prepared, batch))

@@ -14,7 +14,7 @@ from fewpixels.classifier.optimise.recipes import optimise, recipes_for
 from fewpixels.classifier.outputs import two_sided
 from fewpixels.classifier.prepared import PreparedModel
 from fewpixels.core.batch import Batch
-from fewpixels.search.runner import search_batch
+from fewpixels.search.runner import Runner
 from fewpixels.training.hardening.config import HardeningConfig
 from fewpixels.training.hardening.layout_and_precision import choose_layout_and_precision
 from fewpixels.training.loop import Metrics, Task
@@ -83,18 +83,17 @@ class HardeningTask(Task):
             return {"accuracy": accuracy, "robust_accuracy": None, "merit": -1}
         optimised = optimise(prepared.health, recipes_for(prepared.health, "auto"))
         for batch, to_attack in zip(batches, correct.split(list(map(len, batches))), strict=True):
-            ledger = search_batch(
-                prepared,
-                optimised,
+            runner = Runner(
                 batch,
-                to_attack,
                 self.config.budget,
+                optimised,
+                prepared.judge,
                 attack,
-                fallback=fallback_for(attack),
-                passes=CHECK_PASSES,
+                fallback_for(attack),
+                CHECK_PASSES,
                 seed=0,
             )
-            unbroken -= int(ledger.found.sum())
+            unbroken -= int(runner.run(to_attack).found.sum())
         return {"accuracy": accuracy, "robust_accuracy": unbroken / total, "merit": unbroken}
 
     def describe(self, metrics: Metrics) -> str:

@@ -10,12 +10,13 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from fewpixels.attacks.common.moves import AT_ONCE, count_moves, numbered, shuffled
+from fewpixels.attacks.common.moves import AT_ONCE, count_moves, numbered, propose_each, shuffled
+from fewpixels.attacks.common.rivals import runners_up
 from fewpixels.attacks.drafts import LATE, FunctionStage
 from fewpixels.core.errors import whole_number
 from fewpixels.core.findings import Code
 from fewpixels.core.judge import margin_of
-from fewpixels.search.active import by_example
+from fewpixels.search.box import by_example
 from fewpixels.search.search import Search
 
 # There is a ranking by the margin, and one for each of so many rival classes.
@@ -45,16 +46,16 @@ class CornerSearch:
 
     def _rank_and_combine(self, search: Search) -> None:
         k, device = search.k, search.clean.device
-        at_once = max(1, min(AT_ONCE, search.most_passes // LEAST_STEPS))
+        at_once = max(1, min(AT_ONCE, search.passes.most_left // LEAST_STEPS))
         rankings = _Rankings(search)
         # Each image ranks all its moves, or as many as half of the passes allow.
-        affordable = search.most_passes if k == 1 else max(1, search.most_passes // 2)
+        affordable = search.passes.most_left if k == 1 else max(1, search.passes.most_left // 2)
         to_rank = min(affordable, int(count_moves(search, torch.tensor(search.clean.shape[2]))))
-        to_combine = search.most_passes - to_rank
+        to_combine = search.passes.most_left - to_rank
 
         tried = 0
         for _ in search.steps(rankings, until_fooled=True):
-            numbers = tried + torch.arange(min(at_once, search.passes_left), device=device)
+            numbers = tried + torch.arange(min(at_once, search.passes.least_left), device=device)
             if tried < to_rank:
                 numbers = numbers[: to_rank - tried]
                 _rank(search, rankings, numbers, length=max(self.shortlist, 2 * k))
@@ -71,8 +72,8 @@ class CornerSearch:
 class _Rankings:
     def __init__(self, search: Search) -> None:
         self.order, self.movable = shuffled(search)
-        margin_only = search.targeted or search.most_passes < LEAST_STEPS
-        self.rivals = self.order[:, :0] if margin_only else search.runners_up(RIVALS)
+        margin_only = search.targeted or search.passes.most_left < LEAST_STEPS
+        self.rivals = self.order[:, :0] if margin_only else runners_up(search, RIVALS)
         # N x rankings x length: the numbers of the best moves so far, best first, and their scores.
         self.moves = self.order.new_zeros(len(self.order), 1 + self.rivals.shape[1], 0)
         self.scores = self.moves.float()
@@ -80,7 +81,7 @@ class _Rankings:
 
 def _rank(search: Search, rankings: _Rankings, numbers: Tensor, length: int) -> None:
     """Try the moves with these numbers, and keep the best `length` of each ranking."""
-    logits = search.propose_each(*numbered(search, rankings.order, rankings.movable, numbers)).logits
+    logits = propose_each(search, *numbered(search, rankings.order, rankings.movable, numbers)).logits
     classes = search.classes.view(-1, 1, 1).expand(-1, len(numbers), 1)
     margin = margin_of(logits.flatten(0, 1), classes.flatten(), search.targeted).view_as(classes)
     rivals = rankings.rivals.unsqueeze(1).expand(-1, len(numbers), -1)

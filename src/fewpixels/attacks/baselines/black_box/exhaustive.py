@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import torch
 
-from fewpixels.attacks.common.moves import AT_ONCE, count_moves, numbered
+from fewpixels.attacks.common.moves import AT_ONCE, count_moves, numbered, propose_each
 from fewpixels.core.findings import Code
 from fewpixels.search.search import Search
 
@@ -29,13 +29,13 @@ class Exhaustive:
         )
         moves = count_moves(search, state.movable.squeeze(1).cpu())
         # Rounded up to whole steps, so that one image's end does not cut a step of the others short.
-        passes = search.spend_at_most(moves + -moves % AT_ONCE)
+        passes = search.passes.cap(moves + -moves % AT_ONCE)
         search.warn(Code.NOT_EXHAUSTED, passes < moves)
         if search.k > 1:
             search.warn(Code.ONE_UNIT_ONLY)
 
         tried = 0
         for _ in search.steps(state):
-            numbers = tried + torch.arange(min(AT_ONCE, search.passes_left), device=search.clean.device)
-            search.propose_each(*numbered(search, state.order, state.movable, numbers))
+            numbers = tried + torch.arange(min(AT_ONCE, search.passes.least_left), device=search.clean.device)
+            propose_each(search, *numbered(search, state.order, state.movable, numbers))
             tried += len(numbers)

@@ -13,7 +13,7 @@ from fewpixels.attacks.baselines.black_box.sparse_rs import decayed
 from fewpixels.attacks.common.box import box_at
 from fewpixels.attacks.common.moves import shuffled
 from fewpixels.core.errors import InputError, positive_share, whole_number
-from fewpixels.search.active import by_example
+from fewpixels.search.box import by_example
 from fewpixels.search.search import Search
 
 CHILDREN = 2
@@ -44,15 +44,15 @@ class SAMOO:
         mutation = self.mutation or (0.2 if search.targeted else 0.4)
         parent = _Parent(search)
         for step in search.steps(parent):
-            count = min(CHILDREN, search.passes_left)
+            count = min(CHILDREN, search.passes.least_left)
             if step == 0:
-                replaced = torch.full_like(search.left, search.k)
+                replaced = torch.full_like(search.passes.left, search.k)
             else:
                 replaced = (search.k * decayed(mutation, search.progress)).long().clamp(min=1)
             units, values = self._mutate(search, parent, count, replaced)
 
             # A success is held back while it is refined, and then proposed in place of the first child.
-            due = (parent.passes_refined >= self.refine) | (search.left <= 2 * CHILDREN)
+            due = (parent.passes_refined >= self.refine) | (search.passes.left <= 2 * CHILDREN)
             hand_in = (due & parent.l2.isfinite()).view(-1, 1)
             units[:, 0] = torch.where(hand_in, parent.units, units[:, 0])
             values[:, 0] = torch.where(hand_in.unsqueeze(2), parent.values, values[:, 0])
@@ -89,7 +89,7 @@ class _Parent:
         self.values = search.at(search.clean, self.units)
         self.loss = torch.full_like(search.progress, torch.inf)
         self.l2 = self.loss  # Squared, and infinite unless it fools the model.
-        self.passes_refined = torch.zeros_like(search.left)
+        self.passes_refined = torch.zeros_like(search.passes.left)
 
     def select(self, units: Tensor, values: Tensor, loss: Tensor, l2: Tensor) -> None:
         """Keep the better of parent and child: by the L2 norm if either fools the model, or by the loss."""

@@ -46,7 +46,7 @@ class _InTarget(ABC):
 
     def _descend(self, search: Search) -> None:
         search.confine(self._segment(search.clean.view(-1, *search.image_shape)))
-        eps, steps = search.budget.eps, max(1, min(self.steps, search.most_passes // 2))
+        eps, steps = search.budget.eps, max(1, min(self.steps, search.passes.most_left // 2))
         rate = self.rate * math.sqrt(self.steps / steps)
         state = _State(search, self.weight)
 

@@ -69,7 +69,7 @@ class _Pruning:
         self.order = order[:, : int(self.count.max())]
         self.position = torch.zeros_like(self.count)
         # A single change cannot be pruned.
-        passes = search.spend_at_most(search.left.masked_fill(self.count <= 1, 0))
+        passes = search.passes.cap(search.passes.left.masked_fill(self.count <= 1, 0))
         passes = passes.to(sizes.device).clamp(min=1)
         # If the passes are short, it tries fewer levels of amplitude, and then drops a block at a time.
         self.levels = (passes // self.count.clamp(min=1)).clamp(1, amplitudes)
@@ -85,7 +85,7 @@ def _grow(search: Search) -> None:
         g = search.attempt(state.image, loss="cw").gradient
         steepness = g.abs().sum(1)
         if eps < ONE_AT_A_TIME:
-            state.chosen |= top_mask(steepness, torch.full_like(search.left, step + 1), step + 1)
+            state.chosen |= top_mask(steepness, torch.full_like(search.passes.left, step + 1), step + 1)
         due, bound = units_due(search)
         missing = (due - state.chosen.sum(1)).clamp(min=0 if eps < ONE_AT_A_TIME else 1)
         state.chosen |= top_mask(steepness * ~state.chosen, missing, bound)

@@ -60,8 +60,8 @@ class Homotopy:
         cut_after(search, self._follow)
 
     def _follow(self, search: Search) -> None:
-        steps_per_run = min(RUN_STEPS, max(1, search.most_passes // 3 // LEAST_RUNS))
-        decay = min(self.decay, LAST_LAMBDA ** (3 * steps_per_run / max(3, search.most_passes)))
+        steps_per_run = min(RUN_STEPS, max(1, search.passes.most_left // 3 // LEAST_RUNS))
+        decay = min(self.decay, LAST_LAMBDA ** (3 * steps_per_run / max(3, search.passes.most_left)))
         loss_name: Loss = "ce" if search.targeted else "cw"
         state = _State(search)
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from fewpixels.attacks.common.box import clip
+from fewpixels.attacks.common.rivals import target_or_runner_up
 from fewpixels.attacks.drafts import cut_after, top_mask, units_due
 from fewpixels.core.errors import InputError
 from fewpixels.search.search import Search
@@ -46,7 +47,7 @@ class JSMA:
 
     def _add_pairs(self, search: Search) -> None:
         eps, used = search.budget.eps, torch.zeros_like(search.clean[:, 0], dtype=torch.bool)
-        state = SimpleNamespace(target=search.aim(), image=search.clean, used=used)
+        state = SimpleNamespace(target=target_or_runner_up(search), image=search.clean, used=used)
         for _ in search.steps(state, cost=4, until_fooled=True):
             moved = clip(search, search.clean + self.theta * eps)
             delta = moved - search.clean

@@ -34,7 +34,9 @@ class PGD0:
         whole_number("restart_after", self.restart_after)
 
     def run(self, search: Search) -> None:
-        steps_per_start = min(self.restart_after, max(LEAST_STEPS, search.most_passes // 2 // LEAST_STARTS))
+        steps_per_start = min(
+            self.restart_after, max(LEAST_STEPS, search.passes.most_left // 2 // LEAST_STARTS)
+        )
         state = SimpleNamespace()
         for step in search.steps(state, cost=2):
             if step % steps_per_start == 0:

@@ -16,6 +16,7 @@ from skimage.segmentation import slic
 from torch import Tensor
 
 from fewpixels.attacks.common.box import clip, clip_delta
+from fewpixels.attacks.common.rivals import target_or_runner_up
 from fewpixels.core.errors import positive_number, whole_number
 from fewpixels.search.search import Search
 from fewpixels.search.top_k import top
@@ -52,7 +53,7 @@ class SAPF:
 
     def run(self, search: Search) -> None:
         state = _State(search, self.groups)
-        steps = search.most_passes // 2
+        steps = search.passes.most_left // 2
         solves = min(MOST_SOLVES, max(1, steps // LEAST_STEPS))
         steps_per_solve = max(1, steps // solves)
         phase_steps = min(PHASE_STEPS, max(1, 2 * (steps_per_solve - 2) // 5))
@@ -112,7 +113,7 @@ class SAPF:
 
 class _State:
     def __init__(self, search: Search, groups: int) -> None:
-        self.target = search.aim()
+        self.target = target_or_runner_up(search)
         self.groups = _superpixels(search, groups)
         self.group_count = int(self.groups.max()) + 1
 

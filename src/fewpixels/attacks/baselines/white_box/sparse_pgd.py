@@ -81,6 +81,6 @@ class _State:
         # Standard normal.
         self.first_q = (math.sqrt(2) * (2 * search.random(x.shape[2]) - 1 + 2**-24).erfinv()).to(x.dtype)
         self.q, self.m = self.first_q.clone(), torch.zeros_like(self.first_q)
-        self.steps_unchanged = torch.zeros_like(search.left).unsqueeze(1)
+        self.steps_unchanged = torch.zeros_like(search.passes.left).unsqueeze(1)
         # Added to q, it keeps the units that cannot move out of the mask.
         self.barred = torch.zeros_like(self.q).masked_fill((search.lower == search.upper).all(1), -torch.inf)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from fewpixels.attacks.common.box import clip
+from fewpixels.attacks.common.rivals import runners_up
 from fewpixels.attacks.drafts import cut_after
 from fewpixels.core.errors import positive_number, whole_number
 from fewpixels.core.judge import own_and_others
@@ -51,12 +52,12 @@ class SparseFool:
         cut_after(search, self._cross)
 
     def _cross(self, search: Search) -> None:
-        affordable = max(1, min(self.rivals, search.most_passes // LEAST_STEPS - 2))
+        affordable = max(1, min(self.rivals, search.passes.most_left // LEAST_STEPS - 2))
         # The model may have fewer classes than that, which takes a pass to learn.
-        rivals = 1 if search.targeted or affordable == 1 else search.runners_up(affordable).shape[1]
-        most_rounds = min(MOST_ROUNDS, search.most_passes // (rivals + 2) // LEAST_PLANES)
+        rivals = 1 if search.targeted or affordable == 1 else runners_up(search, affordable).shape[1]
+        most_rounds = min(MOST_ROUNDS, search.passes.most_left // (rivals + 2) // LEAST_PLANES)
         state = SimpleNamespace(
-            x=search.clean, r=torch.zeros_like(search.clean), rounds=torch.zeros_like(search.left)
+            x=search.clean, r=torch.zeros_like(search.clean), rounds=torch.zeros_like(search.passes.left)
         )
 
         for _ in search.steps(state, cost=rivals + 2, until_fooled=True):

@@ -57,7 +57,7 @@ class StrAttack:
         cut_after(search, self._solve, dense=True)
 
     def _solve(self, search: Search) -> None:
-        steps = search.most_passes // 3
+        steps = search.passes.most_left // 3
         search_rounds = min(MOST_ROUNDS, max(1, steps // LEAST_STEPS))
         # One round of refinement follows for every three of the search.
         rounds = search_rounds + search_rounds // 3

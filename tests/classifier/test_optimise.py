@@ -10,15 +10,14 @@ from torch import nn
 
 import fewpixels as fp
 from fewpixels.classifier.health import probe_loss
-from fewpixels.classifier.optimise import kernels
-from fewpixels.classifier.optimise import recipes as tuning
+from fewpixels.classifier.optimise import kernels, recipes
 from fewpixels.classifier.prepared import prepare
 from tests import toys
 
 
 def tuned_copy(model, clean, setting="auto"):
     with prepare(model, clean, 0) as prepared:
-        return tuning.optimise(prepared.health, tuning.recipes_for(prepared.health, setting))
+        return recipes.optimise(prepared.health, recipes.recipes_for(prepared.health, setting))
 
 
 def with_statistics(model):
@@ -44,7 +43,7 @@ def with_statistics(model):
 def test_the_copy_has_no_batch_norm_and_computes_the_same(build, expected):
     model = with_statistics(build())
     optimised = tuned_copy(model, toys.images(2, (3, 64, 64)), "float32")
-    assert optimised.recipe == tuning.Recipe(copied=True, folded=True, channels_last=True)
+    assert optimised.recipe == recipes.Recipe(copied=True, folded=True, channels_last=True)
     copy = optimised.classifier.model
     assert expected in copy.code and "batch_norm" not in copy.code
     assert not any(type(module) is nn.BatchNorm2d for module in copy.modules())
@@ -132,9 +131,9 @@ def test_what_cannot_be_folded_faithfully_is_searched_as_it_is(wrap, copied):
     ],
 )
 def test_bfloat16_needs_the_hardware_and_a_large_dense_model(build, hardware, expected, monkeypatch):
-    monkeypatch.setattr(tuning, "has_bfloat16", lambda device: hardware)
+    monkeypatch.setattr(recipes, "has_bfloat16", lambda device: hardware)
     with prepare(build().eval(), toys.images(1, (3, 32, 32)), 0) as prepared:
-        assert tuning.recipes_for(prepared.health, "auto")[0].bfloat16 == expected
+        assert recipes.recipes_for(prepared.health, "auto")[0].bfloat16 == expected
 
 
 def test_compiling_happens_only_on_request_and_may_fail(monkeypatch):

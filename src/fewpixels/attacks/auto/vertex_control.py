@@ -1,0 +1,107 @@
+"""Vertex's decisions between steps: how many moves to hold, when to start again, and when to give up."""
+
+import torch
+from torch import Tensor
+
+from fewpixels.attacks.common.moves import FIRST_COUNT, allowed_count, leading
+from fewpixels.attacks.common.rivals import likeliest_rivals
+from fewpixels.search.search import Search
+
+# Until its first success, a minimising search grows by at least this factor a step.
+LEAST_GROWTH = 1.2
+# A success drops at most this share of the moves, unless fewer than so many steps are left.
+MOST_DROPPED = 0.4
+HURRIED_STEPS = 10
+# While the smaller count fails, it creeps back up by this factor and this amount a step.
+CREEP_FACTOR, CREEP_MOVES = 1.02, 0.5
+
+# Restarts aim at so many of the likeliest classes in turn, each for so many steps.
+RIVALS = 9
+AIMED_STEPS = 8
+# Many moves take longer to gather again, so a restart waits one more step for every so many.
+MOVES_PER_STEP_OF_PATIENCE = 4
+
+# After so many steps, moves that have delivered under this share of what they promised are being blocked.
+TRIAL_STEPS = 12
+LEAST_DELIVERED = 0.25
+
+
+class MoveCount:
+    """It is k, unless the search minimises. Then it grows until the first success, and falls after each."""
+
+    def __init__(self, search: Search) -> None:
+        self._least = float(FIRST_COUNT)
+        self._most = torch.full_like(search.margin, torch.inf)
+        """Set by a success. It is fractional, so that it can creep back up."""
+
+    def next(self, search: Search) -> tuple[Tensor, int]:
+        """The count for each image in this step, and a bound on those that the host knows."""
+        allowed, bound = allowed_count(search, least=int(self._least))
+        self._least = min(self._least * LEAST_GROWTH, search.k)
+        wanted = torch.minimum(self._most, torch.minimum(allowed, search.goal)).long()
+        return wanted, min(bound, search.widest_goal)
+
+    def adapt(self, search: Search, worth: Tensor, count: Tensor, step: int) -> None:
+        """After a success, drop the weakest moves that its margin can spare."""
+        held = leading(count, worth.shape[1])
+        worth_from_here_on = worth.where(held, 0).flip(1).cumsum(1).flip(1)
+        margin = search.margin.unsqueeze(1)
+        safely = (held & (worth_from_here_on < margin)).sum(1)
+        # The search wins some of the margin back, so twice that is given up; but that takes steps.
+        boldly = (held & (worth_from_here_on < 2 * margin)).sum(1).minimum((count * MOST_DROPPED).long())
+        progress = search.progress
+        hurried = progress * HURRIED_STEPS > (step + 1) * (1 - progress)
+        dropped = torch.where(hurried, safely, boldly).clamp(min=1)
+        self._most = torch.where(
+            search.succeeded, (count - dropped).clamp(min=1), CREEP_FACTOR * self._most + CREEP_MOVES
+        )
+
+
+class Restarts:
+    """An image whose loss has stalled starts again. Untargeted, it then aims at another class for a while."""
+
+    def __init__(self, search: Search, patience: int | None) -> None:
+        self._patience = patience
+        self.steps = torch.zeros_like(search.goal)
+        """Since the last start."""
+        self._restarts = torch.zeros_like(search.goal)
+        self._stalled_steps = torch.zeros_like(search.goal)
+        self._lowest_loss = torch.full_like(search.margin, torch.inf)
+        self._rivals = self.steps.unsqueeze(1)
+
+    def choose_rivals(self, search: Search) -> None:
+        self._rivals = likeliest_rivals(search, RIVALS)
+
+    def rival(self) -> Tensor:
+        """The class that each image aims at in this step, or -1."""
+        turn = (self._restarts - 1) % self._rivals.shape[1]
+        aims = (self._restarts > 0) & (self.steps < AIMED_STEPS)
+        return torch.where(aims, self._rivals.gather(1, turn.unsqueeze(1)).squeeze(1), -1)
+
+    def advance(self, search: Search, loss: Tensor, count: Tensor, full: Tensor) -> Tensor:
+        """Count a step, and return which images start again. Only one that is `full` of moves can stall."""
+        if self._patience is None:
+            self.steps = self.steps + 1
+            return torch.zeros_like(full)
+        stalled = full & (loss >= self._lowest_loss) & ~search.succeeded
+        stalled_steps = torch.where(stalled, self._stalled_steps + 1, 0)
+        again = stalled_steps > self._patience + count // MOVES_PER_STEP_OF_PATIENCE
+        self._lowest_loss = self._lowest_loss.minimum(loss).masked_fill(search.succeeded | again, torch.inf)
+        self._restarts = self._restarts + again
+        self._stalled_steps = stalled_steps.masked_fill(again, 0)
+        self.steps = (self.steps + 1).masked_fill(again, 0)
+        return again
+
+
+class Delivery:
+    """Behind a filter, moves lower the loss far less than the gradient promised. Such an image leaves."""
+
+    def __init__(self, search: Search) -> None:
+        self.clean_loss = torch.zeros_like(search.margin)
+        self._shortfall = torch.zeros_like(search.margin)
+
+    def check(self, search: Search, promised: Tensor, loss: Tensor, step: int) -> None:
+        if 0 < step <= TRIAL_STEPS:
+            self._shortfall += LEAST_DELIVERED * promised - (self.clean_loss - loss)
+        if step == TRIAL_STEPS:
+            search.finish(self._shortfall > 0)

@@ -1,0 +1,95 @@
+"""Evidence of whether a search had settled: what it gained, and how late. `checks.assess` weighs it."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fewpixels.core.findings import Code
+
+
+class _Success(NamedTuple):
+    rows: Tensor
+    before: Tensor
+    """The units changed by the image's previous example, or 0."""
+    after: Tensor
+    watched: dict[Code, Tensor]
+
+
+class Convergence:
+    """One row for each image of a batch, on the CPU.
+
+    A *watch* marks what images gain from a given pass on, such as in the second half of a stage. It is named
+    after the finding that many such gains would raise.
+    """
+
+    def __init__(self, count: int) -> None:
+        self.nearest_margin = torch.full((count,), -torch.inf)
+        """Of the nearest miss since the last success."""
+        self._clean_margin = torch.full((count,), torch.nan)
+        self._watched_from: Mapping[Code, Tensor] = {}
+        self._successes: list[_Success] = []
+        self._gain: defaultdict[Code, Tensor] = defaultdict(lambda: torch.zeros(count))
+        """By how much the margin has risen under each watch, since the last success."""
+
+    @contextmanager
+    def watching(self, from_pass: Mapping[Code, Tensor]) -> Iterator[None]:
+        """In place of any outer watch."""
+        outer, self._watched_from = self._watched_from, from_pass
+        try:
+            yield
+        finally:
+            self._watched_from = outer
+
+    def note_clean_margin(self, rows: Tensor, margin: Tensor) -> None:
+        self._clean_margin[rows] = margin
+
+    def note_nearest_miss(self, rows: Tensor, passes: Tensor, margin: Tensor) -> None:
+        for code, start in self._watched_from.items():
+            gain = (margin - self.nearest_margin[rows]).nan_to_num(0, 0, 0).clamp(min=0)
+            self._gain[code][rows] += gain.where(passes > start[rows], 0)
+        self.nearest_margin[rows] = margin
+
+    def note_success(self, rows: Tensor, passes: Tensor, before: Tensor, after: Tensor) -> None:
+        watched = {code: passes > start[rows] for code, start in self._watched_from.items()}
+        self._successes.append(_Success(rows, before, after, watched))
+        for gain in self._gain.values():
+            gain[rows] = 0
+
+    def forget_misses(self) -> None:
+        """Before a search at another k, where the margins so far mean nothing."""
+        self.nearest_margin.fill_(-torch.inf)
+
+    def measures(self, changed: Tensor, ks: Sequence[int | None]) -> dict[str, Tensor]:
+        """Images x ks, by the names in `checks.evidence.Measured`. `changed` is 0 for an unbroken image."""
+        most = torch.tensor([[torch.inf if k is None else k for k in ks]], dtype=torch.float64)
+        # The nearest miss belongs to one k: the largest, or one unit less than the image's sparsest example.
+        working_at = torch.where(
+            changed.unsqueeze(1) > 0, changed.unsqueeze(1) - 1 == most, most == most.max()
+        )
+        closing_in = self._gain[Code.STILL_RISING] > self.nearest_margin.abs()
+        closed = (1 - self.nearest_margin / self._clean_margin).nan_to_num(1, 1, 1)
+        closed_by_scores = (self._gain[Code.GRADIENTS_MISLEAD] / -self._clean_margin).nan_to_num(0, 0, 0)
+        return {
+            "fell_late": self._fell_under(Code.STILL_RISING, changed, most),
+            "fell_to_scores": self._fell_under(Code.GRADIENTS_MISLEAD, changed, most),
+            "closing_in": working_at & closing_in.unsqueeze(1),
+            "margin_closed": closed.unsqueeze(1).expand(-1, len(ks)),
+            "closed_by_scores": closed_by_scores.unsqueeze(1).where(working_at, 0),
+        }
+
+    def _fell_under(self, code: Code, changed: Tensor, most: Tensor) -> Tensor:
+        """Whether the first example within each k came under that watch."""
+        marked = torch.zeros(len(changed), most.shape[1], dtype=torch.bool)
+        for success in self._successes:
+            if code in success.watched:
+                first = _within(success.after, most) & ~_within(success.before, most)
+                marked[success.rows] |= first & success.watched[code].unsqueeze(1)
+        return marked & _within(changed, most)
+
+
+def _within(changed: Tensor, most: Tensor) -> Tensor:
+    return (changed.unsqueeze(1) > 0) & (changed.unsqueeze(1) <= most)
