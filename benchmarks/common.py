@@ -13,7 +13,9 @@ CIFAR_MEAN, CIFAR_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 def parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("root", type=Path, help="The folder with data/ and models/; see docs/benchmarks.md.")
+    parser.add_argument(
+        "root", type=Path, help="The folder with data/ and models/; see docs/reference/benchmarks.md."
+    )
     parser.add_argument("--device", default="cpu")
     return parser
 

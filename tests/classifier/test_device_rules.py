@@ -15,7 +15,7 @@ from fewpixels.classifier.precision import Switches, true_float32
 from fewpixels.classifier.prepared import prepare
 from fewpixels.core.files import read_tensors, write_tensors
 from fewpixels.runs.executors import local
-from fewpixels.runs.executors.placement import placed
+from fewpixels.runs.executors.placement import placement_for
 from tests import jobs, pretend, toys
 
 CLEAN, LINEAR, BUDGET = toys.images(12), toys.linear(classes=2), fp.Budget(1)
@@ -97,7 +97,7 @@ def test_a_graph_that_stays_on_the_cpu_gets_the_cpus_chunks(tmp_path):
 )
 def test_workers_take_the_gpus_unless_told_otherwise(workers, given, chosen, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    with placed(workers, None, None, given) as placement:
+    with placement_for(workers, None, None, given) as placement:
         assert placement.driver_device == chosen
 
 

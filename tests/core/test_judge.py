@@ -26,7 +26,7 @@ def scripted(*answers):
     turns = [iter(classes) for classes in answers]
 
     def model(images):
-        return torch.eye(8)[[next(turns[round(255 * float(image))]) for image in images]]
+        return torch.eye(40)[[next(turns[round(255 * float(image))]) for image in images]]
 
     return Judge(model, random=True), torch.arange(len(answers)).view(-1, 1, 1, 1) / 255
 
@@ -128,6 +128,12 @@ def test_a_success_by_vote_is_recorded_with_the_commonest_wrong_class():
     judge, clean = scripted([0] * 7 + [1, 2, 3, 4, 5, 6] * 4 + [5])
     success, predicted = judge.decide(Batch(clean, torch.tensor([0])), clean, fp.Budget(1))
     assert (success.item(), predicted.item()) == (True, 5)
+
+
+def test_a_success_by_vote_is_recorded_with_a_class_even_if_none_repeats():
+    judge, clean = scripted([0] * 7 + list(range(1, 26)))
+    success, predicted = judge.decide(Batch(clean, torch.tensor([0])), clean, fp.Budget(1))
+    assert success and 1 <= predicted <= 25
 
 
 def test_a_random_model_must_get_a_clean_image_right_in_most_repeats():

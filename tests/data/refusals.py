@@ -1,4 +1,4 @@
-"""For fuzz tests: telling a proper refusal from a bug of ours that `blamed_on` has put on the file."""
+"""For fuzz tests: telling a proper refusal from a bug of ours that `as_input_error` has put on the file."""
 
 import traceback
 from contextlib import contextmanager

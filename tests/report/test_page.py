@@ -190,26 +190,9 @@ def test_the_command_on_the_page_repeats_the_run_from_any_folder(tmp_path, monke
     assert one.manifest == two.manifest and one.summary == two.summary and "home" not in page
 
 
-def test_settings_that_only_python_can_give_get_no_command(tmp_path):
-    np.savez(tmp_path / "a.npz", images=toys.images(2))
-    model = fp.load_model("tests.toys:linear")
-    data = fp.load_data(tmp_path / "a.npz", model)
-    cases = [
-        {},
-        {"method": fp.attacks.SAIF(steps=2)},
-        {"region": torch.ones(8, 8, dtype=torch.bool)},
-        {"targets": [0, 1]},
-        {"budgets": [fp.Budget(1), fp.Budget(2, 0.5)]},
-        {"data": data.select([1])},
-    ]
-    runs = [
-        fp.evaluate(
-            model, out=tmp_path / str(number), passes=3, **{"data": data, "budgets": fp.Budget(1)} | case
-        )
-        for number, case in enumerate(cases)
-    ]
-    assert [run.manifest.command is None for run in runs] == [False] + [True] * 5
-    assert "fp.evaluate(model, data, [fp.Budget(1, 1.0," in fp.write_report(runs[1]).read_text()
+def test_a_run_from_python_shows_the_call_that_repeats_it(tmp_path):
+    run = fp.evaluate(toys.linear(), toys.images(2), fp.Budget(1), tmp_path, passes=3)
+    assert "fp.evaluate(model, data, [fp.Budget(1, 1.0," in fp.write_report(run).read_text()
 
 
 @pytest.mark.parametrize("convert", [lambda x: x, lambda x: (x * 255).round().byte()])
@@ -230,15 +213,6 @@ def test_a_run_shows_itself_in_a_notebook(known):
     shown = known._repr_html_()
     assert "85.7% to 42.9%" in shown and "<table" in shown and len(pictures(shown, "Changes")) == 4
     assert "<script" not in shown and "<body" not in shown
-
-
-def test_a_model_changed_after_loading_gets_no_command(tmp_path):
-    np.savez(tmp_path / "a.npz", images=toys.images(2))
-    model = fp.load_model("tests.toys:linear")
-    model.network[1].bias.data += 1
-    assert not fp.evaluate(
-        model, fp.load_data(tmp_path / "a.npz", model), fp.Budget(1), tmp_path / "run", passes=3
-    ).manifest.command
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from fewpixels.checks.assess import assess
 from fewpixels.checks.evidence import Evidence
 from fewpixels.core.findings import Code
 from fewpixels.metrics.rates import Rate
-from fewpixels.runs.analysis.gate import shortfall
+from fewpixels.runs.analysis.gate import why_it_fails
 from tests import toys
 from tests.checks.made_up import budgets, part
 
@@ -35,15 +35,15 @@ def wilson_lower_end(count, total):
 
 
 def passes_up_to(run, percent, reason):
-    assert shortfall(run, percent - 0.01) is None
-    assert reason in shortfall(run, percent + 0.01)
+    assert why_it_fails(run, percent - 0.01) is None
+    assert reason in why_it_fails(run, percent + 0.01)
 
 
 @pytest.mark.parametrize(("robust", "percent"), [(0, 0), (150, 60), (161, 64.4), (250, 100)])
 def test_exactly_the_demand_passes_and_any_less_fails(robust, percent):
     run = run_of(part(250, fooled=250 - robust))
-    assert shortfall(run, percent) is None
-    assert shortfall(run, percent + 0.01).endswith(f"under {percent + 0.01:g}%.")
+    assert why_it_fails(run, percent) is None
+    assert why_it_fails(run, percent + 0.01).endswith(f"under {percent + 0.01:g}%.")
 
 
 def test_the_weakest_budget_decides_and_is_quoted():
@@ -60,9 +60,9 @@ def test_a_sample_must_pass_at_the_lower_end_of_its_interval(images, fooled):
     ("search", "trust"), [(part(effort=(6, 6)), "doubtful"), (part(flagged={Code.UNSTABLE: 1}), "void")]
 )
 def test_figures_that_are_not_sound_pass_no_demand(search, trust):
-    reason = shortfall(run_of(search), 0)
+    reason = why_it_fails(run_of(search), 0)
     assert reason.startswith("only sound figures pass") and f"are {trust}" in reason
-    assert shortfall(run_of(search), 51).endswith("under 51%.")
+    assert why_it_fails(run_of(search), 51).endswith("under 51%.")
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_each_budget_counts_its_own_unsettled_images():
 
 
 def test_a_run_with_no_images_yet_fails():
-    assert "only sound figures pass" in shortfall(run_of(part(0, 0, flagged={Code.PARTIAL: 5})), 50)
+    assert "only sound figures pass" in why_it_fails(run_of(part(0, 0, flagged={Code.PARTIAL: 5})), 50)
 
 
 def test_a_real_run_passes_up_to_the_true_robust_accuracy(tmp_path):

@@ -28,7 +28,7 @@ from fewpixels.data.selection import Selection
 from fewpixels.metrics.rates import Rate, surely_near_chance
 from fewpixels.models.model import Model as LoadedModel
 from fewpixels.runs.goals import as_targets, part_of
-from fewpixels.runs.pipeline import Pipeline, ShardOutput, announce, health_of
+from fewpixels.runs.pipeline import Pipeline, ShardOutput, announce, findings_before_search
 from fewpixels.runs.shard_input import ShardInput
 
 
@@ -94,7 +94,9 @@ def attack(
         else:
             labels = torch.full((count,), NO_LABEL)
         targets = as_targets(targets, count, prepared.classes)
-        health = health_of(prepared, [method], None, None if regions is None else regions.identity)
+        health = findings_before_search(
+            prepared, [method], None, None if regions is None else regions.identity
+        )
         optimised = optimise(prepared.health, recipes_for(prepared.health, tuning))
         pipeline = Pipeline(
             prepared,

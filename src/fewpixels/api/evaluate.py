@@ -30,11 +30,11 @@ from fewpixels.data.regions import as_regions
 from fewpixels.data.selection import Selection
 from fewpixels.models.model import Model as LoadedModel
 from fewpixels.runs.driver import Driver
-from fewpixels.runs.executors.placement import placed
+from fewpixels.runs.executors.placement import placement_for
 from fewpixels.runs.executors.worker import Worker
 from fewpixels.runs.executors.worker_spec import worker_spec_for
 from fewpixels.runs.goals import Targets, as_targets
-from fewpixels.runs.pipeline import announce, health_of
+from fewpixels.runs.pipeline import announce, findings_before_search
 from fewpixels.runs.shard_input import ShardReader
 from fewpixels.runs.store.folder import RunFolder
 from fewpixels.runs.store.manifest import (
@@ -126,7 +126,7 @@ def evaluate(
     probe = images.read(images.indices[:PROBE_IMAGES].tolist())[0]
 
     with (
-        placed(workers, ray, threads, device) as placement,
+        placement_for(workers, ray, threads, device) as placement,
         prepare(model, probe, seed, placement.driver_device) as prepared,
         Bars(progress) as bars,
     ):
@@ -136,7 +136,7 @@ def evaluate(
         preprocessing = None if images.files is None else images.files.origin.preprocessing
         region_identity = None if regions is None else regions.identity
         health = check_labels(prepared, images, labels, allow_low_accuracy)
-        health |= health_of(prepared, attacks, preprocessing, region_identity)
+        health |= findings_before_search(prepared, attacks, preprocessing, region_identity)
 
         # Write down all that the results depend on.
         device_type = placement.cluster_device or prepared.device.type

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fewpixels.attacks.common.cut import cut_dense, cut_sparse
-from fewpixels.attacks.common.moves import leading
+from fewpixels.attacks.common.moves import first_columns
 from fewpixels.core.findings import Code
 from fewpixels.search.search import Search
 from fewpixels.search.top_k import top
@@ -67,7 +67,7 @@ def units_due(search: Search) -> tuple[Tensor, int]:
 def top_mask(scores: Tensor, counts: Tensor, bound: int) -> Tensor:
     """N x U: true on each image's `counts` highest scores above 0, and on `bound` at most."""
     best, units = top(scores, min(bound, scores.shape[1]))
-    chosen = leading(counts, units.shape[1]) & (best > 0)
+    chosen = first_columns(counts, units.shape[1]) & (best > 0)
     return torch.zeros_like(scores, dtype=torch.bool).scatter_(1, units, chosen)
 
 

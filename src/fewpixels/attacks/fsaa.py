@@ -1,7 +1,7 @@
 """FSAA: a trained generator makes each example in one step.
 
 Wan, Liu, Niu, Lu and Li, "Fast sparse adversarial attack for synthetic aperture radar target recognition",
-Journal of Applied Remote Sensing 19(1), 2024. docs/fsaa.md lists the departures from the paper.
+Journal of Applied Remote Sensing 19(1), 2024. docs/reference/training.md lists the departures from the paper.
 
     a, rho = generator(x)      Table 1, in models/generators.py
     R = rho > gamma            equation 1, in `Rule` below

@@ -3,7 +3,7 @@
 Imtiaz et al., "SAIF: Sparse Adversarial and Imperceptible Attack Framework", TMLR 2025.
 
 `_frank_wolfe_step` is the paper's Algorithm 2, and `_keep_or_halve` is its equation 6. The rounding to k
-units, the restarts and the fixed mask are additions. docs/methods.md lists every departure.
+units, the restarts and the fixed mask are additions. docs/reference/attacks.md lists every departure.
 """
 
 from dataclasses import dataclass

@@ -10,7 +10,7 @@ from torch import Tensor
 from fewpixels.classifier.batch_sizes import chunk_size
 from fewpixels.classifier.isolation import seeded
 from fewpixels.core.budget import Budget, check_budget
-from fewpixels.core.errors import InputError, blamed_on
+from fewpixels.core.errors import InputError, as_input_error
 from fewpixels.core.files import hash_of
 from fewpixels.core.findings import Code
 from fewpixels.core.images import as_images, as_tensor, to_uint8
@@ -64,7 +64,7 @@ class Trained:
         card, weights = read_model_file(path, "generator")
         if method_of(card) != self.method:
             raise InputError(f"{path} holds a generator for {method_of(card)}, not for {self.method}.")
-        with blamed_on(f"{path} is damaged"), seeded(0, torch.device("cpu")):
+        with as_input_error(f"{path} is damaged"), seeded(0, torch.device("cpu")):
             rule = self.rule_kind(Budget(**card.settings["budget"]), card.settings["threshold"])
             network = build_generator(card.architecture, card.shape, card.outputs, rule.budget)
         load_weights(network, weights, Checkpoint(path))
@@ -176,5 +176,5 @@ class Trained:
 
 def method_of(card: Card) -> str:
     """The name of the method that a generator was trained for."""
-    with blamed_on("The generator's file is damaged"):
+    with as_input_error("The generator's file is damaged"):
         return str(card.settings["method"])

@@ -70,7 +70,7 @@ def _finding(code: Code, images: int | None, trust: Trust) -> Finding:
     if images is None:
         message = row.message
     elif images == 1:
-        message = f"1 image: {row.singular or row.message}"
+        message = f"1 image: {row.message}"
     else:
         message = f"{images:,} images: {row.message}"
     return Finding(code, images, message, row.remedy, trust)

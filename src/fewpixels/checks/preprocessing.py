@@ -46,7 +46,7 @@ def better_options(
     standardisation = _STANDARDISATIONS.get(standardisation_option, _AS_IT_IS)
 
     files = images.files
-    if files and files.arguments and files.arguments.options["fit"] is None:
+    if files and files.fit_is_default:
         preprocessing = files.origin.preprocessing
         stretched = preprocessing.size and preprocessing.fit == "resize"
         # A model that fewpixels trained has a record of its own fit.

@@ -29,8 +29,6 @@ class Row:
     rerun_helps: bool = False
     """Whether another run of `auto` can settle the figures, with no change to the model or the budget."""
     threshold: Threshold | None = None
-    singular: str | None = None
-    """The message for one image, if it must differ."""
 
 
 _NO_GRADIENTS = "The gradient-free search took over, which needs many more passes."
@@ -39,11 +37,10 @@ _ADD_AUTO = "Add the attack 'auto'."
 TABLE: dict[Code, Row] = {
     # Void: some images are missing, or count as unbroken although the attack on them is known to have failed.
     Code.PARTIAL: Row(
-        "They have not been attacked yet, so the figures leave them out.",
+        "Not attacked yet, and so left out of the figures.",
         "Repeat the run's command to resume it.",
         Trust.VOID,
         "the run is partial",
-        singular="It has not been attacked yet, so the figures leave it out.",
     ),
     Code.NO_ROOM: Row(
         "The budget allows no change at all, so a failed attack says nothing about the model.",

@@ -14,7 +14,7 @@ from fewpixels.classifier.gradients.straight_through import StraightThrough
 from fewpixels.classifier.isolation import Borrowed, generator_states
 from fewpixels.classifier.precision import true_float32
 from fewpixels.classifier.wrapper import Chunks, Classifier
-from fewpixels.core.errors import InputError, blamed_on, one_line
+from fewpixels.core.errors import InputError, as_input_error, one_line
 from fewpixels.core.findings import Code
 from fewpixels.core.judge import magnitude, margin_of
 from fewpixels.core.losses import loss_of
@@ -62,7 +62,7 @@ def check_health(
 ) -> Health:
     probe = _probe(images[:PROBE_IMAGES].to(device))
     shape = " x ".join(map(str, probe.shape))
-    with blamed_on(
+    with as_input_error(
         f"The model fails on a batch of {shape} (N x C x H x W) on {device}; check the size and channels"
     ):
         classifier, codes = _read_outputs(model, borrowed, probe, chunk_size)

@@ -19,7 +19,7 @@ from fewpixels.classifier.maite import FromSequences, follows_maite
 from fewpixels.classifier.outputs import Model
 from fewpixels.classifier.precision import true_float32
 from fewpixels.classifier.wrapper import Chunks
-from fewpixels.core.errors import InputError, blamed_on, notes
+from fewpixels.core.errors import InputError, as_input_error, notes
 from fewpixels.core.findings import Code
 from fewpixels.core.judge import Judge
 
@@ -102,7 +102,7 @@ def prepare(
 def _prepared_on(model: Model, images: Tensor, seed: int, where: torch.device) -> Iterator[PreparedModel]:
     home = _device_of(model)
     if isinstance(model, nn.Module) and home not in (None, where):
-        with blamed_on(
+        with as_input_error(
             f"The model cannot be copied to {where}; move it yourself, or choose the device {home}"
         ):
             model = copy.deepcopy(model).to(where)
@@ -143,7 +143,7 @@ def best_device() -> str:
 
 def usable_device(name: str | torch.device) -> torch.device:
     name = best_device() if name == "auto" else name
-    with blamed_on(f"The device '{name}' cannot be used"):
+    with as_input_error(f"The device '{name}' cannot be used"):
         trial = torch.zeros(1, device=name)
         trial.item()
         return trial.device

@@ -9,7 +9,7 @@ import typer
 
 from fewpixels import __version__
 from fewpixels.cli import attacks, demo, evaluate, export, harden, localise, report, reproduce, train, verify
-from fewpixels.cli.output import Saying
+from fewpixels.cli.output import StderrHandler
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for verb in (
@@ -46,7 +46,7 @@ def main() -> None:
     # The verbs print findings themselves, beside the figures. Training has only the log.
     logging.getLogger("fewpixels").addHandler(logging.NullHandler())
     for name in ("fewpixels.training", "fewpixels.notes"):
-        logging.getLogger(name).addHandler(Saying())
+        logging.getLogger(name).addHandler(StderrHandler())
     # A class name must not end a finished run on a terminal that lacks its letters.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -1,5 +1,5 @@
 import fewpixels as fp
-from fewpixels.cli.output import print_table
+from fewpixels.cli.output import print_rows
 
 
 def attacks() -> None:
@@ -8,7 +8,7 @@ def attacks() -> None:
         [name, method.gradients, _how_k_is_met(method), method.summary]
         for name, method in fp.attacks.METHODS.items()
     ]
-    print_table(["Name", "Gradients", "k", "Method"], rows)
+    print_rows(["Name", "Gradients", "k", "Method"], rows)
     print("Each takes pixels or values, any eps and regions. All but the generators take targets.")
 
 

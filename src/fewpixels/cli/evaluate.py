@@ -11,7 +11,7 @@ from typer import Option
 import fewpixels as fp
 from fewpixels.cli import options
 from fewpixels.cli.options import option
-from fewpixels.cli.output import BAD_INPUT, CHECK_FAILED, print_figures, say, say_warnings, working
+from fewpixels.cli.output import BAD_INPUT, CHECK_FAILED, handling_errors, print_figures, say, say_warnings
 from fewpixels.core.errors import InputError
 
 DEFAULT_KS = "1,2,4,8,16,32,64"
@@ -83,7 +83,7 @@ def evaluate(
     as_json: Annotated[bool, Option("--json", help="Print the summary as one JSON object.")] = False,
 ) -> None:
     """Attack a model on a data set, and store the verified results."""
-    with working():
+    with handling_errors():
         if fail_under is not None and target is not None:
             raise InputError("--fail-under gates robust accuracy, which a targeted run does not give.")
         trained = None if generator is None else fp.attacks.load_generator(generator)
@@ -188,9 +188,9 @@ def _without_home(path: str) -> str:
 
 
 def _gate(run: "fp.Run", percent: float) -> None:
-    from fewpixels.runs.analysis.gate import shortfall
+    from fewpixels.runs.analysis.gate import why_it_fails
 
-    if reason := shortfall(run, percent):
+    if reason := why_it_fails(run, percent):
         say(f"Failed: {reason}")
         raise typer.Exit(CHECK_FAILED)
     robust = run.figures.weakest.robust

@@ -7,7 +7,7 @@ from typing import Annotated
 import fewpixels as fp
 from fewpixels.cli import options, train
 from fewpixels.cli.options import option
-from fewpixels.cli.output import print_titled, say, say_warnings, working
+from fewpixels.cli.output import handling_errors, print_table, say, say_warnings
 from fewpixels.core.errors import InputError
 
 
@@ -58,10 +58,10 @@ def harden(
     as_json: train.AsJson = False,
 ) -> None:
     """Fine-tune a model to withstand sparse changes, and compare it with the original."""
-    with working():
+    with handling_errors():
         from fewpixels.report.side_by_side import side_by_side
         from fewpixels.training import distributed
-        from fewpixels.training.classifier.confusion import unseen_images
+        from fewpixels.training.classifier.confusion import load_test_images
 
         budget = train.parse_budget(k, eps, unit)
         trained = None if generator is None else fp.attacks.load_generator(generator)
@@ -83,7 +83,7 @@ def harden(
             batch_size=batch_size,
             learning_rate=learning_rate,
             augment=augment,
-            test=None if test is None else unseen_images(test, images),
+            test=None if test is None else load_test_images(test, images),
             report_images=report_images,
             passes=passes,
             limit=limit,
@@ -103,7 +103,7 @@ def harden(
         record = hardened.model.record or {}
         print(json.dumps({"warnings": hardened.warnings, **record, **summaries}, indent=1))
     elif runs:
-        print_titled(side_by_side(runs, brief=True))
+        print_table(side_by_side(runs, figures_only=True))
     if hardened.report:
         say(f"Report with pictures: {hardened.report}")
     if hardened.model.source.weights is None:

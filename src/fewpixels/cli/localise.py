@@ -6,7 +6,7 @@ from typer import Option
 
 import fewpixels as fp
 from fewpixels.cli import options
-from fewpixels.cli.output import print_titled, say_warnings, working
+from fewpixels.cli.output import handling_errors, print_table, say_warnings
 
 
 def localise(
@@ -15,7 +15,7 @@ def localise(
     as_json: Annotated[bool, Option("--json", help="Print the scores as one JSON object.")] = False,
 ) -> None:
     """Score how well a run's changes coincide with the boxes in its data."""
-    with working():
+    with handling_errors():
         from fewpixels.report.tables import localisation_table
 
         opened = fp.open_run(run)
@@ -23,5 +23,5 @@ def localise(
     if as_json:
         print(json.dumps({"results": [score.to_dict() for score in scores]}, indent=1))
     else:
-        print_titled(localisation_table(scores))
+        print_table(localisation_table(scores))
     say_warnings(opened)

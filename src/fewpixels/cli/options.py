@@ -111,7 +111,7 @@ def training_split(data: Path, split: str | None) -> str | None:
     """Chosen before loading, since the data may have no test images."""
     from fewpixels.data.readers.dispatch import splits_in
 
-    splits = splits_in(data.expanduser(), None)
+    splits = splits_in(data.expanduser())
     return split or ("train" if "train" in splits and None not in splits else None)
 
 

@@ -25,7 +25,7 @@ def say(message: str) -> None:
     print(printable(message), file=sys.stderr)
 
 
-class Saying(logging.Handler):
+class StderrHandler(logging.Handler):
     """Shows log messages on standard error."""
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -33,7 +33,7 @@ class Saying(logging.Handler):
 
 
 @contextmanager
-def working() -> Iterator[None]:
+def handling_errors() -> Iterator[None]:
     """Turn bad input into one line and exit status 2, and keep a model's own prints out of the results."""
     try:
         with redirect_stdout(sys.stderr):
@@ -53,7 +53,7 @@ def working() -> Iterator[None]:
         raise typer.Exit(INTERRUPTED) from None
 
 
-def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+def print_rows(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     from rich import box
     from rich.console import Console
     from rich.table import Table
@@ -74,7 +74,7 @@ def print_figures(run: "Run") -> None:
     print(clean_line(run.figures))
     for table in run_tables(run.figures):
         print()
-        print_titled(table)
+        print_table(table)
 
 
 def say_warnings(run: "Run") -> None:
@@ -86,10 +86,10 @@ def say_warnings(run: "Run") -> None:
 def print_confusion(title: str, pairs: list[list[int]], classes: list[str] | None) -> None:
     from fewpixels.report.tables import confusion_table
 
-    print_titled(confusion_table(title, pairs, classes))
+    print_table(confusion_table(title, pairs, classes))
 
 
-def print_titled(table: "Table") -> None:
+def print_table(table: "Table") -> None:
     print(printable(table.title))
-    print_table(table.header, table.rows)
+    print_rows(table.header, table.rows)
     print(printable(table.note), flush=True)

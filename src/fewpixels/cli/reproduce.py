@@ -7,7 +7,7 @@ from typer import Argument, Option
 import fewpixels as fp
 from fewpixels.cli import options
 from fewpixels.cli.options import option
-from fewpixels.cli.output import say, working
+from fewpixels.cli.output import handling_errors, say
 
 reproduce = typer.Typer(
     no_args_is_help=True,
@@ -50,7 +50,7 @@ def saif(
     device: options.Device = "auto",
 ) -> None:
     """The SAIF paper's Tables 1 to 8, and its pictures."""
-    with working():
+    with handling_errors():
         classifier = options.load_model_if_named(model, weights, mean, std, trust)
         plan = fp.plan_saif(data, out, protocol=protocol, cifar_model=classifier, seed=seed, device=device)
     _run_or_estimate(plan, only, estimate)
@@ -74,13 +74,13 @@ def fsaa(
     device: options.Device = "auto",
 ) -> None:
     """The FSAA paper's Tables 2 to 7, its confusion matrices and its grid of examples."""
-    with working():
+    with handling_errors():
         plan = fp.plan_fsaa(data, out, protocol=protocol, scale=scale, seed=seed, device=device)
     _run_or_estimate(plan, only, estimate)
 
 
 def _run_or_estimate(plan: "fp.Plan", only: list[str] | None, estimate: bool) -> None:
-    with working():
+    with handling_errors():
         if only:
             plan = plan.only(*only)
         text = plan.estimate().text(each_job=True) if estimate else plan.run().read_text(encoding="utf-8")

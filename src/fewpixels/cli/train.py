@@ -11,7 +11,7 @@ from typer import Argument, Option
 import fewpixels as fp
 from fewpixels.cli import options
 from fewpixels.cli.options import option
-from fewpixels.cli.output import print_confusion, say, working
+from fewpixels.cli.output import handling_errors, print_confusion, say
 from fewpixels.core.errors import InputError
 
 train = typer.Typer(no_args_is_help=True, help="Train a classifier, or a generator that attacks one.")
@@ -82,14 +82,14 @@ def classifier(
     as_json: AsJson = False,
 ) -> None:
     """Train a classifier into one file that carries its architecture, classes and preprocessing."""
-    with working():
+    with handling_errors():
         from fewpixels.training import distributed
-        from fewpixels.training.classifier.confusion import confusion_on, unseen_images
+        from fewpixels.training.classifier.confusion import confusion_on, load_test_images
 
         split = options.training_split(data, split)
         # The size and fit are chosen in training.
         images = options.load_data(data, None, None, None, channels, classes, scale, split, depression)
-        test_images = None if test is None else unseen_images(test, images)
+        test_images = None if test is None else load_test_images(test, images)
         model = fp.train_classifier(
             architecture,
             images,
@@ -171,7 +171,7 @@ def generator(
     as_json: AsJson = False,
 ) -> None:
     """Train a generator that makes a sparse example in one step, for `evaluate --generator`."""
-    with working():
+    with handling_errors():
         from fewpixels.training import distributed
         from fewpixels.training.generator.task import describe_metrics
         from fewpixels.training.loop import kept_metrics

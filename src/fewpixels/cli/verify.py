@@ -5,7 +5,7 @@ from typer import Option
 
 import fewpixels as fp
 from fewpixels.cli import options
-from fewpixels.cli.output import CHECK_FAILED, say, working
+from fewpixels.cli.output import CHECK_FAILED, handling_errors, say
 
 MISMATCHES_SHOWN = 20
 
@@ -25,7 +25,7 @@ def verify(
     device: options.Device = "auto",
 ) -> None:
     """Judge every stored example again. Exits 1 on a mismatch."""
-    with working():
+    with handling_errors():
         opened = fp.open_run(run)
         classifier = options.load_model_if_named(model, weights, mean, std, trust)
         outcome = fp.verify(opened, classifier, trust=trust, device=device)

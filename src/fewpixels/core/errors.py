@@ -33,7 +33,7 @@ class WorkerDiedError(OSError):
 
 
 @contextmanager
-def blamed_on(context: str) -> Iterator[None]:
+def as_input_error(context: str) -> Iterator[None]:
     """Turn any failure of a file parser or of the user's code into a one-line InputError."""
     try:
         yield
@@ -61,11 +61,11 @@ def whole_number(name: str, value: object, least: int = 1) -> int:
     return int(value)
 
 
-def positive_number(name: str, value: object) -> None:
+def check_positive(name: str, value: object) -> None:
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
         raise InputError(f"{name} must be a number above 0, not {value!r}.")
 
 
-def positive_share(name: str, value: object) -> None:
+def check_share(name: str, value: object) -> None:
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) <= 1:
         raise InputError(f"{name} must be above 0 and at most 1, not {value!r}.")

@@ -58,6 +58,6 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
         return tensors, dict(file.metadata() or {})
 
 
-def as_cell(cell: str) -> str:
+def escape_formula(cell: str) -> str:
     """Text that is safe in a CSV file: a spreadsheet would run a cell that starts like a formula."""
     return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell

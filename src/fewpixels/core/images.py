@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fewpixels.core.errors import InputError, blamed_on
+from fewpixels.core.errors import InputError, as_input_error
 
 LEVELS = 255
 # In grey levels. It covers float32 rounding, and stays far below 1/257, the step of 16-bit data.
@@ -21,7 +21,7 @@ def as_tensor(values: Any, name: str) -> Tensor:
     """A tensor that is cut off from the caller's autograd graph."""
     if isinstance(values, Tensor):
         return values.detach()
-    with blamed_on(f"{name} must be a tensor or an array of numbers"):
+    with as_input_error(f"{name} must be a tensor or an array of numbers"):
         return torch.from_numpy(np.array(values, order="C"))
 
 

@@ -70,7 +70,8 @@ class Judge:
             if not can_win.any():
                 break
         # The prediction on record is the commonest that met the goal, so each miss gets a number of its own.
-        distinct = -1 - torch.arange(VOTES, device=votes.device).unsqueeze(1)
+        # Those lie above every class, since a tie goes to the lowest.
+        distinct = 2**32 + torch.arange(VOTES, device=votes.device).unsqueeze(1)
         return can_win, _commonest(torch.where(batch.is_goal(votes), votes, distinct))
 
 

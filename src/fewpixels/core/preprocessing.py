@@ -86,7 +86,7 @@ class Preprocessing:
             pixels = self._fitted(pixels, *self.size)
         return pixels[self.order(len(pixels))] if self.bgr else pixels
 
-    def carry(self, mask: NDArray[Any]) -> NDArray[Any]:
+    def apply_to_mask(self, mask: NDArray[Any]) -> NDArray[Any]:
         """Take a mask through the same resize and crop as its image. A pixel is in if its centre is.
 
         Args:

@@ -10,7 +10,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from fewpixels.core.errors import InputError, blamed_on
+from fewpixels.core.errors import InputError, as_input_error
 from fewpixels.data.labels import is_number
 
 Classes = Sequence[str] | Mapping[int, str] | Mapping[str, int] | str | Path
@@ -51,13 +51,13 @@ def read_classes(classes: Classes, labels: Collection[str] = ()) -> list[str]:
 
 def _from_file(path: Path, labels: Collection[str]) -> list[str]:
     unreadable = f"{path} cannot be read as a list of classes"
-    with blamed_on(unreadable):
+    with as_input_error(unreadable):
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"{path} is over the limit of {MAX_BYTES // 2**20} MiB for a list of classes.")
         text = path.read_text(encoding="utf-8-sig")
     is_json = path.suffix.lower() == ".json"
     stored = None
-    with blamed_on(unreadable):
+    with as_input_error(unreadable):
         if is_json:
             with suppress(json.JSONDecodeError):
                 stored = json.loads(text)

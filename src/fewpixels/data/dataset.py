@@ -119,13 +119,6 @@ class DataSource:
     """What the model turned out to need, where the preprocessing does not say."""
 
 
-@dataclass(frozen=True)
-class Arguments:
-    """What `load_data` was told."""
-
-    options: dict[str, Any]
-
-
 def for_training(data: Any) -> Any:
     """Of a data set with splits, the training images, unless the user has chosen a split."""
     return data.training_split() if isinstance(data, ImageData) and data.training_split else data
@@ -155,8 +148,6 @@ class ImageData(Dataset[tuple[Tensor, int]]):
         self.raw = stored.kind == "raw"
         self.headers = stored.headers
         self.numbering = numbering
-        self.arguments: Arguments | None = None
-        """None unless it comes straight from `load_data`."""
         self.fit_is_default = False
         """Whether it comes straight from `load_data`, and the caller left the fit to the default."""
         self.training_split: Callable[[], ImageData] | None = None
@@ -258,4 +249,4 @@ class ImageData(Dataset[tuple[Tensor, int]]):
                     f"({right}, {bottom}) is not a box in it. Give both corners, in the stored file's pixels."
                 )
             mask[top : bottom + 1, left : right + 1] = True
-        return self.origin.preprocessing.carry(mask)
+        return self.origin.preprocessing.apply_to_mask(mask)

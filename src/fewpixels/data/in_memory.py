@@ -14,7 +14,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSa
 from fewpixels.classifier.isolation import seeded
 from fewpixels.classifier.prepared import classes_on
 from fewpixels.core.batch import from_one_hot
-from fewpixels.core.errors import InputError, blamed_on
+from fewpixels.core.errors import InputError, as_input_error
 from fewpixels.core.images import as_tensor, is_channels_last
 from fewpixels.core.preprocessing import Preprocessing
 from fewpixels.data.dataset import NO_LABEL
@@ -33,7 +33,7 @@ class Items:
     """An image, and its label or None."""
 
 
-@blamed_on("The data is in no form that is known")
+@as_input_error("The data is in no form that is known")
 def as_items(data: Any) -> Items:
     if isinstance(data, DataLoader) and not isinstance(data.dataset, IterableDataset):
         return _from_loader(data)
@@ -106,7 +106,7 @@ class Arranger:
 
 def as_label(label: Any, index: int) -> int:
     rule = f"The label of image {index} must be a class number, or one-hot"
-    with blamed_on(rule):
+    with as_input_error(rule):
         if np.ndim(label):
             label = from_one_hot(as_tensor(label, "A label").cpu().double().reshape(1, -1).numpy()).item()
         number = float(NO_LABEL if label is None else label)

@@ -15,7 +15,7 @@ from fewpixels.core.errors import InputError, whole_number
 from fewpixels.core.preprocessing import Preprocessing, Size, fit_fields, height_and_width
 from fewpixels.core.scaling import DEFAULT_SCALE
 from fewpixels.data.class_lists import Classes, read_classes
-from fewpixels.data.dataset import Arguments, DataSource, ImageData, Numbering, ReadOptions, Stored
+from fewpixels.data.dataset import DataSource, ImageData, Numbering, ReadOptions, Stored
 from fewpixels.data.labels import IMAGENET_CLASSES, check_count, imagenet_names, is_number, number_labels
 from fewpixels.data.model_fit import channels_and_classes
 from fewpixels.data.readers import dispatch
@@ -120,7 +120,6 @@ def load_data(
     )
 
     if preprocessing is None:
-        data.arguments = Arguments({"fit": fit})
         data.fit_is_default = fit is None
     if split is None and _is_one_split_of_several(path, reader):
         data.training_split = partial(

@@ -14,7 +14,7 @@ from PIL import Image, UnidentifiedImageError
 from torch import Tensor
 
 from fewpixels.core.batch import as_region
-from fewpixels.core.errors import InputError, blamed_on
+from fewpixels.core.errors import InputError, as_input_error
 from fewpixels.core.files import hash_of
 from fewpixels.core.preprocessing import Preprocessing
 from fewpixels.core.scaling import linear
@@ -60,7 +60,7 @@ def as_regions(region: Any, images: Selection, model: object = None) -> Regions 
 def read_region(path: Path) -> NDArray[Any]:
     """A black and white image or an .npy. Non-zero may change."""
     if is_array(path):
-        with blamed_on(f"{path} cannot be read as a region"):
+        with as_input_error(f"{path} cannot be read as a region"):
             mask = np.load(path, allow_pickle=False).astype(float)
     else:
         mask = read_image(path).max(0)
@@ -114,7 +114,7 @@ def _masks_in(folder: Path, data: ImageData, shape: tuple[int, ...]) -> Callable
                 f"{found[0]} is {mask.shape}, but must be as large as its image, {stored}, or as the "
                 f"model's input, {shape[1:]}."
             )
-        return data.origin.preprocessing.carry(mask) if mask.shape == stored else mask
+        return data.origin.preprocessing.apply_to_mask(mask) if mask.shape == stored else mask
 
     return mask_of
 

@@ -1,4 +1,7 @@
-"""Where the bright target lies in a radar chip. Both recipes are reconstructions; see docs/sar.md."""
+"""Where the bright target lies in a radar chip.
+
+Both recipes are reconstructions; see docs/how-to/radar-chips.md.
+"""
 
 import math
 from collections.abc import Callable

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from fewpixels.core.errors import InputError, blamed_on
+from fewpixels.core.errors import InputError, as_input_error
 
 CHIP = "chip"
 VGG16 = "vgg16-cifar"
@@ -48,7 +48,7 @@ def build(name: str, shape: tuple[int, ...], classes: int, pretrained: bool = Fa
     zoo, _, name_in_zoo = name.partition(":")
     if pretrained and zoo != "timm":
         raise InputError(f"Only timm's models have a pretrained start, and {name} is not one.")
-    with blamed_on(f"{name} cannot be built"):
+    with as_input_error(f"{name} cannot be built"):
         if zoo == "timm":
             return _from_timm(name_in_zoo, shape, classes, pretrained)
         if name == CHIP:

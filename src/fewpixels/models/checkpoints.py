@@ -15,7 +15,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from fewpixels.core.errors import InputError, blamed_on, notes
+from fewpixels.core.errors import InputError, as_input_error, notes
 from fewpixels.models.formats import Format, format_of, require_trust
 
 RAW = "raw"
@@ -69,13 +69,13 @@ class Checkpoint:
             raise InputError(f"{self.path} is a whole {kind} model, not weights. It is a MODEL by itself.")
         if kind is Format.PICKLE:
             return self.weights_in(self.unpickled())
-        with blamed_on(f"{self.path} cannot be read as weights; it may be cut off"):
+        with as_input_error(f"{self.path} cannot be read as weights; it may be cut off"):
             return load_file(self.path)
 
     def unpickled(self) -> Any:
         """What torch.save or pickle wrote. Anything beyond tensors and plain values needs trust."""
         path = self.path
-        with blamed_on(f"{path} cannot be loaded; it may be cut off"), path.open("rb") as file:
+        with as_input_error(f"{path} cannot be loaded; it may be cut off"), path.open("rb") as file:
             head = file.read(32)
             if not head.startswith((b"PK", b"\x80")):
                 raise InputError(f"{path} is cut off or damaged, or is not from torch.save.")
@@ -91,7 +91,7 @@ class Checkpoint:
             else "is a pickle that torch's safe loader cannot read"
         )
         require_trust(path, holds, self.trust, "torch.save(model.state_dict(), FILE)")
-        with blamed_on(f"{path} cannot be unpickled; the code that it names must be importable"):
+        with as_input_error(f"{path} cannot be unpickled; the code that it names must be importable"):
             # For the modules that it names.
             search_too(Path.cwd(), path.parent)
             with path.open("rb") as file:

@@ -14,7 +14,7 @@ from platformdirs import user_state_path
 from torch import nn
 
 from fewpixels.core.code_hash import hash_of_code
-from fewpixels.core.errors import InputError, blamed_on
+from fewpixels.core.errors import InputError, as_input_error
 from fewpixels.models.checkpoints import search_too
 from fewpixels.models.model import Network
 
@@ -29,7 +29,7 @@ def absolute_spec(spec: str) -> str:
 def from_function(spec: str) -> Network:
     """`spec` is file.py:function or module:function. A class serves as well as a function."""
     place, _, name = spec.rpartition(":")
-    with blamed_on(f"{place} cannot be imported"):
+    with as_input_error(f"{place} cannot be imported"):
         module = _import_file(Path(place)) if place.lower().endswith(".py") else _import_module(place)
     if not callable(build := getattr(module, name, None)):
         raise InputError(f"{place} has no function named {name!r}.")
@@ -40,7 +40,7 @@ def from_function(spec: str) -> Network:
             f"{spec} needs the arguments {', '.join(needed)}, and is called with none. Name a function that "
             f"gives them, such as: def build(): return {name}({example})"
         )
-    with blamed_on(f"{spec} failed when called with no arguments"):
+    with as_input_error(f"{spec} failed when called with no arguments"):
         network = build if isinstance(build, nn.Module) else build()
     if not callable(network):
         raise InputError(f"{spec} must return a model, but it returns {type(network).__name__}.")

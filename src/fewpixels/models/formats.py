@@ -4,7 +4,7 @@ import zipfile
 from enum import StrEnum
 from pathlib import Path
 
-from fewpixels.core.errors import InputError, blamed_on
+from fewpixels.core.errors import InputError, as_input_error
 
 _OTHER_FRAMEWORKS = (".h5", ".hdf5", ".keras", ".tflite", ".pb", ".mlmodel", ".engine", ".caffemodel")
 
@@ -19,7 +19,7 @@ class Format(StrEnum):
 
 def format_of(path: Path) -> Format:
     """Reads only the file's head and its list of members."""
-    with blamed_on(f"{path} cannot be read; it may be cut off"):
+    with as_input_error(f"{path} cannot be read; it may be cut off"):
         with path.open("rb") as file:
             head = file.read(64)
         if head.startswith(b"version https://git-lfs"):

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from fewpixels.core.errors import InputError, blamed_on
+from fewpixels.core.errors import InputError, as_input_error
 from fewpixels.core.preprocessing import Preprocessing
 from fewpixels.models.checkpoints import Checkpoint
 from fewpixels.models.model import Network
@@ -32,7 +32,7 @@ def from_hugging_face(name: str, weights: Checkpoint | None) -> Network:
         raise InputError(f"{name} needs the extra 'hf': pip install transformers ({error}).") from error
 
     no_remote_code: dict[str, Any] = {"trust_remote_code": False}
-    with blamed_on(f"transformers cannot load {name!r} as an image classifier"):
+    with as_input_error(f"transformers cannot load {name!r} as an image classifier"):
         if transformers.AutoConfig.from_pretrained(name, **no_remote_code).model_type == "timm_wrapper":
             return from_timm(f"{'local-dir' if Path(name).is_dir() else 'hf-hub'}:{name}", weights)
         network, report = transformers.AutoModelForImageClassification.from_pretrained(
@@ -47,7 +47,7 @@ def from_hugging_face(name: str, weights: Checkpoint | None) -> Network:
         raise InputError(f"{name} is not a trained classifier: it has no weights for {missing[0]!r}.")
     elif stray:
         raise InputError(f"{name} has weights that {type(network).__name__} lacks, such as {min(stray)!r}.")
-    with blamed_on(f"{name} has no image processor that can be read, so its preprocessing is not known"):
+    with as_input_error(f"{name} has no image processor that can be read, so its preprocessing is not known"):
         processor = transformers.AutoImageProcessor.from_pretrained(name, **no_remote_code)
         steps, mean, std = _preprocessing_of(processor, name, getattr(network.config, "num_channels", 3))
     labels = network.config.id2label

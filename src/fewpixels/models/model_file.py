@@ -1,6 +1,6 @@
 """A trained network in one safetensors file, with a card that says how to build and feed it.
 
-docs/model-file.md describes the format.
+docs/reference/model-file.md describes the format.
 """
 
 import json
@@ -13,7 +13,7 @@ import msgspec
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from fewpixels.core.errors import InputError, blamed_on, whole_number
+from fewpixels.core.errors import InputError, as_input_error, whole_number
 from fewpixels.core.files import checksum, read_tensors, write_tensors
 from fewpixels.core.images import check_size
 from fewpixels.core.preprocessing import Preprocessing
@@ -75,7 +75,7 @@ def read_card(path: Path) -> Card:
 def read_model_file(path: Path, kind: str) -> tuple[Card, dict[str, Tensor]]:
     """The card and the weights, once their checksum and sizes have passed."""
     foreign = f"{path} is damaged, or is not a file from `fewpixels train {kind}`"
-    with blamed_on(foreign):
+    with as_input_error(foreign):
         state, metadata = read_tensors(path)
     if _CARD not in metadata:
         raise InputError(f"{foreign}.")
@@ -101,12 +101,12 @@ def check_dimensions(shape: tuple[int, ...], classes: int) -> None:
 
 
 def _parsed(text: str, path: Path) -> Card:
-    with blamed_on(f"{path} is damaged"):
+    with as_input_error(f"{path} is damaged"):
         stored = msgspec.convert(json.loads(text), dict)
     if "format" not in stored:
         raise InputError(f"{path} is damaged: its card names no format.")
     current = migrated(stored, stored["format"], _STEPS, path)
-    with blamed_on(f"{path} is damaged"):
+    with as_input_error(f"{path} is damaged"):
         return msgspec.convert(current, Card)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fewpixels.core.errors import InputError, blamed_on
+from fewpixels.core.errors import InputError, as_input_error
 from fewpixels.core.files import hash_of
 from fewpixels.core.images import LEVELS
 from fewpixels.models.checkpoints import Checkpoint, is_averaged
@@ -51,7 +51,7 @@ def load_weights(network: nn.Module, state: State, source: Checkpoint) -> dict[s
     listed = [f"{problem} {_first_of(keys)}" for problem, keys in problems.items() if keys]
     if listed:
         raise InputError(f"{source} does not fit the model: it {'; it '.join(listed)}.")
-    with blamed_on(f"{source} does not fit the model"):
+    with as_input_error(f"{source} does not fit the model"):
         network.load_state_dict(state)
     return found.standardisation
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from fewpixels.core.errors import InputError, blamed_on
+from fewpixels.core.errors import InputError, as_input_error
 from fewpixels.core.preprocessing import Fit, Preprocessing
 from fewpixels.models.checkpoints import Checkpoint
 from fewpixels.models.model import Network
@@ -20,7 +20,7 @@ def from_timm(name: str, weights: Checkpoint | None) -> Network:
     import timm
 
     state = None if weights is None else weights.read()
-    with blamed_on(f"timm cannot load {name!r}"):
+    with as_input_error(f"timm cannot load {name!r}"):
         network: Any = timm.create_model(name, pretrained=state is None)
         config = dict(network.pretrained_cfg)
         channels, height, width = config["input_size"]
@@ -30,7 +30,7 @@ def from_timm(name: str, weights: Checkpoint | None) -> Network:
         if first_layer is not None and first_layer.ndim == 4:
             channels = first_layer.shape[1]
         classes = _classes_in(found.state, network, network.num_classes)
-        with blamed_on(f"timm cannot load {name!r}"):
+        with as_input_error(f"timm cannot load {name!r}"):
             network = timm.create_model(name, num_classes=classes, in_chans=channels)
         load_weights(network, found.state, weights)
         config |= found.standardisation
@@ -68,7 +68,7 @@ def from_torchvision(name: str, weights: Checkpoint | None) -> Network:
     architecture, _, version = name.partition(".")
     if architecture.lower() not in models.list_models(module=models):
         raise InputError(f"torchvision has no classifier named {architecture!r}.")
-    with blamed_on(f"torchvision cannot load {name!r}"):
+    with as_input_error(f"torchvision cannot load {name!r}"):
         published = models.get_model_weights(architecture)[version.upper() or "DEFAULT"]
     names = list(published.meta["categories"])
     transform = published.transforms()
@@ -76,7 +76,7 @@ def from_torchvision(name: str, weights: Checkpoint | None) -> Network:
     fraction = min(side / transform.resize_size[0], 1.0)
     preprocessing = Preprocessing((side, side), "resize-crop", 3, fraction, transform.interpolation.value)
     if weights is None:
-        with blamed_on(f"torchvision cannot load {name!r}"):
+        with as_input_error(f"torchvision cannot load {name!r}"):
             network = models.get_model(architecture, weights=published)
         return Network(network, preprocessing, names, transform.mean, transform.std)
 

@@ -17,10 +17,10 @@ _CONFOUNDERS: dict[str, Callable[[StoredRun], object]] = {
 }
 
 
-def side_by_side(runs: Mapping[str, StoredRun], brief: bool = False) -> Table:
+def side_by_side(runs: Mapping[str, StoredRun], figures_only: bool = False) -> Table:
     """A column for each run. If `brief`, without the rows for the conditions in which they differ."""
     rows = [["Trust", *map(_trust, runs.values())]]
-    if not brief:
+    if not figures_only:
         conditions, shared = [conditions_of(run) for run in runs.values()], shared_conditions(runs)
         differing = [name for name in conditions[0] if name not in shared]
         rows += [[name, *(column[name] for column in conditions)] for name in differing]

@@ -67,7 +67,7 @@ def _results(summary: Summary) -> Table:
         columns = ["Success rate", "Robust accuracy"]
         note = f"Success is out of {base}; robust accuracy is right and unbroken, out of all images."
     else:
-        columns = ["Success rate", "Prediction kept"]
+        columns = ["Success rate", "Predictions kept"]
         note = "Success is a changed prediction."
     rows = [
         _attack_and_budget(row) + [str(rate) for rate in (row.success, row.robust) if rate is not None]
@@ -121,7 +121,8 @@ def _relaxed(summary: Summary) -> Table:
     rows = []
     for row in summary.rows:
         if row.relaxed is not None:
-            median = _cell(row.relaxed.median_changed, "{:g} " + row.budget.unit_type.noun(None))
+            changed = row.relaxed.median_changed
+            median = _cell(changed, "{:g} " + row.budget.unit_type.noun(changed))
             rows.append([row.budget.k_text, row.budget.eps_text, str(row.relaxed.success), median])
     return Table(
         "Diagnostic: SAIF's raw iterate, not within k",

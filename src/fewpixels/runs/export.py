@@ -7,7 +7,7 @@ from pathlib import Path, PureWindowsPath
 
 from fewpixels.attacks import label
 from fewpixels.core.errors import InputError
-from fewpixels.core.files import as_cell, write_atomically
+from fewpixels.core.files import escape_formula, write_atomically
 from fewpixels.core.images import on_grid, to_uint8
 from fewpixels.data.formats.image_files import write_image
 from fewpixels.runs.run import Example, StoredRun
@@ -67,4 +67,4 @@ def _write_example(run: StoredRun, example: Example, out: Path) -> list[object]:
     numbers = example.index, example.label, example.predicted, example.target, example.changed
     class_names = run.class_name(example.label), run.class_name(example.predicted)
     texts = run.unit.name, label(example.attack), *class_names
-    return [path.name, as_cell(example.source), *numbers, *map(as_cell, texts)]
+    return [path.name, escape_formula(example.source), *numbers, *map(escape_formula, texts)]

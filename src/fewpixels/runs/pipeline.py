@@ -32,7 +32,7 @@ LEAST_SHARED_PASSES = 60
 logger = logging.getLogger("fewpixels")
 
 
-def health_of(
+def findings_before_search(
     prepared: PreparedModel, attacks: Iterable[Attack], steps: Preprocessing | None, region: str | None
 ) -> set[Code]:
     """The findings about the model, and about generators that may not suit it."""

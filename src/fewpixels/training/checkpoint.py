@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fewpixels import __version__
-from fewpixels.core.errors import InputError, blamed_on
+from fewpixels.core.errors import InputError, as_input_error
 from fewpixels.core.files import checksum, read_tensors, write_tensors
 from fewpixels.training import distributed
 from fewpixels.training.output import Output
@@ -41,7 +41,7 @@ def resume(output: Output, task: nn.Module, optimizer: Optimizer) -> LoopState:
     """Load the checkpoint into `task` and `optimizer`, if there is one."""
     if not output.checkpoint.exists():
         return LoopState()
-    with blamed_on(f"{output.checkpoint} is damaged. Delete it to start again"):
+    with as_input_error(f"{output.checkpoint} is damaged. Delete it to start again"):
         tensors, metadata = read_tensors(output.checkpoint)
         notes = json.loads(metadata["notes"])
         if checksum(metadata["notes"], tensors) != metadata["sha256"]:

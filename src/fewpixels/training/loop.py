@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from fewpixels.classifier.isolation import seeded
 from fewpixels.core.batch import Batch
-from fewpixels.core.errors import InputError, positive_number, whole_number
+from fewpixels.core.errors import InputError, check_positive, whole_number
 from fewpixels.core.progress import Bars
 from fewpixels.training import distributed
 from fewpixels.training.augmentation import Augmentation
@@ -41,7 +41,7 @@ class Schedule:
     def __post_init__(self) -> None:
         for name, least in (("epochs", 1), ("batch_size", 2), ("seed", 0)):
             object.__setattr__(self, name, whole_number(name, getattr(self, name), least))
-        positive_number("learning_rate", self.learning_rate)
+        check_positive("learning_rate", self.learning_rate)
 
     def learning_rate_at(self, progress: float) -> float:
         if not self.anneal:

@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 import fewpixels as fp
 from fewpixels.cli import app
 from fewpixels.core.errors import WorkerDiedError
-from fewpixels.runs.executors.placement import placed
+from fewpixels.runs.executors.placement import placement_for
 from fewpixels.runs.executors.worker_spec import RemoteWorker, worker_spec_for
 from fewpixels.runs.shard_input import ShardInput
 from tests import jobs, toys
@@ -211,7 +211,7 @@ def test_threads_are_divided_and_gpus_are_shared_out(monkeypatch):
     )
     for device, expected in (("auto", ["cuda:0", "cuda:1", "cuda:0"]), ("cuda:1", ["cuda:1"] * 3)):
         with (
-            placed(3, None, None, device) as placement,
+            placement_for(3, None, None, device) as placement,
             placement.executor(None, lambda: None, torch.device("cuda:1"), 9, print) as devices,
         ):
             assert (placement.threads, devices) == (5, expected)

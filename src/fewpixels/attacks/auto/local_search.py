@@ -11,7 +11,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fewpixels.attacks.common.moves import allowed_count, draws, is_narrowed, leading, nearby, without_repeats
+from fewpixels.attacks.common.moves import (
+    allowed_count,
+    draws,
+    first_columns,
+    is_narrowed,
+    nearby,
+    without_repeats,
+)
 from fewpixels.core.images import LEVELS
 from fewpixels.core.losses import Loss
 from fewpixels.search.box import at
@@ -118,7 +125,7 @@ class _Best:
         resize = (0, columns - self.columns)
         before = self.held.sum(1)
         self.count = before.minimum(self._most).minimum(goal)
-        self.held = leading(self.count, columns)
+        self.held = first_columns(self.count, columns)
         self.units = pad(self.units.gather(1, order), resize)
         self.values = pad(at(self.values, order), resize)
         self._worth = pad(self._worth.gather(1, order), resize).where(self.held, 0)
@@ -185,10 +192,10 @@ def _choose_columns(search: Search, best: _Best, room: Tensor, weakest_first: Te
     order = priority.masked_fill(~best.held, torch.inf).argsort(dim=1, stable=True)
     most = CHANGED_SHARE * count + CHANGED_SHARE_OF_MANY * (count - MANY_MOVES).clamp(min=0)
     changes = 1 + (most * amount * (1 - search.progress)).long()
-    changed = torch.zeros_like(best.held).scatter_(1, order, leading(changes, columns))
+    changed = torch.zeros_like(best.held).scatter_(1, order, first_columns(changes, columns))
 
     more = (ADDED_SHARE * room * amount).long().where(amount < 1 - SINGLE_SHARE, 0)
-    added = leading(count + 1 + more, columns) & ~best.held
+    added = first_columns(count + 1 + more, columns) & ~best.held
     adds = (room > 0) & ((coin < 0.5) | (count == 0))
     return torch.where(adds.unsqueeze(1), added, changed)
 

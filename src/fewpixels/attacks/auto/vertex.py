@@ -23,7 +23,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from fewpixels.attacks.auto.vertex_control import Delivery, MoveCount, Restarts
-from fewpixels.attacks.common.moves import corners, draws, leading, nearby, without_repeats
+from fewpixels.attacks.common.moves import corners, draws, first_columns, nearby, without_repeats
 from fewpixels.core.errors import InputError, whole_number
 from fewpixels.search.box import at
 from fewpixels.search.search import Search
@@ -122,7 +122,7 @@ class Vertex:
         least = self.scouts or by_size
         extra = (wanted - held.count).clamp(SCOUTS_PER_MOVE * wanted, most_per_move * wanted).long()
         scout_columns = least + int(most_per_move * columns) + 1
-        sent = leading((least + extra).masked_fill(fresh, 0), scout_columns)
+        sent = first_columns((least + extra).masked_fill(fresh, 0), scout_columns)
 
         coin, parent_draw, rank_draw = draws(search, 3, scout_columns)
         is_near = coin < self.nearby_share
@@ -163,7 +163,7 @@ class _Held:
 
     @property
     def mask(self) -> Tensor:
-        return leading(self.count, self.columns)
+        return first_columns(self.count, self.columns)
 
     def keep_best(self, search: Search, trial: _Trial, slope: Tensor, wanted: Tensor, columns: int) -> None:
         # A held move has been measured before, so its slope is a running mean.

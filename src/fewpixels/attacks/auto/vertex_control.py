@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fewpixels.attacks.common.moves import FIRST_COUNT, allowed_count, leading
+from fewpixels.attacks.common.moves import FIRST_COUNT, allowed_count, first_columns
 from fewpixels.attacks.common.rivals import likeliest_rivals
 from fewpixels.search.search import Search
 
@@ -43,7 +43,7 @@ class MoveCount:
 
     def adapt(self, search: Search, worth: Tensor, count: Tensor, step: int) -> None:
         """After a success, drop the weakest moves that its margin can spare."""
-        held = leading(count, worth.shape[1])
+        held = first_columns(count, worth.shape[1])
         worth_from_here_on = worth.where(held, 0).flip(1).cumsum(1).flip(1)
         margin = search.margin.unsqueeze(1)
         safely = (held & (worth_from_here_on < margin)).sum(1)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fewpixels.attacks.common.box import box_at
-from fewpixels.attacks.common.moves import leading
+from fewpixels.attacks.common.moves import first_columns
 from fewpixels.core.findings import Code
 from fewpixels.core.images import to_levels
 from fewpixels.search.search import Search
@@ -73,7 +73,7 @@ class _Bisection:
         """Try the first `count` changes, times `scale`. Returns where they fool the model."""
         lower, clean, upper = box_at(search, self.order)
         values = clean.lerp(search.at(search.draft, self.order), scale).clamp(lower, upper)
-        search.propose(values, self.order, used=leading(self.count, search.k))
+        search.propose(values, self.order, used=first_columns(self.count, search.k))
         return search.margin > 0
 
     def narrow(self, fooled: Tensor, failed: Tensor) -> Tensor:

@@ -45,7 +45,7 @@ def count_moves(search: Search, movable: Tensor) -> Tensor:
     return movable * corners_per_unit
 
 
-def numbered(search: Search, order: Tensor, movable: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
+def moves_by_number(search: Search, order: Tensor, movable: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
     """The values and units of moves by their numbers, which go round the first `movable` of `order`.
 
     The first round takes each unit to its farthest corner.
@@ -59,7 +59,7 @@ def numbered(search: Search, order: Tensor, movable: Tensor, numbers: Tensor) ->
     return torch.where(far_up ^ near_end, upper, lower), units
 
 
-def shuffled(search: Search) -> tuple[Tensor, Tensor]:
+def shuffled_units(search: Search) -> tuple[Tensor, Tensor]:
     """Every unit in random order, with those that can move first; and how many can, N x 1."""
     movable = (search.lower < search.upper).any(1)
     uniform = search.random(movable.shape[1])
@@ -72,7 +72,7 @@ def draws(search: Search, kinds: int, columns: int) -> tuple[Tensor, ...]:
     return search.random(columns, kinds).unbind(2)
 
 
-def leading(count: Tensor, columns: int) -> Tensor:
+def first_columns(count: Tensor, columns: int) -> Tensor:
     """N x columns: true in each row's first `count`."""
     return torch.arange(columns, device=count.device) < count.unsqueeze(1)
 

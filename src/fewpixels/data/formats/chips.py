@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from fewpixels.core.errors import InputError, blamed_on
+from fewpixels.core.errors import InputError, as_input_error
 from fewpixels.data.dataset import ChipHeader, Stored
 from fewpixels.data.formats import matlab, phoenix, sample
 
@@ -14,7 +14,7 @@ _CHIP_SUFFIX = re.compile(r"\.([0-9]+|mat)", re.IGNORECASE)
 
 
 def head_of(path: Path) -> bytes:
-    with blamed_on(f"{path} cannot be read"), path.open("rb") as file:
+    with as_input_error(f"{path} cannot be read"), path.open("rb") as file:
         return file.read(32)
 
 

@@ -14,7 +14,7 @@ import tifffile
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from fewpixels.core.errors import InputError, blamed_on
+from fewpixels.core.errors import InputError, as_input_error
 from fewpixels.core.images import MAX_VALUES
 from fewpixels.data.dataset import Kind, Stored
 from fewpixels.data.formats import matlab, phoenix, sample
@@ -90,7 +90,7 @@ def _kind_of(path: Path) -> Kind:
         if _is_wide_png(head):
             return "wide"
         if head.startswith(_TIFF_MAGIC):
-            with blamed_on(_unreadable(path)), tifffile.TiffFile(path) as tiff:
+            with as_input_error(_unreadable(path)), tifffile.TiffFile(path) as tiff:
                 page = first_page(tiff, path)
                 if page.bitspersample > 8 and page.software != _SOFTWARE:
                     return "raw" if np.dtype(page.dtype).kind == "c" else "wide"
@@ -106,7 +106,7 @@ def read_image(path: Path, channels: int | None = None) -> NDArray[Any]:
     """C x H x W in the file's own bit depth, upright. Alpha is dropped unless `channels` counts it."""
     if not path.is_file():
         raise InputError(f"{path} does not exist, or is not a plain file.")
-    with blamed_on(_unreadable(path)):
+    with as_input_error(_unreadable(path)):
         file = path.open("rb")
     # The libraries warn of odd metadata and of size, which is checked here.
     with file, warnings.catch_warnings(action="ignore"):
@@ -119,7 +119,7 @@ def read_image(path: Path, channels: int | None = None) -> NDArray[Any]:
         if head.startswith(_NPY_MAGIC):
             return _read_npy(file, path, channels)
         # Pillow and tifffile parse lazily, so any use of what they return may meet the damage.
-        with blamed_on(_unreadable(path)):
+        with as_input_error(_unreadable(path)):
             return _read_picture(file, path, head, channels)
 
 
@@ -153,7 +153,7 @@ def pixels_of(image: Image.Image, channels: int | None) -> NDArray[Any]:
 
 def _read_npy(file: BinaryIO, path: Path, channels: int | None) -> NDArray[Any]:
     file.seek(0)
-    with blamed_on(_unreadable(path)):
+    with as_input_error(_unreadable(path)):
         rows = npy_rows(file, path)
     if len(rows.shape) not in (2, 3) or min(rows.shape) < 1 or math.prod(rows.shape) > MAX_VALUES:
         raise InputError(

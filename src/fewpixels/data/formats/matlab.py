@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from scipy.io import loadmat, whosmat
 
-from fewpixels.core.errors import InputError, blamed_on
+from fewpixels.core.errors import InputError, as_input_error
 from fewpixels.core.images import MAX_VALUES
 
 HEADER_BYTES = 128
@@ -39,7 +39,7 @@ def is_matlab(head: bytes) -> bool:
 
 def variables(path: Path) -> dict[str, tuple[int, ...]]:
     """The shape of each plain array. Cells and structures are left out, since they may nest without limit."""
-    with blamed_on(_unreadable(path)):
+    with as_input_error(_unreadable(path)):
         listed = whosmat(str(path), appendmat=False, chars_as_strings=False)
     return {
         name: shape for name, shape, kind in listed if kind in ("double", "single", "char") or "int" in kind
@@ -49,7 +49,7 @@ def variables(path: Path) -> dict[str, tuple[int, ...]]:
 def load(path: Path, names: Collection[str], squeeze: bool = False) -> dict[str, Any]:
     with unpacking(path):
         _check_arrays(path, names)
-    with blamed_on(_unreadable(path)):
+    with as_input_error(_unreadable(path)):
         return dict(loadmat(str(path), appendmat=False, variable_names=names, squeeze_me=squeeze))
 
 

@@ -13,7 +13,7 @@ from typing import IO, Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from fewpixels.core.errors import InputError, blamed_on
+from fewpixels.core.errors import InputError, as_input_error
 from fewpixels.core.images import MAX_IMAGES, MAX_VALUES
 from fewpixels.data.dataset import Kind, Stored
 
@@ -93,7 +93,7 @@ def pieces_of(stream: IO[bytes]) -> Iterable[bytes]:
 
 
 def open_npy(path: Path) -> Rows:
-    with blamed_on(f"{path} cannot be read as an .npy"), path.open("rb") as file:
+    with as_input_error(f"{path} cannot be read as an .npy"), path.open("rb") as file:
         return npy_rows(file, path)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewpixels.core.batch import from_one_hot
-from fewpixels.core.errors import InputError, blamed_on
+from fewpixels.core.errors import InputError, as_input_error
 from fewpixels.data.dataset import ReadOptions, Stored, split_in
 from fewpixels.data.formats.image_files import is_array, is_picture, stored_files
 from fewpixels.data.formats.rows import check_shape, npy_header, open_npy, pieces_of, stored_rows, unpacked
@@ -49,7 +49,7 @@ def read_npy(path: Path, options: ReadOptions) -> Stored:
     if labels_name is None:
         return stored_rows(rows, path, None, channels)
     labels_path = path.with_name(labels_name)
-    with blamed_on(f"{labels_path} cannot be read as labels"), labels_path.open("rb") as file:
+    with as_input_error(f"{labels_path} cannot be read as labels"), labels_path.open("rb") as file:
         labels = _read_labels(file, labels_path.stat().st_size, labels_path)
     return stored_rows(rows, path, _as_text(labels, shape[0], labels_path), channels)
 
@@ -87,7 +87,7 @@ def read_npz(path: Path, options: ReadOptions) -> Stored:
     if labels_name is None and any(_parsed(name).role is None for name in names):
         raise _unclear(path, names)
     labels = None
-    with blamed_on(f"{path} cannot be read as an .npz"), zipfile.ZipFile(path) as archive:
+    with as_input_error(f"{path} cannot be read as an .npz"), zipfile.ZipFile(path) as archive:
         with archive.open(images_name) as member:
             shape, dtype, order = npy_header(member, path)
             check_shape(shape, path)
@@ -102,7 +102,7 @@ def read_npz(path: Path, options: ReadOptions) -> Stored:
 
 
 def _members_of(npz: Path) -> list[str]:
-    with blamed_on(f"{npz} cannot be read as an .npz"), zipfile.ZipFile(npz) as archive:
+    with as_input_error(f"{npz} cannot be read as an .npz"), zipfile.ZipFile(npz) as archive:
         return archive.namelist()
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fewpixels.core.errors import InputError, blamed_on
+from fewpixels.core.errors import InputError, as_input_error
 from fewpixels.data.dataset import ReadOptions, Stored
 
 CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
@@ -72,7 +72,7 @@ def _fine_names(folder: Path) -> list[str] | None:
     """CIFAR-100's class names, if they lie beside its batches."""
     names = None
     if (listed := folder / "fine_label_names.txt").is_file():
-        with blamed_on(f"{listed} cannot be read"):
+        with as_input_error(f"{listed} cannot be read"):
             names = listed.read_text(encoding="utf-8-sig").split()
     elif (meta := folder / "meta").is_file():
         names = _unpickled(meta).get("fine_label_names")
@@ -95,7 +95,7 @@ def _read_binary(path: Path) -> tuple[Stored, int]:
     count = size // record.itemsize
 
     def records(first: int, most: int) -> NDArray[Any]:
-        with blamed_on(f"{path} cannot be read as a CIFAR batch"):
+        with as_input_error(f"{path} cannot be read as a CIFAR batch"):
             return np.fromfile(path, record, min(most, count - first), offset=first * record.itemsize)
 
     starts = range(0, count, _RECORDS_AT_ONCE)
@@ -125,7 +125,7 @@ def _read_pickled(path: Path) -> tuple[Stored, int]:
 
 
 def _unpickled(path: Path) -> dict[str, Any]:
-    with blamed_on(f"{path} cannot be read as a CIFAR batch"), path.open("rb") as file:
+    with as_input_error(f"{path} cannot be read as a CIFAR batch"), path.open("rb") as file:
         content = _ArraysOnly(file, encoding="latin1").load()
     if not isinstance(content, dict):
         raise InputError(f"{path} is not a CIFAR batch: it holds {type(content).__name__}, not a dict.")

@@ -62,7 +62,7 @@ def reader_for(path: Path) -> Reader:
     raise InputError(f"{path} is not in a format that fewpixels reads: {known}.")
 
 
-def splits_in(path: Path, _channels: None = None) -> Collection[str | None]:
+def splits_in(path: Path) -> Collection[str | None]:
     return reader_for(path).splits_in(path)
 
 

@@ -8,7 +8,7 @@ from typing import IO, cast
 
 import numpy as np
 
-from fewpixels.core.errors import InputError, blamed_on
+from fewpixels.core.errors import InputError, as_input_error
 from fewpixels.data.dataset import ReadOptions, Stored
 from fewpixels.data.formats.rows import Rows, check_shape, in_place, pieces_of, stored_rows, unpacked
 
@@ -59,7 +59,7 @@ def _prefix(images: Path) -> str:
 
 
 def _rows(path: Path, axes: int) -> Rows:
-    with blamed_on(f"{path} cannot be read as an idx file; it may be cut off"), path.open("rb") as file:
+    with as_input_error(f"{path} cannot be read as an idx file; it may be cut off"), path.open("rb") as file:
         # A browser may unpack a file and keep its name.
         packed = file.peek(2).startswith(_GZIP_MAGIC)
         stream = cast(IO[bytes], gzip.GzipFile(fileobj=file)) if packed else file

@@ -10,7 +10,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
-from fewpixels.core.errors import InputError, blamed_on
+from fewpixels.core.errors import InputError, as_input_error
 from fewpixels.data.dataset import Box, ReadOptions, Stored
 from fewpixels.data.formats.image_files import SUFFIXES, stored_files
 from fewpixels.data.readers.listed_files import FileFinder, composed
@@ -74,7 +74,7 @@ def read(path: Path, options: ReadOptions) -> Stored:
     """A file that repeats, once for each of its boxes, is one image."""
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path} is over the limit of {MAX_BYTES // 2**30} GiB for a CSV.")
-    with blamed_on(f"{path} cannot be read; save it as 'CSV UTF-8'"):
+    with as_input_error(f"{path} cannot be read; save it as 'CSV UTF-8'"):
         text = path.read_text(encoding="utf-8-sig")
     finder = FileFinder(path)
     try:

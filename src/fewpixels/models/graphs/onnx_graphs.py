@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fewpixels.classifier.graphs.packaged import Packaged
 from fewpixels.classifier.outputs import SCORE_KEYS, Model
-from fewpixels.core.errors import InputError, blamed_on
+from fewpixels.core.errors import InputError, as_input_error
 from fewpixels.models.graphs.signatures import read_input
 from fewpixels.models.model import Network
 
@@ -51,7 +51,7 @@ def from_onnx(path: Path) -> Network:
     options.log_severity_level = 4  # Fatal errors only.
     # Its idle threads would otherwise spin on the cores that the search needs.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    with blamed_on(f"{path} cannot be loaded as ONNX"):
+    with as_input_error(f"{path} cannot be loaded as ONNX"):
         # This also refuses weights that are metadata to lie outside the file's folder.
         stored = onnx.load(path, format="protobuf")
         classes = class_names(stored)

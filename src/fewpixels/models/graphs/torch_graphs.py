@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fewpixels.classifier.graphs.packaged import Packaged, Signature
-from fewpixels.core.errors import InputError, blamed_on
+from fewpixels.core.errors import InputError, as_input_error
 from fewpixels.core.preprocessing import Preprocessing
 from fewpixels.models.graphs.relocating import for_the_cpu
 from fewpixels.models.graphs.signatures import MAX_FIXED_BATCH, read_input
@@ -24,7 +24,7 @@ _TRAINING_OPERATORS = {"aten::batch_norm": (5, 3), "aten::dropout": (2, 1), "ate
 
 
 def from_torchscript(path: Path) -> Network:
-    with blamed_on(f"{path} cannot be loaded as TorchScript"), warnings.catch_warnings():
+    with as_input_error(f"{path} cannot be loaded as TorchScript"), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "`torch.jit.load` is deprecated")
         content, members = for_the_cpu(path)
         options = {}
@@ -86,7 +86,7 @@ def _batch_in_code(module: torch.jit.ScriptModule, graph: torch.Graph) -> int:
 
 
 def from_exported(path: Path) -> Network:
-    with blamed_on(f"{path} cannot be loaded by torch {torch.__version__}"):
+    with as_input_error(f"{path} cannot be loaded by torch {torch.__version__}"):
         program = torch.export.load(for_the_cpu(path)[0])
         module = program.module()
     for node in program.graph.nodes:

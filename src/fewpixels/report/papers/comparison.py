@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Self
 
-from fewpixels.core.files import as_cell
+from fewpixels.core.files import escape_formula
 from fewpixels.metrics.rates import Mean, Rate
 
 NOT_RUN = "not run"
@@ -118,7 +118,7 @@ class Comparison:
             ours = cell.ours or Measurement(None)
             figures = ours.value, *(ours.interval or (None, None)), ours.count, ours.images, cell.published
             status = NOT_RUN if cell.ours is None else "run"
-            table.writerow([*map(as_cell, (cell.block, cell.row, cell.column)), *figures, status])
+            table.writerow([*map(escape_formula, (cell.block, cell.row, cell.column)), *figures, status])
         return text.getvalue()
 
     def _blocks(self, escape: Callable[[str], str]) -> Iterator[list[list[str]]]:

@@ -5,7 +5,7 @@ from fewpixels.metrics.rates import Rate
 from fewpixels.runs.run import StoredRun
 
 
-def shortfall(run: StoredRun, percent: float) -> str | None:
+def why_it_fails(run: StoredRun, percent: float) -> str | None:
     """Why the run fails a demand for so much robust accuracy at every budget; None if it passes."""
     summary, assessment = run.figures, run.figures.assessment
     sampled = run.manifest.settings.limit is not None

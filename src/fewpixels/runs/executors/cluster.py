@@ -11,7 +11,7 @@ from typing import Any, cast
 from urllib.parse import urlsplit
 
 from fewpixels.classifier.optimise.recipes import Recipe
-from fewpixels.core.errors import InputError, WorkerDiedError, blamed_on, one_line
+from fewpixels.core.errors import InputError, WorkerDiedError, as_input_error, one_line
 from fewpixels.runs.executors.worker import RETRIES, SECONDS_BETWEEN_REPORTS, Outcome, Progress
 from fewpixels.runs.executors.worker_spec import RemoteWorker, WorkerSpec
 from fewpixels.runs.shard_input import ShardInput
@@ -30,7 +30,7 @@ def connected(address: str) -> Iterator[dict[str, float]]:
     if ray.is_initialized():
         yield ray.cluster_resources()
         return
-    with blamed_on(f"No Ray cluster answers at {address}"):
+    with as_input_error(f"No Ray cluster answers at {address}"):
         if address != "auto":
             url = urlsplit(address if "://" in address else f"//{address}")
             if not (url.hostname and url.port):

@@ -54,7 +54,9 @@ class Placement:
 
 
 @contextmanager
-def placed(workers: int | None, ray: str | None, threads: int | None, device: Device) -> Iterator[Placement]:
+def placement_for(
+    workers: int | None, ray: str | None, threads: int | None, device: Device
+) -> Iterator[Placement]:
     """Fill in the defaults of these arguments of `evaluate`. A cluster stays connected for the block."""
     if workers is not None and whole_number("workers", workers) > MAX_WORKERS:
         raise InputError(f"The limit is {MAX_WORKERS:,} workers, not {workers:,}.")

@@ -20,7 +20,7 @@ from fewpixels.classifier.internals import may_have_hooks
 from fewpixels.classifier.optimise.recipes import Recipe
 from fewpixels.classifier.precision import Switches
 from fewpixels.classifier.prepared import prepare, usable_device
-from fewpixels.core.errors import RAISED_BY_MODEL, InputError, blamed_on, one_line
+from fewpixels.core.errors import RAISED_BY_MODEL, InputError, as_input_error, one_line
 from fewpixels.core.files import hash_of
 from fewpixels.core.findings import Code
 from fewpixels.models.checkpoints import search_too
@@ -51,7 +51,7 @@ class WorkerSpec:
 def worker_spec_for(
     manifest: Manifest, model: Any, attacks: list[Attack], probe: Tensor, threads: int
 ) -> WorkerSpec:
-    with blamed_on("The attacks cannot be sent to workers"):
+    with as_input_error("The attacks cannot be sent to workers"):
         pickled_attacks = _pickled(attacks)
     import_paths = [Path(entry).absolute() for entry in sys.path]
     return WorkerSpec(manifest, _sendable(model), pickled_attacks, probe, threads, import_paths)
@@ -66,7 +66,7 @@ def _sendable(model: Any) -> bytes | ModelSource:
     if reloadable and model.declared:
         return cast(ModelSource, model.source)
     try:
-        with blamed_on(
+        with as_input_error(
             "The model cannot be sent to workers. Give fp.load_model a function that builds all of it"
         ):
             return _pickled(model)
@@ -114,7 +114,7 @@ class RemoteWorker:
         device, manifest = usable_device(device_name), spec.manifest
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        with blamed_on("A worker cannot load the model or the attacks"):
+        with as_input_error("A worker cannot load the model or the attacks"):
             attacks = _unpickled(spec.attacks, device)
             model = _received(spec.model, device)
         prepared = self._cleanup.enter_context(prepare(model, spec.probe, manifest.settings.seed, device))

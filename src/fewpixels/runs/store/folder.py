@@ -7,7 +7,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from fewpixels.core.errors import InputError, blamed_on
+from fewpixels.core.errors import InputError, as_input_error
 from fewpixels.core.files import unfinished, write_atomically
 from fewpixels.runs.store.manifest import Manifest
 from fewpixels.runs.store.shard import Shard
@@ -48,7 +48,7 @@ class RunFolder:
     def read_manifest(self) -> Manifest:
         if not self.started:
             raise InputError(f"{self.path} is not a run: it has no {MANIFEST}.")
-        with blamed_on(f"{self.path / MANIFEST} is damaged"):
+        with as_input_error(f"{self.path / MANIFEST} is damaged"):
             return Manifest.from_json((self.path / MANIFEST).read_text(encoding="utf-8"))
 
     def write_manifest(self, manifest: Manifest) -> Manifest:

@@ -1,4 +1,4 @@
-"""The manifest: everything that a run's results depend on. docs/run-folder.md describes the format."""
+"""The manifest: everything that a run's results depend on. See docs/reference/run-folder.md."""
 
 import json
 import math

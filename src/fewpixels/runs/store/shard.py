@@ -1,4 +1,4 @@
-"""The results for some of a run's images. docs/run-folder.md describes the format."""
+"""The results for some of a run's images. docs/reference/run-folder.md describes the format."""
 
 import json
 from collections import Counter
@@ -12,7 +12,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from fewpixels.checks.evidence import Measured
-from fewpixels.core.errors import InputError, blamed_on
+from fewpixels.core.errors import InputError, as_input_error
 from fewpixels.core.files import checksum, read_tensors
 from fewpixels.core.findings import Code
 from fewpixels.core.images import unpacked
@@ -160,14 +160,14 @@ class Shard:
     @staticmethod
     def read(path: Path, identity: str, stored_format: int) -> "Shard":
         try:
-            with blamed_on(f"{path} is damaged or cut off"):
+            with as_input_error(f"{path} is damaged or cut off"):
                 tensors, metadata = read_tensors(path)
                 notes, stored_checksum = metadata["notes"], metadata["sha256"]
         except InputError as error:
             raise DamagedShardError(f"{error}.") from error
         if stored_checksum != checksum(identity + notes, tensors):
             raise DamagedShardError(f"{path} was altered, or does not belong to this manifest.")
-        with blamed_on(f"{path} is not a shard of format {stored_format}"):
+        with as_input_error(f"{path} is not a shard of format {stored_format}"):
             current = migrated(tensors | {"notes": json.loads(notes)}, stored_format, SHARD_STEPS, path)
             shard = msgspec.convert(current, Shard)
         return shard if len(shard.example_ssim) == len(shard.example_row) else shard.with_ssim()

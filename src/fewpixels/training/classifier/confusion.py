@@ -25,7 +25,7 @@ def count_pairs(labels: Tensor, predicted: Tensor) -> list[list[int]]:
     return [[*pair, count] for pair, count in sorted(pairs.items())]
 
 
-def unseen_images(path: Path, trained_on: ImageData) -> ImageData:
+def load_test_images(path: Path, trained_on: ImageData) -> ImageData:
     """Load test images, numbered and scaled like the training images, and leave out any of those."""
     origin = trained_on.origin
     load = partial(load_data, path, preprocessing=origin.preprocessing)

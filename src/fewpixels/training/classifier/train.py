@@ -17,7 +17,7 @@ from fewpixels.classifier.isolation import seeded
 from fewpixels.classifier.outputs import scores_in
 from fewpixels.classifier.prepared import classes_on, usable_device
 from fewpixels.core.batch import Batch, as_classes
-from fewpixels.core.errors import InputError, blamed_on
+from fewpixels.core.errors import InputError, as_input_error
 from fewpixels.core.files import hash_of
 from fewpixels.core.preprocessing import Preprocessing, Size
 from fewpixels.core.progress import Bars
@@ -176,7 +176,7 @@ class _ClassifierTask(loop.Task):
         self.layout = torch.channels_last if channels_last else torch.contiguous_format
         self.to(memory_format=self.layout)
         shape = " x ".join(map(str, card.shape))
-        with blamed_on(f"The network cannot take images of {shape}"), torch.no_grad():
+        with as_input_error(f"The network cannot take images of {shape}"), torch.no_grad():
             outputs = self.eval().cpu().logits(torch.zeros(2, *card.shape)).shape[1]
         if outputs != card.outputs:
             raise InputError(f"The network has {outputs} outputs, but the data has {card.outputs} classes.")

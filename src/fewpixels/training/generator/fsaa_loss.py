@@ -7,7 +7,8 @@
     L_G3 = ||R||_1                                          (5)  sparsity
 
 As printed, (1) gives the position decoder no gradient. So each step samples two sets of k units, computes
-(2) on both, and raises the scores of the units that lowered it most. docs/fsaa.md gives the reasons.
+(2) on both, and raises the scores of the units that lowered it most.
+docs/reference/training.md gives the reasons.
 """
 
 import logging

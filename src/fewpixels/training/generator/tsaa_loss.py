@@ -1,6 +1,6 @@
 """The loss of He et al.'s TSAA: the margin, the size of a randomly quantised mask, and its rounding error.
 
-docs/baselines.md lists the departures.
+docs/reference/baselines.md lists the departures.
 """
 
 import math

@@ -5,7 +5,7 @@ from typing import Any
 
 from fewpixels.attacks import Attack, name_of, resolve
 from fewpixels.core.budget import Budget, check_budget
-from fewpixels.core.errors import InputError, positive_number, whole_number
+from fewpixels.core.errors import InputError, check_positive, whole_number
 from fewpixels.training.hardening.adversaries import (
     Adversary,
     AttackAdversary,
@@ -30,7 +30,7 @@ class HardeningConfig:
         if self.objective not in DEFAULT_BETAS:
             raise InputError(f"The objective is pairing, sat or trades, not {self.objective!r}.")
         if self.beta is not None:
-            positive_number("beta", self.beta)
+            check_positive("beta", self.beta)
             if self.objective == "sat":
                 raise InputError("beta weighs a second term, which sat lacks. Choose pairing or trades.")
         self.adversary()  # Refuses an unknown method.

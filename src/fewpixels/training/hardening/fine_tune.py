@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fewpixels.attacks import Trained, check_supported
 from fewpixels.checks.labels import check_labels
 from fewpixels.classifier.prepared import PreparedModel, prepare
-from fewpixels.core.errors import InputError, blamed_on
+from fewpixels.core.errors import InputError, as_input_error
 from fewpixels.core.files import hash_of
 from fewpixels.core.judge import Judge
 from fewpixels.core.progress import Bars
@@ -84,7 +84,7 @@ def fine_tune(
     bars: Bars,
 ) -> tuple[Model, float]:
     """Returns the hardened model, and the original's clean accuracy on the validation rows."""
-    with blamed_on("The model cannot be copied"):
+    with as_input_error("The model cannot be copied"):
         model = copy.deepcopy(original if isinstance(original, Model) else unwrap(original))
         model.float().requires_grad_().eval()
         if isinstance(model, Model):

@@ -9,7 +9,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from fewpixels.core.errors import InputError, blamed_on
+from fewpixels.core.errors import InputError, as_input_error
 from fewpixels.core.files import write_atomically
 from fewpixels.core.findings import Code
 from fewpixels.report.papers.comparison import LEGEND, Comparison, escape_markdown
@@ -64,7 +64,7 @@ class StudyFolder:
     def read_measure(self, name: str) -> Any:
         """A small result that is no run, such as a time. None until its job is finished."""
         path = self.measure_path(name)
-        with blamed_on(f"{path} is damaged. Delete it and repeat the command"):
+        with as_input_error(f"{path} is damaged. Delete it and repeat the command"):
             return json.loads(path.read_bytes()) if path.exists() else None
 
     def write_measure(self, name: str, content: Any) -> None:
@@ -79,7 +79,7 @@ class StudyFolder:
                 raise InputError(f"{self.path} is not an empty folder, and nothing is overwritten.")
         self.path.mkdir(parents=True, exist_ok=True)
         with FileLock(self.path / LOCK):
-            with blamed_on(f"{record} is damaged"):
+            with as_input_error(f"{record} is damaged"):
                 stored = dict(json.loads(record.read_bytes())) if record.exists() else {}
             # Through JSON and back, so that tuples compare equal to the stored lists.
             current = json.loads(json.dumps({"format": FORMAT, **settings}))

@@ -1,7 +1,7 @@
 """CornerSearch. A move sets one unit to a corner of its box.
 
 Croce and Hein, "Sparse and Imperceivable Adversarial Attacks", ICCV 2019.
-docs/baselines.md lists the departures.
+docs/reference/baselines.md lists the departures.
 """
 
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from fewpixels.attacks.common.moves import AT_ONCE, count_moves, numbered, propose_each, shuffled
+from fewpixels.attacks.common.moves import AT_ONCE, count_moves, moves_by_number, propose_each, shuffled_units
 from fewpixels.attacks.common.rivals import runners_up
 from fewpixels.attacks.drafts import LATE, FunctionStage
 from fewpixels.core.errors import whole_number
@@ -71,7 +71,7 @@ class CornerSearch:
 
 class _Rankings:
     def __init__(self, search: Search) -> None:
-        self.order, self.movable = shuffled(search)
+        self.order, self.movable = shuffled_units(search)
         margin_only = search.targeted or search.passes.most_left < LEAST_STEPS
         self.rivals = self.order[:, :0] if margin_only else runners_up(search, RIVALS)
         # N x rankings x length: the numbers of the best moves so far, best first, and their scores.
@@ -81,7 +81,7 @@ class _Rankings:
 
 def _rank(search: Search, rankings: _Rankings, numbers: Tensor, length: int) -> None:
     """Try the moves with these numbers, and keep the best `length` of each ranking."""
-    logits = propose_each(search, *numbered(search, rankings.order, rankings.movable, numbers)).logits
+    logits = propose_each(search, *moves_by_number(search, rankings.order, rankings.movable, numbers)).logits
     classes = search.classes.view(-1, 1, 1).expand(-1, len(numbers), 1)
     margin = margin_of(logits.flatten(0, 1), classes.flatten(), search.targeted).view_as(classes)
     rivals = rankings.rivals.unsqueeze(1).expand(-1, len(numbers), -1)
@@ -100,5 +100,5 @@ def _combine(search: Search, rankings: _Rankings, numbers: Tensor, count: int, l
     lengths = count_moves(search, rankings.movable).clamp(max=min(rankings.moves.shape[2], length))
     ranks = (lengths.unsqueeze(2) * (1 - (1 - search.random(len(numbers), count)).sqrt())).long()
     moves = rankings.moves[:, numbers % rankings.moves.shape[1]].gather(2, ranks)
-    values, units = numbered(search, rankings.order, rankings.movable, moves.flatten(1))
+    values, units = moves_by_number(search, rankings.order, rankings.movable, moves.flatten(1))
     search.propose_many(by_example(values, len(numbers)), units.view_as(moves))

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import torch
 
-from fewpixels.attacks.common.moves import AT_ONCE, count_moves, numbered, propose_each
+from fewpixels.attacks.common.moves import AT_ONCE, count_moves, moves_by_number, propose_each
 from fewpixels.core.findings import Code
 from fewpixels.search.search import Search
 
@@ -37,5 +37,5 @@ class Exhaustive:
         tried = 0
         for _ in search.steps(state):
             numbers = tried + torch.arange(min(AT_ONCE, search.passes.least_left), device=search.clean.device)
-            propose_each(search, *numbered(search, state.order, state.movable, numbers))
+            propose_each(search, *moves_by_number(search, state.order, state.movable, numbers))
             tried += len(numbers)

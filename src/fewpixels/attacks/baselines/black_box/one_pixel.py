@@ -1,13 +1,13 @@
 """The one-pixel attack.
 
 Su, Vargas and Sakurai, "One Pixel Attack for Fooling Deep Neural Networks", IEEE TEVC 23(5), 2019.
-docs/baselines.md lists the departures.
+docs/reference/baselines.md lists the departures.
 """
 
 from dataclasses import dataclass
 
 from fewpixels.attacks.common.evolution import LEAST_MEMBERS, evolve, population_size, random_genes
-from fewpixels.core.errors import positive_number, whole_number
+from fewpixels.core.errors import check_positive, whole_number
 from fewpixels.search.search import Search
 
 
@@ -25,7 +25,7 @@ class OnePixel:
 
     def __post_init__(self) -> None:
         whole_number("population", self.population, LEAST_MEMBERS)
-        positive_number("weight", self.weight)
+        check_positive("weight", self.weight)
 
     def run(self, search: Search) -> None:
         genes = random_genes(search, population_size(search, self.population, search.k), search.k)

@@ -1,7 +1,7 @@
 """SA-MOO.
 
 Williams and Li, "Black-Box Sparse Adversarial Attack via Multi-Objective Optimisation", CVPR 2023.
-docs/baselines.md lists the departures.
+docs/reference/baselines.md lists the departures.
 """
 
 from dataclasses import dataclass
@@ -11,8 +11,8 @@ from torch import Tensor
 
 from fewpixels.attacks.baselines.black_box.sparse_rs import decayed
 from fewpixels.attacks.common.box import box_at
-from fewpixels.attacks.common.moves import shuffled
-from fewpixels.core.errors import InputError, positive_share, whole_number
+from fewpixels.attacks.common.moves import shuffled_units
+from fewpixels.core.errors import InputError, check_share, whole_number
 from fewpixels.search.box import by_example
 from fewpixels.search.search import Search
 
@@ -35,7 +35,7 @@ class SAMOO:
 
     def __post_init__(self) -> None:
         if self.mutation is not None:
-            positive_share("mutation", self.mutation)
+            check_share("mutation", self.mutation)
         if not 0 <= self.idle < 1:
             raise InputError(f"idle must be at least 0 and below 1, not {self.idle!r}.")
         whole_number("refine", self.refine, least=0)
@@ -84,7 +84,7 @@ class _Parent:
     """In the paper's population of two, both tournaments choose the better member, so only that is kept."""
 
     def __init__(self, search: Search) -> None:
-        self.pool, self.movable = shuffled(search)
+        self.pool, self.movable = shuffled_units(search)
         self.units = self.pool[:, : search.k]
         self.values = search.at(search.clean, self.units)
         self.loss = torch.full_like(search.progress, torch.inf)

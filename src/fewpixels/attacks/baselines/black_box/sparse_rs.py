@@ -1,7 +1,7 @@
 """Sparse-RS.
 
 Croce et al., "Sparse-RS: a versatile framework for query-efficient sparse black-box adversarial attacks",
-AAAI 2022. docs/methods.md lists the departures.
+AAAI 2022. docs/reference/attacks.md lists the departures.
 """
 
 from dataclasses import dataclass
@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from fewpixels.attacks.common.box import box_at
-from fewpixels.attacks.common.moves import shuffled
-from fewpixels.core.errors import positive_share
+from fewpixels.attacks.common.moves import shuffled_units
+from fewpixels.core.errors import check_share
 from fewpixels.core.losses import Loss, check_loss
 from fewpixels.search.search import Search
 
@@ -32,7 +32,7 @@ class SparseRS:
     """The loss to minimise. By default "cw" (the margin), or "ce" (cross-entropy) if targeted."""
 
     def __post_init__(self) -> None:
-        positive_share("alpha", self.alpha)
+        check_share("alpha", self.alpha)
         if self.loss is not None:
             check_loss(self.loss)
 
@@ -67,7 +67,7 @@ class SparseRS:
 class _State:
     def __init__(self, search: Search) -> None:
         # From column k on, the pool holds the unused units. The first `spare` of them can move.
-        self.pool, movable = shuffled(search)
+        self.pool, movable = shuffled_units(search)
         self.spare = movable - search.k
         self.units = self.pool[:, : search.k].clone()
         self.values = _random_corners(search, self.units)

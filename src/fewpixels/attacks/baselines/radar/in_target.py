@@ -2,7 +2,8 @@
 
 In the style of Meng, Zhang and Ma, "A target-region-based SAR ATR adversarial deception method", ICSIP 2022,
 and of Peng et al., "Target segmentation based adversarial attack for SAR images", CIE Radar 2021. Each is
-built from one sentence in the FSAA paper. The algorithms and defaults are ours; see docs/baselines.md.
+built from one sentence in the FSAA paper. The algorithms and defaults are ours; see
+docs/reference/baselines.md.
 """
 
 import math
@@ -18,7 +19,7 @@ from torch.nn import functional as F
 from fewpixels.attacks.common.adam import adam_step
 from fewpixels.attacks.common.box import clip, unblocked
 from fewpixels.attacks.drafts import cut_after, draft_least_l2
-from fewpixels.core.errors import positive_number, positive_share, whole_number
+from fewpixels.core.errors import check_positive, check_share, whole_number
 from fewpixels.data.segmentation import brightest, segment, target_by
 from fewpixels.search.search import Search
 
@@ -38,8 +39,8 @@ class _InTarget(ABC):
 
     def __post_init__(self) -> None:
         whole_number("steps", self.steps)
-        positive_number("rate", self.rate)
-        positive_number("weight", self.weight)
+        check_positive("rate", self.rate)
+        check_positive("weight", self.weight)
 
     def run(self, search: Search) -> None:
         cut_after(search, self._descend, dense=True)
@@ -132,7 +133,7 @@ class TSAAPeng(_InTarget):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        positive_share("share", self.share)
+        check_share("share", self.share)
 
     def _segment(self, images: Tensor) -> Tensor:
         return target_by(partial(brightest, share=self.share), images)

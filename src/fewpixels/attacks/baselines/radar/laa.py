@@ -1,7 +1,8 @@
 """A reconstruction of LAA.
 
 In the style of Du et al., "Local aggregative attack on SAR image classification models", IAEAC 2022, and
-built from one sentence in the FSAA paper. The algorithm and its defaults are ours; see docs/baselines.md.
+built from one sentence in the FSAA paper. The algorithm and its defaults are ours; see
+docs/reference/baselines.md.
 """
 
 from dataclasses import dataclass

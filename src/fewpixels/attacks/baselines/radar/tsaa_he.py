@@ -1,7 +1,7 @@
 """TSAA: a one-step generator with a quantised mask.
 
 He, Wang, Dong and Tan, "Transferable Sparse Adversarial Attack", CVPR 2022.
-docs/baselines.md lists the departures.
+docs/reference/baselines.md lists the departures.
 """
 
 from dataclasses import dataclass

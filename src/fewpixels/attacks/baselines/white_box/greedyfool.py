@@ -1,7 +1,7 @@
 """GreedyFool, with no visibility map, as in the authors' variant for transfer.
 
 Dong et al., "GreedyFool: Distortion-Aware Sparse Adversarial Attack", NeurIPS 2020.
-docs/baselines.md lists the departures.
+docs/reference/baselines.md lists the departures.
 """
 
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fewpixels.attacks.common.box import clip
 from fewpixels.attacks.common.cut import draft_sizes
-from fewpixels.attacks.common.moves import leading
+from fewpixels.attacks.common.moves import first_columns
 from fewpixels.attacks.drafts import cut_after, top_mask, units_due
 from fewpixels.core.errors import whole_number
 from fewpixels.search.search import Search
@@ -46,7 +46,9 @@ class GreedyFool:
         state = _Pruning(search, self.amplitudes)
         for _ in search.steps(state):
             width = state.order.shape[1]
-            dropped = leading(state.position + state.block, width) & ~leading(state.position, width)
+            dropped = first_columns(state.position + state.block, width) & ~first_columns(
+                state.position, width
+            )
             kept = torch.ones_like(search.clean[:, 0], dtype=torch.bool).scatter_(1, state.order, ~dropped)
             rest = (search.draft - search.clean) * kept.unsqueeze(1)
             scale = search.budget.eps * state.level / state.levels / _largest(rest).flatten()

@@ -1,7 +1,7 @@
 """The homotopy attack. It minimises phi = loss + lambda * count, in runs between which lambda falls.
 
 Zhu, Chen and Wang, "Sparse and Imperceptible Adversarial Attack via a Homotopy Algorithm", ICML 2021.
-docs/baselines.md lists the departures.
+docs/reference/baselines.md lists the departures.
 """
 
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fewpixels.attacks.common.box import clip_delta, project, unblocked
 from fewpixels.attacks.drafts import cut_after, top_mask, units_due
-from fewpixels.core.errors import positive_number, positive_share, whole_number
+from fewpixels.core.errors import check_positive, check_share, whole_number
 from fewpixels.core.losses import Loss
 from fewpixels.search.search import Search
 
@@ -51,9 +51,9 @@ class Homotopy:
     """If the mean change is under this share of eps, the next run only refines the units in use."""
 
     def __post_init__(self) -> None:
-        positive_number("first_price", self.first_price)
-        positive_share("decay", self.decay)
-        positive_share("faint", self.faint)
+        check_positive("first_price", self.first_price)
+        check_share("decay", self.decay)
+        check_share("faint", self.faint)
         whole_number("growth", self.growth)
 
     def run(self, search: Search) -> None:

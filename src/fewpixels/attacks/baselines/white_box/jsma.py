@@ -1,7 +1,7 @@
 """JSMA. a is the gradient of the target's logit, and b that of the sum of the others.
 
 Papernot et al., "The Limitations of Deep Learning in Adversarial Settings", EuroS&P 2016.
-docs/baselines.md lists the departures.
+docs/reference/baselines.md lists the departures.
 """
 
 from dataclasses import dataclass

@@ -1,14 +1,14 @@
 """PGD0.
 
 Croce and Hein, "Sparse and Imperceivable Adversarial Attacks", ICCV 2019.
-docs/baselines.md lists the departures.
+docs/reference/baselines.md lists the departures.
 """
 
 from dataclasses import dataclass
 from types import SimpleNamespace
 
 from fewpixels.attacks.common.box import project
-from fewpixels.core.errors import positive_number, whole_number
+from fewpixels.core.errors import check_positive, whole_number
 from fewpixels.search.search import Search
 from fewpixels.search.top_k import top
 
@@ -30,7 +30,7 @@ class PGD0:
     """The steps after which it starts again from a random point. A short pass limit gets fewer."""
 
     def __post_init__(self) -> None:
-        positive_number("rate", self.rate)
+        check_positive("rate", self.rate)
         whole_number("restart_after", self.restart_after)
 
     def run(self, search: Search) -> None:

@@ -4,7 +4,7 @@ A binary mask is a point of the unit box that lies on the sphere through its cor
 copies y: for the box, for the sphere and for the penalty on groups. Their duals are u.
 
 Fan et al., "Sparse Adversarial Attack via Perturbation Factorization", ECCV 2020.
-docs/baselines.md lists the departures.
+docs/reference/baselines.md lists the departures.
 """
 
 import math
@@ -17,7 +17,7 @@ from torch import Tensor
 
 from fewpixels.attacks.common.box import clip, clip_delta
 from fewpixels.attacks.common.rivals import target_or_runner_up
-from fewpixels.core.errors import positive_number, whole_number
+from fewpixels.core.errors import check_positive, whole_number
 from fewpixels.search.search import Search
 from fewpixels.search.top_k import top
 
@@ -47,8 +47,8 @@ class SAPF:
     """About how many superpixels an image is cut into."""
 
     def __post_init__(self) -> None:
-        positive_number("last_weight", self.last_weight)
-        positive_number("group_weight", self.group_weight)
+        check_positive("last_weight", self.last_weight)
+        check_positive("group_weight", self.group_weight)
         whole_number("groups", self.groups)
 
     def run(self, search: Search) -> None:

@@ -1,7 +1,7 @@
 """Sigma-zero.
 
 Cinà et al., "σ-zero: Gradient-based Optimization of ℓ0-norm Adversarial Examples", ICLR 2025.
-docs/methods.md lists the departures.
+docs/reference/attacks.md lists the departures.
 """  # noqa: RUF002
 
 import math
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fewpixels.attacks.common.adam import adam_step
-from fewpixels.core.errors import InputError, positive_number
+from fewpixels.core.errors import InputError, check_positive
 from fewpixels.search.search import Search
 
 
@@ -36,7 +36,7 @@ class SigmaZero:
 
     def __post_init__(self) -> None:
         for name in ("rate", "sigma", "threshold_rate"):
-            positive_number(name, getattr(self, name))
+            check_positive(name, getattr(self, name))
         if not 0 <= self.threshold <= 1:
             raise InputError(f"threshold must lie between 0 and 1, not {self.threshold!r}.")
 

@@ -1,7 +1,7 @@
 """Sparse-PGD. The change is p * m, where the mask m is 1 on the k highest scores q.
 
 Zhong et al., "Towards Efficient Training and Evaluation of Robust Models against l0 Bounded Adversarial
-Perturbations", ICML 2024. docs/methods.md lists the departures.
+Perturbations", ICML 2024. docs/reference/attacks.md lists the departures.
 """
 
 import math
@@ -11,7 +11,7 @@ from typing import Literal, get_args
 import torch
 
 from fewpixels.attacks.common.box import clip
-from fewpixels.core.errors import InputError, positive_number, whole_number
+from fewpixels.core.errors import InputError, check_positive, whole_number
 from fewpixels.search.search import Search
 from fewpixels.search.top_k import top
 
@@ -37,8 +37,8 @@ class SparsePGD:
     def __post_init__(self) -> None:
         if self.variant not in get_args(Variant):
             raise InputError(f"variant must be one of {', '.join(get_args(Variant))}, not {self.variant!r}.")
-        positive_number("alpha", self.alpha)
-        positive_number("beta", self.beta)
+        check_positive("alpha", self.alpha)
+        check_positive("beta", self.beta)
         whole_number("patience", self.patience)
 
     def run(self, search: Search) -> None:

@@ -1,7 +1,7 @@
 """SparseFool. From the sparse image x, DeepFool finds a dense step r to the boundary, whose normal is w.
 
 Modas, Moosavi-Dezfooli and Frossard, "SparseFool: a few pixels make a big difference", CVPR 2019.
-docs/baselines.md lists the departures.
+docs/reference/baselines.md lists the departures.
 """
 
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from torch import Tensor
 from fewpixels.attacks.common.box import clip
 from fewpixels.attacks.common.rivals import runners_up
 from fewpixels.attacks.drafts import cut_after
-from fewpixels.core.errors import positive_number, whole_number
+from fewpixels.core.errors import check_positive, whole_number
 from fewpixels.core.judge import own_and_others
 from fewpixels.search.search import Search
 
@@ -45,7 +45,7 @@ class SparseFool:
     """How many of the nearest classes DeepFool considers. A short pass limit gets fewer."""
 
     def __post_init__(self) -> None:
-        positive_number("lam", self.lam)
+        check_positive("lam", self.lam)
         whole_number("rivals", self.rivals)
 
     def run(self, search: Search) -> None:

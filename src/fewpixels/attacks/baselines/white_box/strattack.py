@@ -3,7 +3,7 @@
 The change q has three copies: a for the L2 norm, w for the box and b for the blocks. Their duals are u.
 
 Xu et al., "Structured Adversarial Attack: Towards General Implementation and Better Interpretability",
-ICLR 2019. docs/baselines.md lists the departures.
+ICLR 2019. docs/reference/baselines.md lists the departures.
 """
 
 import math
@@ -16,7 +16,7 @@ from torch.nn import functional as F
 
 from fewpixels.attacks.common.box import clip, clip_delta
 from fewpixels.attacks.drafts import cut_after, draft_least_l2
-from fewpixels.core.errors import positive_number, whole_number
+from fewpixels.core.errors import check_positive, whole_number
 from fewpixels.search.search import Search
 
 # Of the search for c.
@@ -51,7 +51,7 @@ class StrAttack:
         if self.block is not None:
             whole_number("block", self.block)
         for name in ("tau", "gamma", "rho", "alpha"):
-            positive_number(name, getattr(self, name))
+            check_positive(name, getattr(self, name))
 
     def run(self, search: Search) -> None:
         cut_after(search, self._solve, dense=True)

@@ -15,7 +15,7 @@ from fewpixels.data.labels import class_name
 from fewpixels.data.loading import load_data
 from fewpixels.data.selection import Selection
 from fewpixels.models.model import Model
-from fewpixels.training.classifier.confusion import unseen_images
+from fewpixels.training.classifier.confusion import load_test_images
 from fewpixels.training.generator.train import train_generator
 from fewpixels.workflows.papers.cost import median_seconds
 from fewpixels.workflows.papers.fsaa.protocols import (
@@ -87,7 +87,7 @@ def _load_splits(paths: list[Path], side: int, scale: str | None) -> tuple[Image
             f"{paths[0]} has neither the folders train and test nor raw chips. Give the training images and "
             "then the test images."
         )
-    return train, unseen_images(paths[-1], train)
+    return train, load_test_images(paths[-1], train)
 
 
 def _counting_job(study: Study, splits: dict[str, ImageData]) -> Job:
