@@ -25,7 +25,7 @@ def findings() -> str:
     rows = [
         (f"`{code}`", row.trust, row.message, row.remedy or "None is needed.") for code, row in TABLE.items()
     ]
-    return _table(("Code", "Verdict, at best", "Message", "Remedy"), rows)
+    return _table(("Code", "Verdict", "Message", "Remedy"), rows)
 
 
 def _sections(command: Any, name: str) -> Iterator[str]:
