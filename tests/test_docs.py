@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 import typer
+import yaml
 from PIL import Image
 from torch import nn
 from typer.testing import CliRunner
@@ -141,3 +142,56 @@ def test_links_lead_somewhere(page):
         if anchor:
             titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+
+
+def api_page():
+    """The names on the page of the API, each with its options for mkdocstrings."""
+    text = (ROOT / "docs/reference/api.md").read_text()
+    entries = re.findall(r"^::: fewpixels\.(\S+)(?:\n +options: (.*))?", text, re.MULTILINE)
+    return {name: yaml.safe_load(options) or {} for name, options in entries}
+
+
+def needs_description(member, owner, options):
+    if member.name == "__init__":
+        # A dataclass describes its fields instead, and users build no object whose constructor is hidden.
+        return "dataclass" not in owner.labels and options.get("merge_init_into_class", True)
+    if member.name.startswith("_") or member.name not in options.get("members", [member.name]):
+        return False
+    if member.name == "run" and "dataclass" in owner.labels:
+        # The protocol `Attack` describes it for every attack.
+        return False
+    is_field = "dataclass" in owner.labels and "instance-attribute" in member.labels and member.annotation
+    return member.is_function or bool(is_field) or "property" in member.labels
+
+
+def undescribed(member, name, options):
+    """Yields what lacks a description: `member` itself, its parameters, or its public members."""
+    docstring = member.docstring
+    if member.name == "__init__":
+        docstring = docstring or member.parent.docstring
+    if not docstring:
+        yield name
+    elif member.is_function:
+        sections = [section for section in docstring.parsed if section.kind.value == "parameters"]
+        described = {arg.name.lstrip("*") for section in sections for arg in section.value if arg.description}
+        for parameter in member.parameters:
+            if parameter.name not in {"self", "cls", *described}:
+                yield f"{name}({parameter.name})"
+    elif member.is_module:
+        for export in member.exports:
+            yield from undescribed(member[export], f"{name}.{export}", {})
+    elif member.is_class:
+        for key, inner in member.all_members.items():
+            if needs_description(inner, member, options):
+                yield from undescribed(inner, f"{name}.{key}", {})
+
+
+def test_the_api_page_has_every_public_name():
+    assert set(fp.__all__) <= set(api_page())
+
+
+def test_every_public_parameter_and_field_is_described():
+    griffe = pytest.importorskip("griffe", reason="It comes with the extra `docs`.")
+    package = griffe.load("fewpixels", search_paths=[ROOT / "src"], docstring_parser="google")
+    gaps = [gap for name, options in api_page().items() for gap in undescribed(package[name], name, options)]
+    assert not gaps, f"No description: {', '.join(gaps)}"
