@@ -1,11 +1,15 @@
+import ast
 import csv
+import functools
 import html
+import inspect
 import json
 import re
 import shlex
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,7 +20,7 @@ from PIL import Image
 from typer.testing import CliRunner
 
 import fewpixels as fp
-from fewpixels.cli import app, options
+from fewpixels.cli import app, evaluate, harden, options, train
 from fewpixels.cli.evaluate import _without_home
 from tests import toys
 
@@ -86,6 +90,24 @@ def test_options_reach_the_run(tmp_path):
     assert not any((example.adversarial - example.clean).triu(1).any() for example in run.examples())
 
 
+@pytest.mark.parametrize(
+    ("verb", "function"),
+    [
+        (evaluate.evaluate, fp.evaluate),
+        (harden.harden, fp.harden),
+        (train.classifier, fp.train_classifier),
+        (train.generator, fp.train_generator),
+    ],
+)
+def test_each_option_is_read_by_its_verb_or_passed_on_by_name(verb, function):
+    """Otherwise a renamed parameter would leave its option without effect, and nobody would be told."""
+    nodes = list(ast.walk(ast.parse(inspect.getsource(verb))))
+    declared = {node.arg for node in nodes if isinstance(node, ast.arg)}
+    read = {node.id for node in nodes if isinstance(node, ast.Name)}
+    context = SimpleNamespace(params=dict.fromkeys(declared))
+    assert declared - read <= set(options.pass_options(context, function).keywords)
+
+
 @pytest.mark.parametrize(("attack", "ks"), [("auto", [1, 2, 4, 8, 16, 32, 64]), ("frank-wolfe", [None])])
 def test_the_default_k(attack, ks):
     results = json.loads(cli(f"{EVALUATE} --attack {attack} --passes 6 --json").stdout)["results"]
@@ -134,6 +156,7 @@ def test_the_command_on_record_is_what_was_typed_less_what_changes_no_figure(tmp
 def test_the_command_on_record_has_no_ray_address(monkeypatch):
     evaluate, addresses = fp.evaluate, []
 
+    @functools.wraps(evaluate)
     def without_a_cluster(*arguments, ray, **settings):
         addresses.append(ray)
         return evaluate(*arguments, **settings)

@@ -8,18 +8,18 @@ from typing import Annotated
 import typer
 
 from fewpixels import __version__
-from fewpixels.cli import attacks, demo, evaluate, export, harden, localise, report, reproduce, train, verify
+from fewpixels.cli import attacks, evaluate, harden, reproduce, runs, train
 from fewpixels.cli.output import StderrHandler
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for verb in (
-    demo.demo,
+    evaluate.demo,
     evaluate.evaluate,
-    report.report,
-    export.export,
-    verify.verify,
+    runs.report,
+    runs.export,
+    runs.verify,
     harden.harden,
-    localise.localise,
+    runs.localise,
     attacks.attacks,
 ):
     app.command()(verb)

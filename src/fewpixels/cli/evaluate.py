@@ -1,9 +1,9 @@
-"""`fewpixels evaluate`."""
+"""`fewpixels evaluate`, and `demo`, which is one in miniature."""
 
 import json
 import shlex
 from pathlib import Path
-from typing import Annotated, Any, cast
+from typing import Annotated, Any
 
 import typer
 from typer import Option
@@ -19,6 +19,7 @@ DEFAULT_KS = "1,2,4,8,16,32,64"
 NOT_RECORDED = {"out", "fail_under", "as_json", "ray"}
 
 
+@options.with_option_groups
 def evaluate(
     context: typer.Context,
     model: options.Model,
@@ -48,17 +49,9 @@ def evaluate(
         str, option("Search", "How to optimise the model: auto, float32, bfloat16, compiled or off.")
     ] = "auto",
     shard_size: Annotated[int | None, option("Scale", "Images searched and saved together.")] = None,
-    weights: options.Weights = None,
-    mean: options.Mean = None,
-    std: options.Std = None,
-    trust: options.Trust = False,
-    size: options.Size = None,
-    fit: options.Fit = None,
-    channels: options.Channels = None,
-    classes: options.Classes = None,
-    scale: options.Scale = None,
-    split: options.Split = None,
-    depression: options.Depression = None,
+    *,
+    model_options: options.ModelOptions,
+    data_options: options.DataOptions,
     limit: Annotated[
         int | None, option("Data", "Attack a seeded sample of so many, across all classes.")
     ] = None,
@@ -101,29 +94,18 @@ def evaluate(
         methods = [
             trained if trained and name == trained.method else fp.attacks.resolve(name) for name in names
         ]
-        classifier = options.load_model(model, weights, mean, std, trust)
-        images = options.load_data(data, classifier, size, fit, channels, classes, scale, split, depression)
+        classifier = model_options.load(model)
+        images = data_options.load(data, classifier)
 
         from fewpixels.data.labels import class_number
 
-        run = fp.evaluate(
+        run = options.pass_options(context, fp.evaluate)(
             classifier,
             images,
             budgets,
             out,
             method=methods,
-            passes=passes,
-            seed=seed,
             targets=target if target is None or target == "random" else class_number(target, images.classes),
-            region=region,
-            limit=limit,
-            tuning=cast(Any, tuning),
-            device=device,
-            shard_size=shard_size,
-            workers=workers,
-            ray=ray,
-            threads=threads,
-            allow_low_accuracy=allow_low_accuracy,
             # The default attack and k depend on the other options. Naming them lets the advice add an attack.
             command=_command(context, classifier.source.spec, attack=names, k=k),
         )
@@ -135,6 +117,21 @@ def evaluate(
     say(f"Saved in {out}. For a page to hand on: fewpixels report {shlex.quote(str(out))}")
     if fail_under is not None:
         _gate(run, fail_under)
+
+
+def demo(
+    out: Annotated[Path, Option(help="The run folder.")] = Path("runs/demo"), device: options.Device = "auto"
+) -> None:
+    """Attack a pretrained ResNet-18 on six sample photos, in about a minute."""
+    with handling_errors():
+        say("Attacking ResNet-18 on six photos. Its weights (47 MB) download on the first run.")
+        from fewpixels.workflows.demo import demo as run_demo
+
+        run = run_demo(out, device)
+        page = fp.write_report(run)
+    say_warnings(run)
+    print_figures(run)
+    print(f"\nReport with pictures: {page}")
 
 
 def _default_k(attacks: list[str]) -> str:

@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from typing import Annotated
 
+import typer
+
 import fewpixels as fp
 from fewpixels.cli import options, train
 from fewpixels.cli.options import option
@@ -11,7 +13,9 @@ from fewpixels.cli.output import handling_errors, print_table, say, say_warnings
 from fewpixels.core.errors import InputError
 
 
+@options.with_option_groups
 def harden(
+    context: typer.Context,
     model: options.Model,
     data: options.Data,
     out: train.Out,
@@ -41,17 +45,9 @@ def harden(
     test: Annotated[Path | None, option("Report", "Its images. By default, some held out from DATA.")] = None,
     report_images: Annotated[int, option("Report", "At most so many; 0 for no report.")] = 200,
     passes: Annotated[int, option("Report", "Its attack's passes for each image.")] = 2000,
-    weights: options.Weights = None,
-    mean: options.Mean = None,
-    std: options.Std = None,
-    trust: options.Trust = False,
-    size: options.Size = None,
-    fit: options.Fit = None,
-    channels: options.Channels = None,
-    classes: options.Classes = None,
-    scale: options.Scale = None,
-    split: options.Split = None,
-    depression: options.Depression = None,
+    *,
+    model_options: options.ModelOptions,
+    data_options: options.DataOptions,
     limit: train.Limit = None,
     allow_low_accuracy: options.AllowLowAccuracy = False,
     device: options.Device = "auto",
@@ -67,29 +63,11 @@ def harden(
         trained = None if generator is None else fp.attacks.load_generator(generator)
         if trained and method not in (None, trained.method):
             raise InputError(f"This --generator is for {trained.method}, not for {method}.")
-        original = options.load_model(model, weights, mean, std, trust)
-        split = options.training_split(data, split)
-        images = options.load_data(data, original, size, fit, channels, classes, scale, split, depression)
-        hardened = fp.harden(
-            original,
-            images,
-            budget,
-            out,
-            method=trained or method or "scouts",
-            objective=objective,
-            beta=beta,
-            inner_passes=inner_passes,
-            epochs=epochs,
-            batch_size=batch_size,
-            learning_rate=learning_rate,
-            augment=augment,
-            test=None if test is None else load_test_images(test, images),
-            report_images=report_images,
-            passes=passes,
-            limit=limit,
-            seed=seed,
-            device=device,
-            allow_low_accuracy=allow_low_accuracy,
+        original = model_options.load(model)
+        images = data_options.load_for_training(data, original)
+        test_images = None if test is None else load_test_images(test, images)
+        hardened = options.pass_options(context, fp.harden)(
+            original, images, budget, out, method=trained or method or "scouts", test=test_images
         )
     if not distributed.is_main_process():
         return

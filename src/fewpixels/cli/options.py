@@ -2,8 +2,12 @@
 
 import math
 import re
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
+from functools import partial, wraps
+from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
@@ -15,6 +19,8 @@ if TYPE_CHECKING:
     from fewpixels.models.model import Model as LoadedModel
 
 MODEL_HELP = "timm:NAME, torchvision:NAME, hf:NAME, file.py:function, or a file: ONNX, .pt2, TorchScript."
+
+Returned = TypeVar("Returned")
 
 
 def option(panel: str, text: str, *names: str) -> Any:
@@ -33,86 +39,113 @@ Region = Annotated[
     str | None,
     option("Threat", "Where changes may fall: otsu, gabor, box, a mask file or a folder of masks."),
 ]
-Size = Annotated[str | None, option("Data", "The model's input: 224, or HEIGHTxWIDTH.")]
-Fit = Annotated[
-    str | None, option("Data", "resize; crop (unscaled); resize-crop; or, for ImageNet, resize-crop:0.875.")
-]
-Channels = Annotated[str | None, option("Data", "Convert images to grey (1), RGB (3) or bgr.")]
-Classes = Annotated[
-    str | None, option("Data", "Names in the model's order: a,b,c, a file of lines, or JSON.")
-]
 Scale = Annotated[
     str | None,
     option("Data", "For radar data: peak (the default), gain:FACTOR, quarter-power, decibel or none."),
 ]
-Split = Annotated[
-    str | None, option("Data", "train, val or test, if DATA has several; MSTAR at 17 or 15 degrees.")
-]
-Depression = Annotated[str | None, option("Data", "Keep the raw chips at these angles, such as 15,17.")]
 AllowLowAccuracy = Annotated[
     bool, option("Data", "Go on if clean accuracy is near chance.", "--allow-low-accuracy")
 ]
-RunPath = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
 Device = Annotated[str, typer.Option(help="cpu, cuda, cuda:N or mps; auto takes a GPU if there is one.")]
 Weights = Annotated[
     Path | None, option("Model", "A safetensors or torch.save checkpoint; FILE#ENTRY for a part of one.")
 ]
 Mean = Annotated[str | None, option("Model", "Standardisation: one number, or one per channel.")]
 Std = Annotated[str | None, option("Model", "As --mean. 1/255 gives the model 0 to 255.")]
-Trust = Annotated[
-    bool,
-    option("Model", "Load a file that can run code: TorchScript, .pt2 or a pickled model.", "--trust"),
-]
 
 
-def load_model(
-    spec: str, weights: Path | None, mean: str | None, std: str | None, trust: bool
-) -> "LoadedModel":
-    means = None if mean is None else parse_numbers(mean, "--mean")
-    stds = None if std is None else parse_numbers(std, "--std")
-    return fp.load_model(spec, weights=weights, mean=means, std=stds, trust=trust)
+@dataclass(frozen=True)
+class ModelOptions:
+    """How to load a model."""
+
+    weights: Weights = None
+    mean: Mean = None
+    std: Std = None
+    trust: Annotated[
+        bool,
+        option("Model", "Load a file that can run code: TorchScript, .pt2 or a pickled model.", "--trust"),
+    ] = False
+
+    def load(self, spec: str) -> "LoadedModel":
+        mean = None if self.mean is None else parse_numbers(self.mean, "--mean")
+        std = None if self.std is None else parse_numbers(self.std, "--std")
+        return fp.load_model(spec, weights=self.weights, mean=mean, std=std, trust=self.trust)
+
+    def load_if_named(self, spec: str | None) -> "LoadedModel | None":
+        if spec is None and (self.weights or self.mean or self.std):
+            raise InputError("--weights, --mean and --std go with --model.")
+        return None if spec is None else self.load(spec)
 
 
-def load_model_if_named(
-    spec: str | None, weights: Path | None, mean: str | None, std: str | None, trust: bool
-) -> "LoadedModel | None":
-    if spec is None and (weights or mean or std):
-        raise InputError("--weights, --mean and --std go with --model.")
-    return None if spec is None else load_model(spec, weights, mean, std, trust)
+@dataclass(frozen=True)
+class DataOptions:
+    """How to load a data set. Each is the argument of `fp.load_data` with the same name."""
+
+    size: Annotated[str | None, option("Data", "The model's input: 224, or HEIGHTxWIDTH.")] = None
+    fit: Annotated[
+        str | None,
+        option("Data", "resize; crop (unscaled); resize-crop; or, for ImageNet, resize-crop:0.875."),
+    ] = None
+    channels: Annotated[str | None, option("Data", "Convert images to grey (1), RGB (3) or bgr.")] = None
+    classes: Annotated[
+        str | None, option("Data", "Names in the model's order: a,b,c, a file of lines, or JSON.")
+    ] = None
+    scale: Scale = None
+    split: Annotated[
+        str | None, option("Data", "train, val or test, if DATA has several; MSTAR at 17 or 15 degrees.")
+    ] = None
+    depression: Annotated[
+        str | None, option("Data", "Keep the raw chips at these angles, such as 15,17.")
+    ] = None
+
+    def load(self, path: Path, model: object) -> "ImageData":
+        arguments = dict(vars(self))
+        if self.depression is not None:
+            if not re.fullmatch(r"[0-9]{1,2}(\s*,\s*[0-9]{1,2})*", self.depression.strip()):
+                raise InputError(f"--depression takes whole degrees such as 15,17, not {self.depression!r}.")
+            arguments["depression"] = [int(angle) for angle in self.depression.split(",")]
+        if self.size is not None:
+            arguments["size"] = parse_size(self.size)
+        if self.channels and self.channels.strip().isdecimal():
+            arguments["channels"] = int(self.channels)
+        return fp.load_data(path, model, **arguments)
+
+    def load_for_training(self, path: Path, model: object) -> "ImageData":
+        """The split is chosen before loading, since the data may have no test images."""
+        from fewpixels.data.readers.dispatch import splits_in
+
+        splits = splits_in(path.expanduser())
+        default = "train" if "train" in splits and None not in splits else None
+        return replace(self, split=self.split or default).load(path, model)
 
 
-def load_data(
-    path: Path,
-    model: object,
-    size: str | None,
-    fit: str | None,
-    channels: str | None,
-    classes: str | None,
-    scale: str | None,
-    split: str | None,
-    depression: str | None,
-) -> "ImageData":
-    if depression is not None and not re.fullmatch(r"[0-9]{1,2}(\s*,\s*[0-9]{1,2})*", depression.strip()):
-        raise InputError(f"--depression takes whole degrees such as 15,17, not {depression!r}.")
-    return fp.load_data(
-        path,
-        model,
-        size=None if size is None else parse_size(size),
-        fit=fit,
-        channels=int(channels) if channels and channels.strip().isdecimal() else channels,
-        classes=classes,
-        scale=scale,
-        split=split,
-        depression=None if depression is None else [int(angle) for angle in depression.split(",")],
-    )
+def with_option_groups(verb: Callable[..., None]) -> Callable[..., None]:
+    """Lets a verb take ModelOptions or DataOptions as one parameter. Typer sees the fields in its place."""
+    groups: dict[str, type] = {}
+    flat: list[Parameter] = []
+    for name, parameter in signature(verb).parameters.items():
+        if parameter.annotation in (ModelOptions, DataOptions):
+            groups[name] = parameter.annotation
+            flat += signature(parameter.annotation).parameters.values()
+        else:
+            flat.append(parameter)
+
+    @wraps(verb)
+    def flat_verb(**values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = group(**{field.name: values.pop(field.name) for field in fields(group)})
+        verb(**values)
+
+    keywords = [parameter.replace(kind=Parameter.KEYWORD_ONLY) for parameter in flat]
+    flat_verb.__signature__ = Signature(keywords)  # type: ignore[attr-defined]
+    return flat_verb
 
 
-def training_split(data: Path, split: str | None) -> str | None:
-    """Chosen before loading, since the data may have no test images."""
-    from fewpixels.data.readers.dispatch import splits_in
-
-    splits = splits_in(data.expanduser())
-    return split or ("train" if "train" in splits and None not in splits else None)
+def pass_options(context: typer.Context, function: Callable[..., Returned]) -> Callable[..., Returned]:
+    """`function`, with each keyword-only parameter preset to the verb's option of the same name."""
+    parameters = signature(function).parameters.values()
+    keywords = {parameter.name for parameter in parameters if parameter.kind is Parameter.KEYWORD_ONLY}
+    return partial(function, **{name: value for name, value in context.params.items() if name in keywords})
 
 
 def parse_numbers(text: str, option: str) -> list[float]:

@@ -83,12 +83,6 @@ def say_warnings(run: "Run") -> None:
         say(f"{'Note' if warning in mended else 'Warning'}: {warning}")
 
 
-def print_confusion(title: str, pairs: list[list[int]], classes: list[str] | None) -> None:
-    from fewpixels.report.tables import confusion_table
-
-    print_table(confusion_table(title, pairs, classes))
-
-
 def print_table(table: "Table") -> None:
     print(printable(table.title))
     print_rows(table.header, table.rows)

@@ -26,6 +26,7 @@ Seed = Annotated[int, Option(help="For training, samples, targets and searches."
 
 
 @reproduce.command()
+@options.with_option_groups
 def saif(
     data: Annotated[
         list[Path],
@@ -43,15 +44,13 @@ def saif(
         str | None,
         option("Model", f"For CIFAR-10, in place of one that is trained here: {options.MODEL_HELP}"),
     ] = None,
-    weights: options.Weights = None,
-    mean: options.Mean = None,
-    std: options.Std = None,
-    trust: options.Trust = False,
+    *,
+    model_options: options.ModelOptions,
     device: options.Device = "auto",
 ) -> None:
     """The SAIF paper's Tables 1 to 8, and its pictures."""
     with handling_errors():
-        classifier = options.load_model_if_named(model, weights, mean, std, trust)
+        classifier = model_options.load_if_named(model)
         plan = fp.plan_saif(data, out, protocol=protocol, cifar_model=classifier, seed=seed, device=device)
     _run_or_estimate(plan, only, estimate)
 

@@ -11,7 +11,7 @@ from typer import Argument, Option
 import fewpixels as fp
 from fewpixels.cli import options
 from fewpixels.cli.options import option
-from fewpixels.cli.output import handling_errors, print_confusion, say
+from fewpixels.cli.output import handling_errors, print_table, say
 from fewpixels.core.errors import InputError
 
 train = typer.Typer(no_args_is_help=True, help="Train a classifier, or a generator that attacks one.")
@@ -38,7 +38,9 @@ def parse_budget(k: str, eps: str, unit: str) -> "fp.Budget":
 
 
 @train.command()
+@options.with_option_groups
 def classifier(
+    context: typer.Context,
     architecture: Annotated[
         str,
         Argument(
@@ -70,42 +72,24 @@ def classifier(
         Path | None,
         option("Data", "Test images for the confusion matrix. Training images among them are left out."),
     ] = None,
-    size: options.Size = None,
-    fit: options.Fit = None,
-    channels: options.Channels = None,
-    classes: options.Classes = None,
-    scale: options.Scale = None,
-    split: options.Split = None,
-    depression: options.Depression = None,
+    *,
+    data_options: options.DataOptions,
     limit: Limit = None,
     device: options.Device = "auto",
     as_json: AsJson = False,
 ) -> None:
     """Train a classifier into one file that carries its architecture, classes and preprocessing."""
     with handling_errors():
+        from fewpixels.report.tables import confusion_table
         from fewpixels.training import distributed
         from fewpixels.training.classifier.confusion import confusion_on, load_test_images
 
-        split = options.training_split(data, split)
-        # The size and fit are chosen in training.
-        images = options.load_data(data, None, None, None, channels, classes, scale, split, depression)
+        # The size and fit are chosen in training, and the classes go with the data.
+        images = replace(data_options, size=None, fit=None).load_for_training(data, None)
         test_images = None if test is None else load_test_images(test, images)
-        model = fp.train_classifier(
-            architecture,
-            images,
-            out,
-            epochs=epochs,
-            batch_size=batch_size,
-            learning_rate=learning_rate,
-            augment=augment,
-            paper=paper,
-            pretrained=pretrained,
-            fit=fit,
-            limit=limit,
-            seed=seed,
-            size=None if size is None else options.parse_size(size),
-            bfloat16=bfloat16,
-            device=device,
+        size = None if data_options.size is None else options.parse_size(data_options.size)
+        model = options.pass_options(context, fp.train_classifier)(
+            architecture, images, out, size=size, classes=None
         )
         if not distributed.is_main_process():
             return
@@ -117,13 +101,15 @@ def classifier(
     if as_json:
         print(json.dumps({"classes": model.classes, **record}, indent=1))
     elif test is None:
-        print_confusion("Held-out", record["confusion"], model.classes)
+        print_table(confusion_table("Held-out", record["confusion"], model.classes))
     else:
-        print_confusion("Test", record["test_confusion"], model.classes)
+        print_table(confusion_table("Test", record["test_confusion"], model.classes))
 
 
 @train.command()
+@options.with_option_groups
 def generator(
+    context: typer.Context,
     model: options.Model,
     data: options.Data,
     out: Out,
@@ -154,17 +140,9 @@ def generator(
     learning_rate: LearningRate = None,
     augment: Augment = None,
     seed: Seed = 0,
-    weights: options.Weights = None,
-    mean: options.Mean = None,
-    std: options.Std = None,
-    trust: options.Trust = False,
-    size: options.Size = None,
-    fit: options.Fit = None,
-    channels: options.Channels = None,
-    classes: options.Classes = None,
-    scale: options.Scale = None,
-    split: options.Split = None,
-    depression: options.Depression = None,
+    *,
+    model_options: options.ModelOptions,
+    data_options: options.DataOptions,
     limit: Limit = None,
     allow_low_accuracy: options.AllowLowAccuracy = False,
     device: options.Device = "auto",
@@ -182,30 +160,10 @@ def generator(
         architecture = "compact"
         if paper or fixed:
             architecture = "paper" if paper else "fixed"
-        target = options.load_model(model, weights, mean, std, trust)
-        split = options.training_split(data, split)
-        images = options.load_data(data, target, size, fit, channels, classes, scale, split, depression)
-        trained = fp.train_generator(
-            target,
-            images,
-            budget,
-            out=out,
-            method=method,
-            region=region,
-            architecture=architecture,
-            fooling_rate=fooling_rate,
-            attack_weight=attack_weight,
-            amplitude_weight=amplitude_weight,
-            sparsity_weight=sparsity_weight,
-            threshold=threshold,
-            epochs=epochs,
-            batch_size=batch_size,
-            learning_rate=learning_rate,
-            augment=augment,
-            limit=limit,
-            seed=seed,
-            device=device,
-            allow_low_accuracy=allow_low_accuracy,
+        target = model_options.load(model)
+        images = data_options.load_for_training(data, target)
+        trained = options.pass_options(context, fp.train_generator)(
+            target, images, budget, architecture=architecture
         )
     if not distributed.is_main_process():
         return
