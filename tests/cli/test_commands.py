@@ -20,7 +20,7 @@ from PIL import Image
 from typer.testing import CliRunner
 
 import fewpixels as fp
-from fewpixels.cli import app, evaluate, harden, options, train
+from fewpixels.cli import app, evaluate, options, train
 from fewpixels.cli.evaluate import _without_home
 from tests import toys
 
@@ -94,7 +94,7 @@ def test_options_reach_the_run(tmp_path):
     ("verb", "function"),
     [
         (evaluate.evaluate, fp.evaluate),
-        (harden.harden, fp.harden),
+        (train.harden, fp.harden),
         (train.classifier, fp.train_classifier),
         (train.generator, fp.train_generator),
     ],

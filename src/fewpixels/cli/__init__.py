@@ -8,8 +8,9 @@ from typing import Annotated
 import typer
 
 from fewpixels import __version__
-from fewpixels.cli import attacks, evaluate, harden, reproduce, runs, train
+from fewpixels.cli import attacks, evaluate, reproduce, runs, train
 from fewpixels.cli.output import StderrHandler
+from fewpixels.core.errors import notes
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for verb in (
@@ -18,7 +19,7 @@ for verb in (
     runs.report,
     runs.export,
     runs.verify,
-    harden.harden,
+    train.harden,
     runs.localise,
     attacks.attacks,
 ):
@@ -43,10 +44,9 @@ def _before_any_verb(
 
 
 def main() -> None:
-    # The verbs print findings themselves, beside the figures. Training has only the log.
+    # The verbs print findings themselves, beside the figures. Notes are only in the log.
     logging.getLogger("fewpixels").addHandler(logging.NullHandler())
-    for name in ("fewpixels.training", "fewpixels.notes"):
-        logging.getLogger(name).addHandler(StderrHandler())
+    notes.addHandler(StderrHandler())
     # A class name must not end a finished run on a terminal that lacks its letters.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -6,15 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fewpixels.checks.labels import check_labels
 from fewpixels.classifier.health import PROBE_IMAGES
+from fewpixels.classifier.prepared import PreparedModel
 from fewpixels.core.batch import Batch
+from fewpixels.core.budget import Budget
 from fewpixels.core.errors import InputError
 from fewpixels.core.files import hash_of
-from fewpixels.core.images import from_levels, packed
+from fewpixels.core.images import packed, unpacked
 from fewpixels.core.progress import Bars
 from fewpixels.data.dataset import NO_LABEL, for_training
 from fewpixels.data.regions import as_regions
 from fewpixels.data.selection import Selection, sample_across_classes
+from fewpixels.models.model_file import check_dimensions
 
 HOLDOUT_SHARE = 0.1
 MAX_CACHE_BYTES = 2**31
@@ -63,6 +67,17 @@ class TrainingData:
         if not self.labelled:
             raise InputError("The images have no labels. Put them in class folders, or list them in a CSV.")
 
+    def check_attackable(self, prepared: PreparedModel, budget: Budget, allow_low_accuracy: bool) -> None:
+        """Refuse images that do not suit the model, or that the budget leaves no way to change."""
+        check_dimensions(self.shape, prepared.classes)
+        check_labels(prepared, self.selection, self.labels if self.labelled else None, allow_low_accuracy)
+        batches = self.batches(torch.arange(len(self)), "cpu")
+        boxes = (budget.box(batch.images, batch.region) for batch in batches)
+        if not any((lower < upper).any() for lower, upper in boxes):
+            raise InputError(
+                "The budget allows no change at all. Check any region, and that eps is at least 1/255."
+            )
+
     def split(self) -> tuple[Tensor, Tensor]:
         """The rows to train on, and a stratified holdout."""
         if len(self) < 3:
@@ -78,7 +93,7 @@ class TrainingData:
     def batch(self, rows: Tensor, device: torch.device | str) -> Batch:
         if int(rows.max()) < len(self._cached_images):
             indices = rows.tolist()
-            images = torch.stack([_unpacked(self._cached_images[row]) for row in indices])
+            images = torch.stack([unpacked(self._cached_images[row]) for row in indices])
             masks = torch.stack([self._cached_masks[row] for row in indices]) if self._cached_masks else None
         else:
             images, _, masks = self._read(rows)
@@ -95,7 +110,3 @@ class TrainingData:
         indices = self.selection.indices[rows]
         images, labels = self.selection.read(indices.tolist())
         return images.float(), labels, None if self.regions is None else self.regions.masks(indices, images)
-
-
-def _unpacked(image: Tensor) -> Tensor:
-    return image if image.is_floating_point() else from_levels(image.float())

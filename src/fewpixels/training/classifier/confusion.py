@@ -1,6 +1,5 @@
 """Which classes a classifier takes for which, on images that it was not trained on."""
 
-import logging
 from collections import Counter
 from functools import partial
 from pathlib import Path
@@ -13,7 +12,7 @@ from fewpixels.classifier.health import PROBE_IMAGES
 from fewpixels.classifier.outputs import Model
 from fewpixels.classifier.prepared import prepare
 from fewpixels.core.batch import as_classes
-from fewpixels.core.errors import InputError
+from fewpixels.core.errors import InputError, notes
 from fewpixels.data.dataset import ImageData
 from fewpixels.data.loading import load_data
 from fewpixels.data.selection import Selection
@@ -41,7 +40,7 @@ def load_test_images(path: Path, trained_on: ImageData) -> ImageData:
     if not rows:
         raise InputError(f"Every image in {path} is a training image, so it cannot serve as a test.")
     if len(rows) < len(data):
-        logging.getLogger("fewpixels.training").warning(
+        notes.warning(
             "fewpixels: The test leaves out the %d images that are also training images.",
             len(data) - len(rows),
         )

@@ -1,11 +1,11 @@
 """The size and fit of a new classifier's input, where the user has left them open."""
 
-import logging
 from collections import defaultdict
 from dataclasses import replace
 
 import torch
 
+from fewpixels.core.errors import notes
 from fewpixels.core.preprocessing import Fit, Preprocessing, Size, fit_fields, height_and_width
 from fewpixels.data.dataset import ImageData
 from fewpixels.data.selection import sample_across_classes
@@ -42,7 +42,7 @@ def choose_preprocessing(data: ImageData, size: Size | None, fit: str | None) ->
     channels = steps.channels or data.origin.channels or (3 if channel_counts == {1, 3} else None)
     steps = replace(steps, size=sides, fit=steps.fit if fit else default_fit, channels=channels)
     if size_leaks_class and steps.fit != "crop":
-        logging.getLogger("fewpixels.training").warning(
+        notes.warning(
             "fewpixels: Image size differs by class, so resizing gives the class away and flatters accuracy. "
             "The fit 'crop' avoids that."
         )

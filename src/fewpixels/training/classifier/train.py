@@ -1,7 +1,6 @@
 """`fp.train_classifier`."""
 
 import copy
-import logging
 from collections.abc import Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -17,7 +16,7 @@ from fewpixels.classifier.isolation import seeded
 from fewpixels.classifier.outputs import scores_in
 from fewpixels.classifier.prepared import classes_on, usable_device
 from fewpixels.core.batch import Batch, as_classes
-from fewpixels.core.errors import InputError, as_input_error
+from fewpixels.core.errors import InputError, as_input_error, notes
 from fewpixels.core.files import hash_of
 from fewpixels.core.preprocessing import Preprocessing, Size
 from fewpixels.core.progress import Bars
@@ -212,7 +211,7 @@ def _with_input_size(data: Any, size: Size | None, fit: str | None, paper: bool)
     if paper and data.origin.preprocessing.size is None:
         size, fit = size or PAPER_SIDE, fit or "resize"
     if {"train", "test"} <= set(map(standard_part, data.headers or ())):
-        logging.getLogger("fewpixels.training").warning(
+        notes.warning(
             "fewpixels: The data holds MSTAR's standard test chips (15 degrees) too, so accuracy on those "
             "will be overstated. Choose the split 'train'."
         )

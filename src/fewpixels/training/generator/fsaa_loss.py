@@ -11,7 +11,6 @@ As printed, (1) gives the position decoder no gradient. So each step samples two
 docs/reference/training.md gives the reasons.
 """
 
-import logging
 import math
 from collections.abc import Iterable
 from functools import partial
@@ -24,6 +23,7 @@ from torch.nn import functional as F
 from fewpixels.attacks.fsaa import Rule
 from fewpixels.classifier.wrapper import Classifier
 from fewpixels.core.batch import Batch
+from fewpixels.core.errors import notes
 from fewpixels.core.losses import loss_of
 from fewpixels.metrics.similarity import C2, SIGMA
 from fewpixels.models.generators import Generator, Maps
@@ -168,7 +168,7 @@ class FSAATask(GeneratorTask):
 
     def after_step(self, step: int) -> None:
         if step % STEPS_BETWEEN_COLLAPSE_CHECKS == 0 and has_collapsed(*self.scheduler.recent.tolist()):
-            logging.getLogger("fewpixels.training").warning(
+            notes.warning(
                 "fewpixels: The generator collapsed to no change. It goes on with lighter penalties."
             )
             self.network.reset_heads()

@@ -1,6 +1,5 @@
 """`fp.train_generator`."""
 
-import logging
 import math
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -11,17 +10,16 @@ from torch import Tensor, nn
 
 from fewpixels.attacks import TRAINED, Trained, TSAAHe, load_generator
 from fewpixels.attacks.fsaa import Rule
-from fewpixels.checks.labels import check_labels
 from fewpixels.classifier.optimise.recipes import optimise, recipes_for
 from fewpixels.classifier.outputs import Model
 from fewpixels.classifier.prepared import PreparedModel, prepare
 from fewpixels.core.budget import Budget, check_budget
-from fewpixels.core.errors import InputError, whole_number
+from fewpixels.core.errors import InputError, notes, whole_number
 from fewpixels.core.files import hash_of
 from fewpixels.core.preprocessing import Preprocessing
 from fewpixels.core.progress import Bars
 from fewpixels.models.generators import build_generator
-from fewpixels.models.model_file import Card, check_dimensions
+from fewpixels.models.model_file import Card
 from fewpixels.training import distributed
 from fewpixels.training.augmentation import augmentation_for
 from fewpixels.training.data import TrainingData
@@ -126,7 +124,12 @@ def train_generator(
         augmentation = replace(augmentation, shift=min(augmentation.shift, MAX_SHIFT))
         schedule = Schedule(epochs, batch_size, learning_rate, augmentation, seed, weight_decay=0.01)
         with prepare(model, images.probe(), seed, device) as prepared:
-            _check_trainable(prepared, images, budget, allow_low_accuracy)
+            if not prepared.health.searched.has_gradients:
+                raise InputError(
+                    "A generator learns from the model's gradients, and this model gives none. Train it "
+                    "against a similar model that does, and then use it on this one."
+                )
+            images.check_attackable(prepared, budget, allow_low_accuracy)
             if not images.labelled:
                 images.labels = _predictions(prepared, images, torch.arange(len(images))).clamp(min=0)
             files = images.selection.files
@@ -150,7 +153,7 @@ def train_generator(
     record = generator.record
     weak = kept_metrics(record)["accuracy"] > WEAK_ABOVE * record["held_out_clean_accuracy"]
     if weak and distributed.is_main_process():
-        logging.getLogger("fewpixels.training").warning(
+        notes.warning(
             "fewpixels: The generator fools few held-out images. That does not show that the model is "
             "robust: train for longer or with a larger k, and try the attack 'auto'."
         )
@@ -214,20 +217,3 @@ def _predictions(prepared: PreparedModel, data: TrainingData, rows: Tensor) -> T
 
 def _accuracy(prepared: PreparedModel, data: TrainingData, rows: Tensor) -> float:
     return int((_predictions(prepared, data, rows) == data.labels[rows]).sum()) / len(rows)
-
-
-def _check_trainable(
-    prepared: PreparedModel, data: TrainingData, budget: Budget, allow_low_accuracy: bool
-) -> None:
-    check_dimensions(data.shape, prepared.classes)
-    if not prepared.health.searched.has_gradients:
-        raise InputError(
-            "A generator learns from the model's gradients, and this model gives none. Train it against a "
-            "similar model that does, and then use it on this one."
-        )
-    check_labels(prepared, data.selection, data.labels if data.labelled else None, allow_low_accuracy)
-    boxes = (budget.box(batch.images, batch.region) for batch in data.batches(torch.arange(len(data)), "cpu"))
-    if not any((lower < upper).any() for lower, upper in boxes):
-        raise InputError(
-            "The budget allows no change at all. Check the region, and that eps is at least 1/255."
-        )

@@ -98,16 +98,9 @@ class AttackAdversary:
         budget = self.budget
         if budget.k and not isinstance(self.attack, Trained):
             budget = replace(budget, k=K_FACTOR * budget.k)
-        runner = Runner(
-            batch,
-            budget,
-            OptimisedModel(prepared.health.classifier, Recipe()),
-            prepared.judge,
-            self.attack,
-            fallback_for(self.attack),
-            self.passes,
-            seed=int(torch.randint(2**31, ())),
-        )
+        plain, seed = OptimisedModel(prepared.health.classifier, Recipe()), int(torch.randint(2**31, ()))
+        fallback = fallback_for(self.attack)
+        runner = Runner(batch, budget, plain, prepared.judge, self.attack, fallback, self.passes, seed)
         ledger = runner.run(torch.ones(len(batch), dtype=torch.bool))
         found = ledger.found.to(batch.images.device).view(-1, 1, 1, 1)
         nearest = runner.handover.nearest(torch.arange(len(batch))).view_as(batch.images)

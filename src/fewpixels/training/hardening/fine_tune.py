@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from fewpixels.attacks import Trained, check_supported
-from fewpixels.checks.labels import check_labels
 from fewpixels.classifier.prepared import PreparedModel, prepare
 from fewpixels.core.errors import InputError, as_input_error
 from fewpixels.core.files import hash_of
@@ -17,7 +16,6 @@ from fewpixels.core.judge import Judge
 from fewpixels.core.progress import Bars
 from fewpixels.models.checkpoints import Checkpoint
 from fewpixels.models.model import Model
-from fewpixels.models.model_file import check_dimensions
 from fewpixels.training.augmentation import augmentation_for, image_kind
 from fewpixels.training.data import TrainingData
 from fewpixels.training.hardening.config import HardeningConfig
@@ -91,7 +89,12 @@ def fine_tune(
             model.network = unwrap(model)
     with prepare(model, data.probe(), schedule.seed, device) as prepared:
         _check_independent_copy(prepared, original)
-        _check_trainable(prepared, data, config, allow_low_accuracy)
+        data.require_labels()
+        if not prepared.health.has_gradients:
+            raise InputError("The model gives no gradients, so it cannot be trained.")
+        data.check_attackable(prepared, config.budget, allow_low_accuracy)
+        if isinstance(config.method, Trained):
+            check_supported(config.method, data.shape, targeted=False)
         card, original_hash = card_for(model, prepared, data), hash_of(prepared.weights)
         code_hashes = [] if card.architecture else [prepared.operations(), getattr(original, "code", None)]
         accuracy = float(is_correct(prepared, data.batches(validation_rows, prepared.device)).float().mean())
@@ -116,21 +119,6 @@ def fine_tune(
             network = unwrap(task.network)
             output.save_model(network, record, lambda: classifier.scores(sample), reloaded_scores)
     return load_like(original, path), accuracy
-
-
-def _check_trainable(
-    prepared: PreparedModel, data: TrainingData, config: HardeningConfig, allow_low_accuracy: bool
-) -> None:
-    data.require_labels()
-    if not prepared.health.has_gradients:
-        raise InputError("The model gives no gradients, so it cannot be trained.")
-    check_dimensions(data.shape, prepared.classes)
-    check_labels(prepared, data.selection, data.labels, allow_low_accuracy)
-    if isinstance(config.method, Trained):
-        check_supported(config.method, data.shape, targeted=False)
-    lower, upper = config.budget.box(prepared.health.probe[:1])
-    if not (lower < upper).any():
-        raise InputError("The budget allows no change at all. Check that eps is at least 1/255.")
 
 
 def _check_independent_copy(prepared: PreparedModel, original: nn.Module) -> None:

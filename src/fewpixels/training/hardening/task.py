@@ -82,17 +82,9 @@ class HardeningTask(Task):
         if (1 - self.progress) * self.epochs > CHECKED_EPOCHS:
             return {"accuracy": accuracy, "robust_accuracy": None, "merit": -1}
         optimised = optimise(prepared.health, recipes_for(prepared.health, "auto"))
+        budget, fallback = self.config.budget, fallback_for(attack)
         for batch, to_attack in zip(batches, correct.split(list(map(len, batches))), strict=True):
-            runner = Runner(
-                batch,
-                self.config.budget,
-                optimised,
-                prepared.judge,
-                attack,
-                fallback_for(attack),
-                CHECK_PASSES,
-                seed=0,
-            )
+            runner = Runner(batch, budget, optimised, prepared.judge, attack, fallback, CHECK_PASSES, seed=0)
             unbroken -= int(runner.run(to_attack).found.sum())
         return {"accuracy": accuracy, "robust_accuracy": unbroken / total, "merit": unbroken}
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, TypedDict, TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -37,14 +37,6 @@ Protocol = TypeVar("Protocol")
 FEW_IMAGES = 10
 
 
-class SharedOptions(TypedDict):
-    """The keyword arguments that every training and every evaluation of a study is given."""
-
-    seed: int
-    device: torch.device
-    progress: bool
-
-
 class Study:
     """A plan in the making. A paper adds the hashes of its data and models to `settings`."""
 
@@ -58,7 +50,8 @@ class Study:
         progress: bool,
     ) -> None:
         self.seed, self.device = whole_number("seed", seed, 0), usable_device(device)
-        self.options = SharedOptions(seed=self.seed, device=self.device, progress=progress)
+        # Every training and every evaluation of the study is given these.
+        self.options: dict[str, Any] = {"seed": self.seed, "device": self.device, "progress": progress}
         self.folder = StudyFolder(Path(out).expanduser())
         self.settings: dict[str, Any] = {"paper": paper, "protocol": asdict(protocol), "seed": self.seed}
 
