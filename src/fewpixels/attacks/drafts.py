@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -24,7 +23,7 @@ LATE = 0.75
 class FunctionStage:
     """A function of the search, as an attack that `search.stage` can run."""
 
-    minimises: ClassVar[bool] = True
+    minimises = True
 
     function: Callable[[Search], None]
 

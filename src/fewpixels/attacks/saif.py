@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from fewpixels.attacks.common.box import box_at
-from fewpixels.core.errors import whole_number
-from fewpixels.core.losses import Loss, check_loss
+from fewpixels.attacks.common.settings import CheckedSettings, Count, CountOrZero, LossName
 from fewpixels.search.search import Search
 from fewpixels.search.top_k import top
 
@@ -26,26 +25,19 @@ FIX_AFTER_STEPS = 10
 
 
 @dataclass(frozen=True)
-class SAIF:
+class SAIF(CheckedSettings):
     """Frank-Wolfe on a sparse mask and a bounded perturbation (Imtiaz et al., 2025).
 
     A step costs three passes: two for the gradient at the iterate, and one to try the next iterate, rounded
     to k units. Only a rounded one can be a success.
     """
 
-    steps: int | None = None
+    steps: Count | None = None
     """The most steps to take. By default, as many as the passes allow."""
-    loss: Loss = "ce"
+    loss: LossName = "ce"
     """The loss to minimise: "ce" (cross-entropy) or "cw" (the Carlini-Wagner margin)."""
-    restart_after: int | None = 2
+    restart_after: CountOrZero | None = 2
     """Restart once the step size has been halved more often than this. None never does, as in the paper."""
-
-    def __post_init__(self) -> None:
-        check_loss(self.loss)
-        if self.steps is not None:
-            whole_number("steps", self.steps)
-        if self.restart_after is not None:
-            whole_number("restart_after", self.restart_after, least=0)
 
     def run(self, search: Search) -> None:
         state = _State(search)

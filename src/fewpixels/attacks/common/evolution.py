@@ -2,17 +2,21 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from types import SimpleNamespace
+from typing import Annotated
 
 import torch
 from torch import Tensor
 
 from fewpixels.attacks.common.moves import AT_ONCE
+from fewpixels.core.errors import whole_number
 from fewpixels.search.box import by_example
 from fewpixels.search.search import Search
 
 # A mutant is built from three members, and competes with a fourth.
 LEAST_MEMBERS = 4
+Members = Annotated[int, partial(whole_number, least=LEAST_MEMBERS)]
 # With fewer generations, mutants are built on the best member, which converges sooner but can stall.
 FEW_GENERATIONS = 25
 # In one image's population, so that a huge k does not fill the memory.

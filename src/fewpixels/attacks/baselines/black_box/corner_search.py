@@ -5,15 +5,14 @@ docs/reference/baselines.md lists the departures.
 """
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from fewpixels.attacks.common.moves import AT_ONCE, count_moves, moves_by_number, propose_each, shuffled_units
 from fewpixels.attacks.common.rivals import runners_up
+from fewpixels.attacks.common.settings import CheckedSettings, Count
 from fewpixels.attacks.drafts import LATE, FunctionStage
-from fewpixels.core.errors import whole_number
 from fewpixels.core.findings import Code
 from fewpixels.core.judge import margin_of
 from fewpixels.search.box import by_example
@@ -26,19 +25,16 @@ LEAST_STEPS = 24
 
 
 @dataclass(frozen=True)
-class CornerSearch:
+class CornerSearch(CheckedSettings):
     """Rank changes of one unit by their effect, then combine the best at random (Croce and Hein, 2019).
 
     It needs no gradients. It combines ever more changes, so its first success is its sparsest.
     """
 
-    minimises: ClassVar[bool] = True
+    minimises = True
 
-    shortlist: int = 100
+    shortlist: Count = 100
     """The paper's N: changes are drawn from so many of the best, and from at least twice their number."""
-
-    def __post_init__(self) -> None:
-        whole_number("shortlist", self.shortlist)
 
     def run(self, search: Search) -> None:
         # It does most of its work in the second half, which would otherwise count as late.

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import ClassVar
 
 import torch
 
@@ -19,7 +18,7 @@ class Exhaustive:
     since an example may lie inside the box.
     """
 
-    minimises: ClassVar[bool] = True
+    minimises = True
 
     def run(self, search: Search) -> None:
         largest_change = torch.maximum(search.upper - search.clean, search.clean - search.lower).sum(1)

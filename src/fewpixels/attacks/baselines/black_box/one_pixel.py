@@ -6,26 +6,22 @@ docs/reference/baselines.md lists the departures.
 
 from dataclasses import dataclass
 
-from fewpixels.attacks.common.evolution import LEAST_MEMBERS, evolve, population_size, random_genes
-from fewpixels.core.errors import check_positive, whole_number
+from fewpixels.attacks.common.evolution import Members, evolve, population_size, random_genes
+from fewpixels.attacks.common.settings import CheckedSettings, Positive
 from fewpixels.search.search import Search
 
 
 @dataclass(frozen=True)
-class OnePixel:
+class OnePixel(CheckedSettings):
     """Differential evolution on the places and colours of k units (Su et al., 2019).
 
     It needs no gradients.
     """
 
-    population: int = 400
+    population: Members = 400
     """The most members for each image. A short pass limit gets fewer."""
-    weight: float = 0.5
+    weight: Positive = 0.5
     """The F of a mutant, a + F * (b - c)."""
-
-    def __post_init__(self) -> None:
-        whole_number("population", self.population, LEAST_MEMBERS)
-        check_positive("weight", self.weight)
 
     def run(self, search: Search) -> None:
         genes = random_genes(search, population_size(search, self.population, search.k), search.k)

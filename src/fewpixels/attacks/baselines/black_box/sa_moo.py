@@ -12,7 +12,8 @@ from torch import Tensor
 from fewpixels.attacks.baselines.black_box.sparse_rs import decayed
 from fewpixels.attacks.common.box import box_at
 from fewpixels.attacks.common.moves import shuffled_units
-from fewpixels.core.errors import InputError, check_share, whole_number
+from fewpixels.attacks.common.settings import CheckedSettings, CountOrZero, Share
+from fewpixels.core.errors import InputError
 from fewpixels.search.box import by_example
 from fewpixels.search.search import Search
 
@@ -20,25 +21,23 @@ CHILDREN = 2
 
 
 @dataclass(frozen=True)
-class SAMOO:
+class SAMOO(CheckedSettings):
     """Evolve k units, first to fool the model and then to lower the L2 norm (Williams and Li, 2023).
 
     It needs no gradients. A generation is two children, and costs two passes.
     """
 
-    mutation: float | None = None
+    mutation: Share | None = None
     """Sets the share of the units that a child replaces, which then decays. 0.4, or 0.2 if targeted."""
     idle: float = 0.3
     """The chance that a channel of a new unit stays as it is."""
-    refine: int = 100
+    refine: CountOrZero = 100
     """The passes after the first success that go to lowering the L2 norm."""
 
     def __post_init__(self) -> None:
-        if self.mutation is not None:
-            check_share("mutation", self.mutation)
+        super().__post_init__()
         if not 0 <= self.idle < 1:
             raise InputError(f"idle must be at least 0 and below 1, not {self.idle!r}.")
-        whole_number("refine", self.refine, least=0)
 
     def run(self, search: Search) -> None:
         mutation = self.mutation or (0.2 if search.targeted else 0.4)

@@ -11,8 +11,7 @@ from torch import Tensor
 
 from fewpixels.attacks.common.box import box_at
 from fewpixels.attacks.common.moves import shuffled_units
-from fewpixels.core.errors import check_share
-from fewpixels.core.losses import Loss, check_loss
+from fewpixels.attacks.common.settings import CheckedSettings, LossName, Share
 from fewpixels.search.search import Search
 
 # The paper's schedule: alpha is divided by 2 at first, and by these once such a share of the passes is spent.
@@ -20,21 +19,16 @@ DIVISORS = {0.005: 4, 0.02: 5, 0.05: 6, 0.1: 8, 0.2: 10, 0.4: 12, 0.6: 15, 0.8: 
 
 
 @dataclass(frozen=True)
-class SparseRS:
+class SparseRS(CheckedSettings):
     """Random search over k units at corners of the box (Croce et al., 2022). It needs no gradients.
 
     A step costs one pass. It swaps some units for unused ones, and keeps the swap unless the loss rose.
     """
 
-    alpha: float = 0.3
+    alpha: Share = 0.3
     """Sets the share of the units that a step swaps, which falls from alpha / 2 to alpha / 20."""
-    loss: Loss | None = None
+    loss: LossName | None = None
     """The loss to minimise. By default "cw" (the margin), or "ce" (cross-entropy) if targeted."""
-
-    def __post_init__(self) -> None:
-        check_share("alpha", self.alpha)
-        if self.loss is not None:
-            check_loss(self.loss)
 
     def run(self, search: Search) -> None:
         loss_name = self.loss or ("ce" if search.targeted else "cw")

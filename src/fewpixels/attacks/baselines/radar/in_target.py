@@ -10,7 +10,6 @@ import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -18,8 +17,8 @@ from torch.nn import functional as F
 
 from fewpixels.attacks.common.adam import adam_step
 from fewpixels.attacks.common.box import clip, unblocked
+from fewpixels.attacks.common.settings import CheckedSettings, Count, Positive, Share
 from fewpixels.attacks.drafts import cut_after, draft_least_l2
-from fewpixels.core.errors import check_positive, check_share, whole_number
 from fewpixels.data.segmentation import brightest, segment, target_by
 from fewpixels.search.search import Search
 
@@ -28,19 +27,14 @@ HALVINGS = 10
 
 
 @dataclass(frozen=True)
-class _InTarget(ABC):
+class _InTarget(CheckedSettings, ABC):
     """Adam on a variable u, for the margin plus a norm. The result is the success of least L2 norm."""
 
-    minimises: ClassVar[bool] = True
+    minimises = True
 
-    steps: int
-    rate: float
-    weight: float
-
-    def __post_init__(self) -> None:
-        whole_number("steps", self.steps)
-        check_positive("rate", self.rate)
-        check_positive("weight", self.weight)
+    steps: Count
+    rate: Positive
+    weight: Positive
 
     def run(self, search: Search) -> None:
         cut_after(search, self._descend, dense=True)
@@ -96,11 +90,11 @@ class TRPG(_InTarget):
     `k=None`.
     """
 
-    steps: int = 50
+    steps: Count = 50
     """The most steps to take, of two passes each."""
-    rate: float = 0.02
+    rate: Positive = 0.02
     """Adam's rate, as a share of eps. It is raised if the passes allow fewer steps."""
-    weight: float = 1.0
+    weight: Positive = 1.0
     """The weight of the norm beside the margin. It falls until the model is fooled."""
 
     def _segment(self, images: Tensor) -> Tensor:
@@ -122,18 +116,14 @@ class TSAAPeng(_InTarget):
     `k=None`.
     """
 
-    steps: int = 100
+    steps: Count = 100
     """The most steps to take, of two passes each."""
-    rate: float = 0.01
+    rate: Positive = 0.01
     """Adam's rate, as a share of eps. It is raised if the passes allow fewer steps."""
-    weight: float = 1.0
+    weight: Positive = 1.0
     """The weight of the norm beside the margin. It falls until the model is fooled."""
-    share: float = 0.045
+    share: Share = 0.045
     """The share of the smoothed image that is taken for the target."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_share("share", self.share)
 
     def _segment(self, images: Tensor) -> Tensor:
         return target_by(partial(brightest, share=self.share), images)

@@ -10,30 +10,25 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fewpixels.attacks.common.evolution import CHANNEL, LEAST_MEMBERS, evolve, population_size, random_genes
-from fewpixels.core.errors import whole_number
+from fewpixels.attacks.common.evolution import CHANNEL, Members, evolve, population_size, random_genes
+from fewpixels.attacks.common.settings import CheckedSettings, Count
 from fewpixels.data.segmentation import segment
 from fewpixels.search.search import Search
 
 
 @dataclass(frozen=True)
-class LAA:
+class LAA(CheckedSettings):
     """Differential evolution on a cluster of pixels in a radar chip's Otsu region. It needs no gradients.
 
     This is a reconstruction in the style of Du et al. (2022), and not their algorithm.
     """
 
-    count: int = 30
+    count: Count = 30
     """The units that it changes if `k` is None. Otherwise it changes k."""
-    reach: int = 5
+    reach: Count = 5
     """The largest offset from the cluster's centre, in pixels."""
-    population: int = 100
+    population: Members = 100
     """The most members for each image. A short pass limit gets fewer."""
-
-    def __post_init__(self) -> None:
-        whole_number("count", self.count)
-        whole_number("reach", self.reach)
-        whole_number("population", self.population, LEAST_MEMBERS)
 
     def run(self, search: Search) -> None:
         search.confine(segment(search.clean.view(-1, *search.image_shape), "otsu"))

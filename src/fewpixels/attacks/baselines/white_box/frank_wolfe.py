@@ -4,9 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
-from fewpixels.core.errors import whole_number
+from fewpixels.attacks.common.settings import CheckedSettings, Count, LossName
 from fewpixels.core.findings import Code
-from fewpixels.core.losses import Loss, check_loss
 from fewpixels.search.search import Search
 from fewpixels.search.top_k import top
 
@@ -15,21 +14,16 @@ MOST_HALVINGS = 8
 
 
 @dataclass(frozen=True)
-class FrankWolfe:
+class FrankWolfe(CheckedSettings):
     """SAIF with no mask. It is bounded by eps alone, and so is meant for `k=None`.
 
     Under a k it proposes the k units that lower the loss most. A step costs three passes.
     """
 
-    steps: int | None = None
+    steps: Count | None = None
     """The most steps to take. By default, as many as the passes allow."""
-    loss: Loss = "ce"
+    loss: LossName = "ce"
     """The loss to minimise: "ce" (cross-entropy) or "cw" (the Carlini-Wagner margin)."""
-
-    def __post_init__(self) -> None:
-        check_loss(self.loss)
-        if self.steps is not None:
-            whole_number("steps", self.steps)
 
     def run(self, search: Search) -> None:
         cut = search.k < search.clean.shape[2]

@@ -6,7 +6,6 @@ docs/reference/baselines.md lists the departures.
 
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -14,8 +13,8 @@ from torch import Tensor
 from fewpixels.attacks.common.box import clip
 from fewpixels.attacks.common.cut import draft_sizes
 from fewpixels.attacks.common.moves import first_columns
+from fewpixels.attacks.common.settings import CheckedSettings, CountOrZero
 from fewpixels.attacks.drafts import cut_after, top_mask, units_due
-from fewpixels.core.errors import whole_number
 from fewpixels.search.search import Search
 
 # From this eps on, a step adds one unit. Below it, step n takes the n steepest.
@@ -23,19 +22,16 @@ ONE_AT_A_TIME = 128 / 255
 
 
 @dataclass(frozen=True)
-class GreedyFool:
+class GreedyFool(CheckedSettings):
     """Add the steepest units until the model is fooled, then drop the needless ones (Dong et al., 2020).
 
     A step that adds costs two passes, and a trial that drops costs one.
     """
 
-    minimises: ClassVar[bool] = True
+    minimises = True
 
-    amplitudes: int = 10
+    amplitudes: CountOrZero = 10
     """How many amplitudes of the other units are tried, faintest first, when one is dropped. 0 drops none."""
-
-    def __post_init__(self) -> None:
-        whole_number("amplitudes", self.amplitudes, least=0)
 
     def run(self, search: Search) -> None:
         stages = [_grow, self._prune] if self.amplitudes else [_grow]

@@ -5,14 +5,13 @@ docs/reference/baselines.md lists the departures.
 """
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from fewpixels.attacks.common.box import clip_delta, project, unblocked
+from fewpixels.attacks.common.settings import CheckedSettings, Count, Positive, Share
 from fewpixels.attacks.drafts import cut_after, top_mask, units_due
-from fewpixels.core.errors import check_positive, check_share, whole_number
 from fewpixels.core.losses import Loss
 from fewpixels.search.search import Search
 
@@ -33,28 +32,22 @@ LEAST_SCALE = 1e-3
 
 
 @dataclass(frozen=True)
-class Homotopy:
+class Homotopy(CheckedSettings):
     """Accelerated proximal gradient on the loss plus a falling price for each unit (Zhu et al., 2021).
 
     A step costs three passes: two for the gradient at an extrapolated point, and one to try a step from it.
     """
 
-    minimises: ClassVar[bool] = True
+    minimises = True
 
-    first_price: float = 3.0
+    first_price: Positive = 3.0
     """The first price, lambda, as a multiple of the one at which a small first step changes nothing."""
-    decay: float = 0.98
+    decay: Share = 0.98
     """The factor on the price between runs. A short pass limit gets a smaller one."""
-    growth: int = 1
+    growth: Count = 1
     """The units that a run may add. A short pass limit gets more."""
-    faint: float = 0.8
+    faint: Share = 0.8
     """If the mean change is under this share of eps, the next run only refines the units in use."""
-
-    def __post_init__(self) -> None:
-        check_positive("first_price", self.first_price)
-        check_share("decay", self.decay)
-        check_share("faint", self.faint)
-        whole_number("growth", self.growth)
 
     def run(self, search: Search) -> None:
         cut_after(search, self._follow)

@@ -7,7 +7,6 @@ docs/reference/baselines.md lists the departures.
 from dataclasses import dataclass
 from numbers import Real
 from types import SimpleNamespace
-from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -33,7 +32,7 @@ class JSMA:
     try the result.
     """
 
-    minimises: ClassVar[bool] = True
+    minimises = True
 
     theta: float = 1.0
     """The change of every value, as a share of eps. Below 0, values are lowered."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 
 from fewpixels.attacks.common.box import project
-from fewpixels.core.errors import check_positive, whole_number
+from fewpixels.attacks.common.settings import CheckedSettings, Count, Positive
 from fewpixels.search.search import Search
 from fewpixels.search.top_k import top
 
@@ -18,20 +18,16 @@ LEAST_STEPS = 20
 
 
 @dataclass(frozen=True)
-class PGD0:
+class PGD0(CheckedSettings):
     """Gradient steps, each followed by the exact projection on k units (Croce and Hein, 2019).
 
     Under an eps it is the paper's L0 + L-infinity attack. A step costs two passes.
     """
 
-    rate: float = 0.153
+    rate: Positive = 0.153
     """The mean step of a value, as a share of eps. The default is the authors' step on CIFAR-10."""
-    restart_after: int = 100
+    restart_after: Count = 100
     """The steps after which it starts again from a random point. A short pass limit gets fewer."""
-
-    def __post_init__(self) -> None:
-        check_positive("rate", self.rate)
-        whole_number("restart_after", self.restart_after)
 
     def run(self, search: Search) -> None:
         steps_per_start = min(

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from fewpixels.attacks.common.box import clip, clip_delta
 from fewpixels.attacks.common.rivals import target_or_runner_up
-from fewpixels.core.errors import check_positive, whole_number
+from fewpixels.attacks.common.settings import CheckedSettings, Count, Positive
 from fewpixels.search.search import Search
 from fewpixels.search.top_k import top
 
@@ -32,24 +32,19 @@ RHOS = (5e-3, 20), (5e-3, 20), (5e-3, 100), (1e-4, 0.01)
 
 
 @dataclass(frozen=True)
-class SAPF:
+class SAPF(CheckedSettings):
     """Fit dense magnitudes, find a mask of k units by ADMM, and fit them again (Fan et al., 2020).
 
     That is one solve, and it makes up to six. Untargeted, it aims at the runner-up class. A step costs two
     passes.
     """
 
-    last_weight: float = 100.0
+    last_weight: Positive = 100.0
     """The weight of the margin beside the squared L2 norm, in the last solve. It grows tenfold with each."""
-    group_weight: float = 1e-3
+    group_weight: Positive = 1e-3
     """The weight of the penalty that keeps the mask to few superpixels."""
-    groups: int = 150
+    groups: Count = 150
     """About how many superpixels an image is cut into."""
-
-    def __post_init__(self) -> None:
-        check_positive("last_weight", self.last_weight)
-        check_positive("group_weight", self.group_weight)
-        whole_number("groups", self.groups)
 
     def run(self, search: Search) -> None:
         state = _State(search, self.groups)

@@ -6,37 +6,36 @@ docs/reference/attacks.md lists the departures.
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from fewpixels.attacks.common.adam import adam_step
-from fewpixels.core.errors import InputError, check_positive
+from fewpixels.attacks.common.settings import CheckedSettings, Positive
+from fewpixels.core.errors import InputError
 from fewpixels.search.search import Search
 
 
 @dataclass(frozen=True)
-class SigmaZero:
+class SigmaZero(CheckedSettings):
     """Adam on the margin plus a smooth count of the changes, with an adaptive threshold (Cinà et al., 2025).
 
     It minimises the count, so under a k it runs until an iterate gets there. A step costs two passes.
     """
 
-    minimises: ClassVar[bool] = True
+    minimises = True
 
-    rate: float = 1.0
+    rate: Positive = 1.0
     """Adam's first rate, as a share of eps. It anneals to a tenth of that."""
-    sigma: float = 1e-3
+    sigma: Positive = 1e-3
     """A change d counts as d^2 / (d^2 + sigma). The smaller it is, the closer that is to the true count."""
     threshold: float = 0.3
     """The first value of the paper's tau: changes below this share of eps are dropped."""
-    threshold_rate: float = 0.01
+    threshold_rate: Positive = 0.01
     """The paper's t: tau rises by this share of the rate after a success, and falls by it after a failure."""
 
     def __post_init__(self) -> None:
-        for name in ("rate", "sigma", "threshold_rate"):
-            check_positive(name, getattr(self, name))
+        super().__post_init__()
         if not 0 <= self.threshold <= 1:
             raise InputError(f"threshold must lie between 0 and 1, not {self.threshold!r}.")
 

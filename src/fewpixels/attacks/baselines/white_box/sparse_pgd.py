@@ -11,7 +11,8 @@ from typing import Literal, get_args
 import torch
 
 from fewpixels.attacks.common.box import clip
-from fewpixels.core.errors import InputError, check_positive, whole_number
+from fewpixels.attacks.common.settings import CheckedSettings, Count, Positive
+from fewpixels.core.errors import InputError
 from fewpixels.search.search import Search
 from fewpixels.search.top_k import top
 
@@ -19,7 +20,7 @@ Variant = Literal["both", "projected", "unprojected"]
 
 
 @dataclass(frozen=True)
-class SparsePGD:
+class SparsePGD(CheckedSettings):
     """Signed steps on the values, and normalised steps on scores that choose k units (Zhong et al., 2024).
 
     Every iterate is within k. A step costs two passes.
@@ -27,19 +28,17 @@ class SparsePGD:
 
     variant: Variant = "both"
     """With "projected" only the chosen units' values move, and with "unprojected" all. "both" runs each."""
-    alpha: float = 0.25
+    alpha: Positive = 0.25
     """The step of the values, as a share of eps."""
-    beta: float = 0.25
+    beta: Positive = 0.25
     """The step of the scores."""
-    patience: int = 3
+    patience: Count = 3
     """The scores are drawn anew once the mask has stayed the same for so many steps."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.variant not in get_args(Variant):
             raise InputError(f"variant must be one of {', '.join(get_args(Variant))}, not {self.variant!r}.")
-        check_positive("alpha", self.alpha)
-        check_positive("beta", self.beta)
-        whole_number("patience", self.patience)
 
     def run(self, search: Search) -> None:
         if self.variant == "both":

@@ -7,15 +7,14 @@ docs/reference/baselines.md lists the departures.
 from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
-from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from fewpixels.attacks.common.box import clip
 from fewpixels.attacks.common.rivals import runners_up
+from fewpixels.attacks.common.settings import CheckedSettings, Count, Positive
 from fewpixels.attacks.drafts import cut_after
-from fewpixels.core.errors import check_positive, whole_number
 from fewpixels.core.judge import own_and_others
 from fewpixels.search.search import Search
 
@@ -31,22 +30,18 @@ DOUBLINGS = 6
 
 
 @dataclass(frozen=True)
-class SparseFool:
+class SparseFool(CheckedSettings):
     """Find the nearest boundary with DeepFool, and cross its plane with few values (Modas et al., 2019).
 
     A step is one round of DeepFool, and costs `rivals` + 2 passes.
     """
 
-    minimises: ClassVar[bool] = True
+    minimises = True
 
-    lam: float = 3.0
+    lam: Positive = 3.0
     """The paper's lambda: how far beyond the boundary the plane lies. More is faster, and less sparse."""
-    rivals: int = 9
+    rivals: Count = 9
     """How many of the nearest classes DeepFool considers. A short pass limit gets fewer."""
-
-    def __post_init__(self) -> None:
-        check_positive("lam", self.lam)
-        whole_number("rivals", self.rivals)
 
     def run(self, search: Search) -> None:
         cut_after(search, self._cross)

@@ -8,15 +8,14 @@ ICLR 2019. docs/reference/baselines.md lists the departures.
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from fewpixels.attacks.common.box import clip, clip_delta
+from fewpixels.attacks.common.settings import CheckedSettings, Count, Positive
 from fewpixels.attacks.drafts import cut_after, draft_least_l2
-from fewpixels.core.errors import check_positive, whole_number
 from fewpixels.search.search import Search
 
 # Of the search for c.
@@ -28,30 +27,24 @@ FROZEN = 0.03
 
 
 @dataclass(frozen=True)
-class StrAttack:
+class StrAttack(CheckedSettings):
     """ADMM for a faint change that leaves whole blocks of the image as they were (Xu et al., 2019).
 
     It has no k, and changes thousands of values, so it is meant for `k=None`. A step costs three passes.
     """
 
-    minimises: ClassVar[bool] = True
+    minimises = True
 
-    block: int | None = None
+    block: Count | None = None
     """The side of a block, in pixels. By default 2, rising to 13 on an image of side 299."""
-    tau: float = 2.0
+    tau: Positive = 2.0
     """The weight of the blocks' norms. More leaves more blocks unchanged."""
-    gamma: float = 1.0
+    gamma: Positive = 1.0
     """The weight of the squared L2 norm."""
-    rho: float = 1.0
+    rho: Positive = 1.0
     """ADMM's penalty on the difference between the change and its copies."""
-    alpha: float = 5.0
+    alpha: Positive = 5.0
     """Damps the steps: step n is held to the last iterate with a weight of alpha * sqrt(n)."""
-
-    def __post_init__(self) -> None:
-        if self.block is not None:
-            whole_number("block", self.block)
-        for name in ("tau", "gamma", "rho", "alpha"):
-            check_positive(name, getattr(self, name))
 
     def run(self, search: Search) -> None:
         cut_after(search, self._solve, dense=True)
