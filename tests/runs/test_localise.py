@@ -11,8 +11,8 @@ from typer.testing import CliRunner
 
 import fewpixels as fp
 from fewpixels.cli import app
-from fewpixels.metrics.localisation import highest_localisation, localisation
 from fewpixels.metrics.rates import Mean
+from fewpixels.runs.analysis.localise import highest_localisation, localisation
 from tests import toys
 
 pixels = st.sets(st.integers(0, 29), min_size=1)

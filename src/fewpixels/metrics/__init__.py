@@ -1,1 +1,1 @@
-"""Rates and their intervals, SSIM, and localisation."""
+"""Rates and their intervals, and SSIM."""

@@ -96,8 +96,6 @@ class StoredRun:
             changed = shard.changed(self.unit)
             among = None if places is None else torch.isin(shard.indices[shard.example_row], places)
             sparsest = shard.sparsest(changed, among)
-            if not len(sparsest):
-                continue
             clean, adversarial, _ = shard.rebuild(sparsest)
             for position, example in enumerate(sparsest.tolist()):
                 row = int(shard.example_row[example])

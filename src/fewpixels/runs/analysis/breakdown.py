@@ -64,8 +64,6 @@ def break_down(run: StoredRun) -> Breakdown:
         threads.add(shard.notes["threads"])
         changed = shard.changed(run.unit)
         sparsest = shard.sparsest(changed)
-        if not len(sparsest):
-            continue
         fooled = shard.example_row[sparsest]
         labels = shard.labels[fooled]
         turns.update(zip(labels.tolist(), shard.example_predicted[sparsest].tolist(), strict=True))

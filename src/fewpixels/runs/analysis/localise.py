@@ -11,7 +11,6 @@ from torch import Tensor
 from fewpixels.core.budget import Budget
 from fewpixels.core.errors import InputError
 from fewpixels.data.dataset import ImageData
-from fewpixels.metrics.localisation import highest_localisation, localisation
 from fewpixels.metrics.rates import Mean
 from fewpixels.runs.run import StoredRun
 from fewpixels.runs.store.shard import EXAMPLES_AT_ONCE
@@ -77,12 +76,9 @@ def localise(run: StoredRun | str | Path, data: ImageData | None = None) -> list
         has_box = boxes.any((1, 2))[shard.example_row]
         for attack_index, attack in enumerate(settings.attacks):
             for budget_index, budget in enumerate(settings.budgets):
-                among = has_box & (shard.example_attack == attack_index) & shard.example_fits[:, budget_index]
-                if not among.any():
-                    continue
-                for examples in shard.sparsest(shard.changed(budget.unit_type), among).split(
-                    EXAMPLES_AT_ONCE
-                ):
+                among = has_box & shard.counted_for([attack_index], budget_index)
+                sparsest = shard.sparsest(shard.changed(budget.unit_type), among)
+                for examples in sparsest.split(EXAMPLES_AT_ONCE):
                     clean, adversarial, _ = shard.rebuild(examples)
                     changed, their_boxes = (clean != adversarial).any(1), boxes[shard.example_row[examples]]
                     figures[attack, budget].append(_figures(changed, their_boxes, budget.k))
@@ -92,6 +88,17 @@ def localise(run: StoredRun | str | Path, data: ImageData | None = None) -> list
         score, highest, inside, by_chance = map(Mean.of, torch.cat(rows).T.tolist())
         results.append(Localisation(attack, budget, score, highest.value, inside.value, by_chance.value))
     return results
+
+
+def localisation(changed: Tensor, boxes: Tensor) -> Tensor:
+    """Per image, from bool N x H x W masks: changed pixels in the box, over all that are in either."""
+    return (changed & boxes).sum((1, 2)).double() / (changed | boxes).sum((1, 2))
+
+
+def highest_localisation(boxes: Tensor, k: int | None) -> Tensor:
+    """The score if k different pixels change, all in the box."""
+    sizes = boxes.sum((1, 2)).double()
+    return sizes.clamp(max=k or boxes.shape[1:].numel()) / sizes
 
 
 def _figures(changed: Tensor, boxes: Tensor, k: int | None) -> Tensor:

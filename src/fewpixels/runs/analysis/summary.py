@@ -2,24 +2,36 @@
 
 import math
 import statistics
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from fewpixels.attacks import label
 from fewpixels.checks.assess import assess
-from fewpixels.checks.evidence import Evidence, Measured
+from fewpixels.checks.evidence import Evidence
 from fewpixels.core.budget import Budget
 from fewpixels.core.findings import Assessment, Finding
 from fewpixels.metrics.rates import Rate
-from fewpixels.runs.analysis.changes import Changes, ChangeTotals
 from fewpixels.runs.store.manifest import Manifest
 from fewpixels.runs.store.shard import Shard
 
 WORST_CASE = "worst-case"
+
+
+@dataclass(frozen=True)
+class Changes:
+    """Means over the fooled images, each by its sparsest example within the budget. None if there is none."""
+
+    mean_changed: float | None
+    sparsity: float | None
+    """The share of the image's units that changed."""
+    global_ssim: float | None
+    windowed_ssim: float | None
+    predicted: dict[int, int]
+    """How many images end in each class: the example's if fooled, or else the clean image's."""
 
 
 @dataclass(frozen=True)
@@ -49,9 +61,7 @@ class Row:
     def to_dict(self) -> dict[str, Any]:
         entry: dict[str, Any] = {
             "attack": self.attack,
-            "k": self.budget.k,
-            "eps": self.budget.eps,
-            "unit": self.budget.unit,
+            **asdict(self.budget),
             "fooled": self.success.count,
             "success_rate": self.success.value,
             "success_rate_interval": list(self.success.interval),
@@ -118,90 +128,98 @@ class Summary:
 
 
 def summarise(manifest: Manifest, shards: Iterable[Shard]) -> Summary:
-    settings, totals = manifest.settings, _Totals(manifest)
+    settings = manifest.settings
+    attacks = {name: [number] for number, name in enumerate(settings.attacks)}
+    attacks[WORST_CASE] = list(range(len(settings.attacks)))
+    row_totals = [
+        _RowTotals(manifest, name, numbers, budget_index)
+        for name, numbers in attacks.items()
+        for budget_index in range(len(settings.budgets))
+    ]
+    images = correct = 0
+    measured = []
     for shard in shards:
-        totals.add(shard)
+        images += len(shard.indices)
+        correct += int(shard.clean_correct.sum())
+        measured.append(shard.measured())
+        for totals in row_totals:
+            totals.add(shard)
+    clean = Rate(correct, images)
     evidence = Evidence(
-        parts=totals.measured,
+        parts=measured,
         budgets=len(settings.budgets),
         values=math.prod(manifest.data.shape),
         passes=settings.passes,
         health=frozenset(manifest.health),
-        missing=manifest.data.images - totals.images,
+        missing=manifest.data.images - images,
         effort_recorded=manifest.attack_code is not None,
         command=manifest.command,
     )
     return Summary(
-        clean=Rate(totals.correct, totals.images),
-        attacked=totals.attacked,
+        clean=clean,
+        attacked=evidence.attacked,
         planned=manifest.data.images,
         labelled=manifest.data.labelled,
         targeted=settings.targets is not None,
-        rows=totals.rows(),
+        rows=[totals.row(clean, evidence.attacked) for totals in row_totals],
         assessment=assess(evidence),
         class_names=manifest.data.class_names,
     )
 
 
-class _Totals:
-    """Sums over shards. The tensors are attacks x budgets, with the worst case as one more attack."""
+class _RowTotals:
+    """One row's sums over the shards. It counts one attack, or all of them for the worst case."""
 
-    def __init__(self, manifest: Manifest) -> None:
-        self._settings = settings = manifest.settings
-        self._names = [*settings.attacks, WORST_CASE]
-        self.images = self.correct = self.attacked = 0
-        self.measured: list[Measured] = []
-        self._fooled = torch.zeros(len(self._names), len(settings.budgets), dtype=torch.long)
-        self._passes = torch.zeros_like(self._fooled)
-        self._searched = torch.zeros_like(self._fooled)
-        self._seconds = torch.zeros_like(self._fooled, dtype=torch.float64)
-        self._changes = ChangeTotals(manifest)
-        # By budget alone, since they concern only SAIF.
-        self._relaxed_fooled = torch.zeros(len(settings.budgets), dtype=torch.long)
-        self._relaxed_changed: list[list[int]] = [[] for _ in settings.budgets]
+    def __init__(self, manifest: Manifest, name: str, attacks: list[int], budget_index: int) -> None:
+        self._manifest, self._name, self._attacks, self._budget_index = manifest, name, attacks, budget_index
+        self._budget = manifest.settings.budgets[budget_index]
+        self._fooled = self._passes = self._searched = self._relaxed_fooled = 0
+        self._seconds = 0.0
+        # Of the units changed and the two SSIMs.
+        self._sums = torch.zeros(3, dtype=torch.float64)
+        self._predicted = Counter[int]()
+        self._relaxed_changed: list[int] = []
 
     def add(self, shard: Shard) -> None:
-        self.images += len(shard.indices)
-        self.correct += int(shard.clean_correct.sum())
-        self.attacked += int(shard.attacked.sum())
-        self.measured.append(shard.measured())
-        fooled, passes = shard.fooled(), _with_sum_over_attacks(shard.passes)
-        self._fooled += _with_sum_over_attacks(fooled).count_nonzero(0)
-        self._passes += passes.sum(0)
-        self._searched += passes.count_nonzero(0)
-        self._seconds += _with_sum_over_attacks(torch.tensor(shard.notes["search_seconds"]).double())
-        self._changes.add(shard)
-        if "saif" in self._names:
-            saif = self._names.index("saif")
-            relaxed = shard.relaxed_changed[:, saif]
+        attacks, budget_index = self._attacks, self._budget_index
+        changed = shard.changed(self._budget.unit_type)
+        examples = shard.sparsest(changed, shard.counted_for(attacks, budget_index))
+        fooled = shard.example_row[examples]
+        self._fooled += len(fooled)
+        self._sums += torch.column_stack([changed, shard.example_ssim]).double()[examples].sum(0)
+        predicted = shard.clean_predicted.index_put((fooled,), shard.example_predicted[examples])
+        self._predicted.update(predicted[predicted >= 0].tolist())
+
+        passes = shard.passes[:, attacks, budget_index].sum(1)
+        self._passes += int(passes.sum())
+        self._searched += int(passes.count_nonzero())
+        self._seconds += sum(torch.tensor(shard.notes["search_seconds"])[attacks, budget_index].tolist())
+
+        if self._name == "saif":
+            relaxed = shard.relaxed_changed[:, attacks[0], budget_index]
             # An example found at a smaller k is a point of the relaxed problem too.
-            self._relaxed_fooled += ((relaxed >= 0) | fooled[:, saif]).sum(0)
-            for changed, column in zip(self._relaxed_changed, relaxed.T, strict=True):
-                changed.extend(column[column >= 0].tolist())
+            self._relaxed_fooled += int((relaxed >= 0).index_fill(0, fooled, True).sum())
+            self._relaxed_changed += relaxed[relaxed >= 0].tolist()
 
-    def rows(self) -> list[Row]:
-        budgets = range(len(self._settings.budgets))
-        return [self._row(attack, budget) for attack in range(len(self._names)) for budget in budgets]
-
-    def _row(self, attack_index: int, budget_index: int) -> Row:
-        name, cell = self._names[attack_index], (attack_index, budget_index)
-        fooled, seconds = int(self._fooled[cell]), float(self._seconds[cell] / self._searched[cell])
+    def row(self, clean: Rate, attacked: int) -> Row:
+        median = statistics.median(self._relaxed_changed) if self._relaxed_changed else None
+        untargeted = self._manifest.settings.targets is None
+        timed = self._searched > 0 and math.isfinite(self._seconds)
         return Row(
-            attack=name,
-            budget=self._settings.budgets[budget_index],
-            success=Rate(fooled, self.attacked),
-            robust=Rate(self.correct - fooled, self.images) if self._settings.targets is None else None,
-            passes=int(self._passes[cell]),
-            relaxed=self._relaxed(budget_index) if name == "saif" else None,
-            changes=self._changes.means(*cell),
-            seconds=seconds if math.isfinite(seconds) else None,
+            attack=self._name,
+            budget=self._budget,
+            success=Rate(self._fooled, attacked),
+            robust=Rate(clean.count - self._fooled, clean.total) if untargeted else None,
+            passes=self._passes,
+            relaxed=Relaxed(Rate(self._relaxed_fooled, attacked), median) if self._name == "saif" else None,
+            changes=self._changes(),
+            seconds=self._seconds / self._searched if timed else None,
         )
 
-    def _relaxed(self, budget_index: int) -> Relaxed:
-        fooled, changed = int(self._relaxed_fooled[budget_index]), self._relaxed_changed[budget_index]
-        return Relaxed(Rate(fooled, self.attacked), statistics.median(changed) if changed else None)
-
-
-def _with_sum_over_attacks(values: Tensor) -> Tensor:
-    """From ... x attacks x budgets, to one more attack, which is the sum of the others."""
-    return torch.cat([values, values.sum(-2, keepdim=True)], -2)
+    def _changes(self) -> Changes:
+        predicted = dict(sorted(self._predicted.items()))
+        if not self._fooled:
+            return Changes(None, None, None, None, predicted)
+        changed, global_ssim, windowed_ssim = (self._sums / self._fooled).tolist()
+        units = self._budget.unit_type.per_image(self._manifest.data.shape)
+        return Changes(changed, changed / units, global_ssim, windowed_ssim, predicted)

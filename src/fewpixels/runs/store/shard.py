@@ -125,6 +125,10 @@ class Shard:
         ends = self.example_values.cumsum(0)[examples]
         return owners, torch.arange(len(owners)) + (ends - counts.cumsum(0))[owners]
 
+    def counted_for(self, attacks: list[int], budget_index: int) -> Tensor:
+        """A mask of the examples that one of these attacks found, and that this budget allows."""
+        return torch.isin(self.example_attack, torch.tensor(attacks)) & self.example_fits[:, budget_index]
+
     def sparsest(self, changed: Tensor, among: Tensor | None = None) -> Tensor:
         """For each image with an example in the mask `among`, in order: the one with the least `changed`."""
         by_size = changed.argsort(stable=True)
