@@ -27,9 +27,8 @@ from fewpixels.data.regions import as_regions
 from fewpixels.data.selection import Selection
 from fewpixels.metrics.rates import Rate, surely_near_chance
 from fewpixels.models.model import Model as LoadedModel
-from fewpixels.runs.goals import as_targets, part_of
 from fewpixels.runs.pipeline import Pipeline, ShardOutput, announce, findings_before_search
-from fewpixels.runs.shard_input import ShardInput
+from fewpixels.runs.shard_input import ShardInput, as_targets, part_of
 
 
 @torch.inference_mode(False)

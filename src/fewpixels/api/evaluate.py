@@ -33,9 +33,8 @@ from fewpixels.runs.driver import Driver
 from fewpixels.runs.executors.placement import placement_for
 from fewpixels.runs.executors.worker import Worker
 from fewpixels.runs.executors.worker_spec import worker_spec_for
-from fewpixels.runs.goals import Targets, as_targets
 from fewpixels.runs.pipeline import announce, findings_before_search
-from fewpixels.runs.shard_input import ShardReader
+from fewpixels.runs.shard_input import Targets, as_targets, read_shard_input
 from fewpixels.runs.store.folder import RunFolder
 from fewpixels.runs.store.manifest import (
     DataRecord,
@@ -170,9 +169,10 @@ def evaluate(
                 make_spec = partial(
                     worker_spec_for, driver.manifest, model, attacks, probe, placement.threads
                 )
+                read = partial(read_shard_input, images, targets, regions, driver.manifest.shard_size)
                 shards = len(driver.missing)
                 with placement.executor(worker, make_spec, prepared.device, shards, bars.say) as executor:
-                    driver.compute_missing(ShardReader(images, targets, regions), executor)
+                    driver.compute_missing(read, executor)
             run = Run(folder.path)
             run.write_summary()
     announce(run.figures.assessment)

@@ -1,7 +1,7 @@
 """The driver: it finds the shards that a run folder lacks, hands them out, and writes what comes back."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import replace
 
@@ -9,7 +9,7 @@ from fewpixels import __version__
 from fewpixels.core.errors import RAISED_BY_MODEL, InputError, WorkerDiedError, one_line
 from fewpixels.core.progress import Bars
 from fewpixels.runs.executors.worker import Executor
-from fewpixels.runs.shard_input import ShardInput, ShardReader
+from fewpixels.runs.shard_input import ShardInput
 from fewpixels.runs.store.folder import SUMMARY, TIMING, RunFolder
 from fewpixels.runs.store.manifest import Manifest
 from fewpixels.runs.store.shard import DamagedShardError
@@ -36,13 +36,13 @@ class Driver:
         whole = set(folder.stored_shards(self.manifest)) - self._damaged.keys()
         self.missing = [number for number in range(self.manifest.shards) if number not in whole]
 
-    def compute_missing(self, reader: ShardReader, executor: Executor) -> None:
+    def compute_missing(self, read: Callable[[int], ShardInput], executor: Executor) -> None:
         """If some shards fail, the others are still written, and then the gravest error is raised."""
         self._prepare_folder(executor)
         size, images = self.manifest.shard_size, self.manifest.data.images
         images_done = images - sum(min(size, images - number * size) for number in self.missing)
         move_bar = self._bars.add("Attacking", images, images_done)
-        queue = ShardQueue(self.missing, reader, size)
+        queue = ShardQueue(self.missing, read)
         last_reported: dict[int, float] = {}
 
         def show_progress(number: int, done_in_shard: float) -> None:
@@ -90,8 +90,8 @@ class Driver:
 class ShardQueue:
     """Reads each shard's input when a worker asks for one, until none is left or going on is pointless."""
 
-    def __init__(self, numbers: list[int], reader: ShardReader, shard_size: int) -> None:
-        self._reader, self._shard_size = reader, shard_size
+    def __init__(self, numbers: list[int], read: Callable[[int], ShardInput]) -> None:
+        self._read = read
         self._failures_in_a_row = 0
         self.waiting = deque(numbers)
         self.handed_out: dict[int, str] = {}
@@ -105,7 +105,7 @@ class ShardQueue:
             and all(map(_spares_other_shards, self.errors))
         ):
             try:
-                shard_input = self._reader.read(self.waiting.popleft(), self._shard_size)
+                shard_input = self._read(self.waiting.popleft())
             except Exception as error:  # The user's own Dataset may raise anything.
                 self.errors.append(error)
                 return

@@ -13,16 +13,16 @@ from fewpixels.attacks import Attack, Trained, fallback_for
 from fewpixels.classifier.isolation import seeded
 from fewpixels.classifier.optimise.recipes import OptimisedModel
 from fewpixels.classifier.prepared import PreparedModel
+from fewpixels.core import randomness
 from fewpixels.core.batch import Batch
 from fewpixels.core.budget import Budget
 from fewpixels.core.files import hash_of
 from fewpixels.core.findings import Assessment, Code, Trust
 from fewpixels.core.images import packed, unpacked
 from fewpixels.core.preprocessing import Preprocessing
-from fewpixels.runs.goals import set_goals
 from fewpixels.runs.shard_input import ShardInput
 from fewpixels.runs.store.shard import Shard
-from fewpixels.runs.tally import Examples, Tally
+from fewpixels.runs.tally import Tally
 from fewpixels.search.ledger import Ledger
 from fewpixels.search.runner import Runner, can_minimise
 
@@ -87,11 +87,12 @@ class Pipeline:
     ) -> ShardOutput:
         """`on_progress` is told how many of the images are done, with a part for each under way."""
         began, clean = time.perf_counter(), unpacked(given.images)
-        labels = given.labels if self.labelled else None
         with seeded(self.seed + given.number, self.prepared.device):
-            goals = set_goals(self.prepared, clean, labels, given.targets, given.region, self.seed)
-            tally = Tally(goals, len(self.attacks), self.budgets, self.keeps_diagnostics)
-            examples = Examples(Batch(clean, given.labels, region=given.region), self.budgets)
+            batch, predicted, correct = self._classify_clean(clean, given)
+            attacked = correct if batch.targets is None else correct & (batch.targets != batch.labels).cpu()
+            on_cpu = Batch(clean, given.labels, region=given.region)
+            tally = Tally(on_cpu, len(self.attacks), self.budgets, self.keeps_diagnostics)
+            tally.flag(Code.NAN_OUTPUTS, predicted < 0)
             seconds = torch.zeros(len(self.attacks), len(self.budgets), dtype=torch.float64)
 
             searches = self._searches()
@@ -101,24 +102,25 @@ class Pipeline:
                     on_progress((finished * len(clean) + done) / len(searches))
 
                 # An example counts for every budget that allows it, so its image is not searched again.
-                wanted = goals.attacked & ~tally.fooled[:, number, served.start]
+                wanted = attacked & ~tally.fooled[:, number, served.start]
                 before = time.perf_counter()
-                ledger = self._search(goals.batch, wanted, self.attacks[number], served, report)
+                ledger = self._search(batch, wanted, self.attacks[number], served, report)
                 seconds[number, served] = time.perf_counter() - before
-                tally.add(number, served, wanted, ledger, fits=examples.add(number, ledger))
+                tally.add(number, served, wanted, ledger)
             if self.prepared.restore():
-                tally.flag(Code.WEIGHTS_DRIFTED, goals.attacked)
+                tally.flag(Code.WEIGHTS_DRIFTED, attacked)
 
-        fooled, targets = examples.rows(), goals.batch.targets
+        examples = tally.examples()
+        fooled = examples["example_row"].unique()
         shard = Shard(
             indices=given.indices,
-            labels=goals.batch.labels.cpu(),
-            targets=torch.full_like(given.labels, -1) if targets is None else targets.cpu(),
-            clean_predicted=goals.predicted,
-            clean_correct=goals.correct,
-            attacked=goals.attacked,
+            labels=batch.labels.cpu(),
+            targets=torch.full_like(given.labels, -1) if batch.targets is None else batch.targets.cpu(),
+            clean_predicted=predicted,
+            clean_correct=correct,
+            attacked=attacked,
             **tally.columns,
-            **examples.columns(),
+            **examples,
             example_ssim=torch.zeros(0, 2),
             clean_images=packed(clean[fooled]),
             regions=torch.zeros(0, dtype=torch.bool) if given.region is None else given.region[fooled],
@@ -132,6 +134,22 @@ class Pipeline:
             },
         )
         return ShardOutput(shard, tally.spent, tally.diagnostics)
+
+    def _classify_clean(self, clean: Tensor, given: ShardInput) -> tuple[Batch, Tensor, Tensor]:
+        """The batch on the model's device; and on the CPU, each image's class and whether that is right."""
+        device, classes = self.prepared.device, self.prepared.classes
+        images, labels = clean.to(device), given.labels.to(device) if self.labelled else None
+        predicted, correct = self.prepared.judge.classify_clean(images, labels)
+        # Unlabelled images take the model's prediction as their label.
+        labels = predicted.clamp(min=0) if labels is None else labels
+        targets = given.targets
+        if isinstance(targets, str):
+            # Any class but the label, by a stream of draws that no search uses.
+            draws = randomness.uniform(randomness.branch(randomness.image_keys(images, self.seed), -2))
+            offsets = (draws * (classes - 1)).long().clamp(max=classes - 2)
+            targets = (labels + 1 + offsets) % classes
+        targets, region = (None if part is None else part.to(device) for part in (targets, given.region))
+        return Batch(images, labels, targets, region), predicted.cpu(), correct.cpu()
 
     def _searches(self) -> list[tuple[int, slice]]:
         """For each search: its attack's number, and the budgets that it serves."""

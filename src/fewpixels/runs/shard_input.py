@@ -1,13 +1,18 @@
 """What one shard is computed from. The driver reads it, so that a worker needs no access to the data."""
 
 from dataclasses import dataclass
+from numbers import Integral
+from typing import Any, Literal
 
 from torch import Tensor
 
+from fewpixels.core.batch import as_classes
+from fewpixels.core.errors import InputError
 from fewpixels.core.images import packed
 from fewpixels.data.regions import Regions
 from fewpixels.data.selection import Selection
-from fewpixels.runs.goals import Targets, part_of
+
+Targets = Tensor | Literal["random"] | None
 
 
 @dataclass(frozen=True)
@@ -24,17 +29,29 @@ class ShardInput:
     """Each image's name, such as its file."""
 
 
-@dataclass(frozen=True)
-class ShardReader:
-    images: Selection
-    targets: Targets
-    regions: Regions | None
+def read_shard_input(
+    images: Selection, targets: Targets, regions: Regions | None, shard_size: int, number: int
+) -> ShardInput:
+    # Without the clone, the slice would carry all the run's indices with it to a worker.
+    indices = images.indices[number * shard_size : (number + 1) * shard_size].clone()
+    clean, labels = images.read(indices.tolist())
+    region = None if regions is None else regions.masks(indices, clean)
+    sources = [images.source(index) for index in indices.tolist()]
+    return ShardInput(number, indices, packed(clean), labels, part_of(targets, indices), region, sources)
 
-    def read(self, number: int, shard_size: int) -> ShardInput:
-        # Without the clone, the slice would carry all the run's indices with it to a worker.
-        indices = self.images.indices[number * shard_size : (number + 1) * shard_size].clone()
-        clean, labels = self.images.read(indices.tolist())
-        region = None if self.regions is None else self.regions.masks(indices, clean)
-        sources = [self.images.source(index) for index in indices.tolist()]
-        targets = part_of(self.targets, indices)
-        return ShardInput(number, indices, packed(clean), labels, targets, region, sources)
+
+def as_targets(targets: Any, count: int, classes: int) -> Targets:
+    """Accepts None, "random", one class for all, or a class for each image."""
+    if targets is None:
+        return None
+    if isinstance(targets, str):
+        if targets != "random":
+            raise InputError(f"targets must be 'random' or class numbers, not {targets!r}.")
+        return "random"
+    one_for_all = isinstance(targets, Integral) or getattr(targets, "ndim", None) == 0
+    return as_classes([float(targets)] * count if one_for_all else targets, "targets", count, classes)
+
+
+def part_of(values: Any, rows: Any) -> Any:
+    """Index what is given per image, and pass on None and "random"."""
+    return values[rows] if isinstance(values, Tensor) else values

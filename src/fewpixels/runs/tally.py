@@ -1,7 +1,5 @@
 """Collecting what each search of a few images found and spent, as the columns of a shard."""
 
-from collections import defaultdict
-
 import torch
 from torch import Tensor
 
@@ -9,7 +7,6 @@ from fewpixels.core.batch import Batch
 from fewpixels.core.budget import Budget
 from fewpixels.core.findings import Code
 from fewpixels.core.units import PIXEL
-from fewpixels.runs.goals import Goals
 from fewpixels.search.ledger import Ledger
 
 # With fewer passes than this, unchanged scores may be chance.
@@ -17,25 +14,27 @@ FLAT_AFTER_PASSES = 20
 
 
 class Tally:
-    """What the searches spent and measured. Each column is images x attacks x budgets."""
+    """What the searches spent and measured, and their judged examples as sparse edits."""
 
-    def __init__(self, goals: Goals, attacks: int, budgets: list[Budget], keeps_diagnostics: bool) -> None:
-        count = len(goals.attacked)
+    def __init__(self, batch: Batch, attacks: int, budgets: list[Budget], keeps_diagnostics: bool) -> None:
+        count = len(batch.images)
         shape = count, attacks, len(budgets)
-        self._budgets, self._keeps_diagnostics = budgets, keeps_diagnostics
+        self._batch, self._budgets, self._keeps_diagnostics = batch, budgets, keeps_diagnostics
         self.fooled = torch.zeros(shape, dtype=torch.bool)
         self.columns = {"relaxed_changed": torch.full(shape, -1)}
+        """Each is images x attacks x budgets."""
+        self._examples: list[dict[str, Tensor]] = []
         self.spent = torch.zeros(count, dtype=torch.long)
         self.diagnostics: dict[str, Tensor] = {}
-        self._flags = {Code.NAN_OUTPUTS: goals.predicted < 0}
+        self._flags: dict[Code, Tensor] = {}
         # Images x budgets, by any attack.
         self._searched = torch.zeros(count, len(budgets), dtype=torch.bool)
         self._proposed = torch.zeros_like(self._searched)
         self._scores_moved = torch.zeros_like(self._searched)
 
-    def add(self, attack: int, served: slice, wanted: Tensor, ledger: Ledger, fits: Tensor) -> None:
-        """One search, for the budgets `served`. `fits` says which budgets allow each of its examples."""
-        self.fooled[ledger.found, attack] |= fits
+    def add(self, attack: int, served: slice, wanted: Tensor, ledger: Ledger) -> None:
+        """One search, for the budgets `served`."""
+        self._add_examples(attack, ledger)
         self.spent += ledger.passes
         measures = {
             "passes": ledger.passes.unsqueeze(1),
@@ -58,6 +57,30 @@ class Tally:
         self._proposed[:, served] |= ledger.proposed.unsqueeze(1)
         self._scores_moved[:, served] |= ledger.scores_moved.unsqueeze(1)
 
+    def _add_examples(self, attack: int, ledger: Ledger) -> None:
+        rows = ledger.found.nonzero().squeeze(1)
+        batch, changed = self._batch.select(rows), ledger.examples.cpu()[rows]
+        fits = torch.stack(
+            [budget.allows(batch.images, changed, batch.region) for budget in self._budgets], 1
+        )
+        self.fooled[rows, attack] |= fits
+        differs = (batch.images != changed).flatten(1)
+        columns = {
+            "example_row": rows,
+            "example_attack": torch.full_like(rows, attack),
+            "example_predicted": ledger.predicted[rows],
+            "example_pixels": PIXEL.count(batch.images, changed),
+            "example_values": differs.sum(1),
+            "example_fits": fits,
+            "edit_places": differs.nonzero()[:, 1].int(),
+            "edit_values": changed.flatten(1)[differs],
+        }
+        self._examples.append(columns)
+
+    def examples(self) -> dict[str, Tensor]:
+        """The columns that describe the examples of all the searches."""
+        return {name: torch.cat([search[name] for search in self._examples]) for name in self._examples[0]}
+
     def flag(self, code: Code, images: Tensor) -> None:
         self._flags[code] = images | self._flags.get(code, False)
 
@@ -72,39 +95,3 @@ class Tally:
             Code.FLAT_SCORES: (unbroken & long_enough & ~self._scores_moved & ~had_gradients).any(1),
         }
         return {code: int(images.sum()) for code, images in flags.items() if images.any()}
-
-
-class Examples:
-    """Collects judged examples as sparse edits."""
-
-    def __init__(self, batch: Batch, budgets: list[Budget]) -> None:
-        self._batch, self._budgets = batch, budgets
-        self._columns: defaultdict[str, list[Tensor]] = defaultdict(list)
-
-    def add(self, attack: int, ledger: Ledger) -> Tensor:
-        """Returns which budgets allow each of the ledger's examples."""
-        rows = ledger.found.nonzero().squeeze(1)
-        batch, changed = self._batch.select(rows), ledger.examples.cpu()[rows]
-        fits = torch.stack(
-            [budget.allows(batch.images, changed, batch.region) for budget in self._budgets], 1
-        )
-        differs = (batch.images != changed).flatten(1)
-        for name, values in {
-            "example_row": rows,
-            "example_attack": torch.full_like(rows, attack),
-            "example_predicted": ledger.predicted[rows],
-            "example_pixels": PIXEL.count(batch.images, changed),
-            "example_values": differs.sum(1),
-            "example_fits": fits,
-            "edit_places": differs.nonzero()[:, 1].int(),
-            "edit_values": changed.flatten(1)[differs],
-        }.items():
-            self._columns[name].append(values)
-        return fits
-
-    def rows(self) -> Tensor:
-        rows: Tensor = torch.cat(self._columns["example_row"]).unique()
-        return rows
-
-    def columns(self) -> dict[str, Tensor]:
-        return {name: torch.cat(pieces) for name, pieces in self._columns.items()}

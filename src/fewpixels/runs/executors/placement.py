@@ -24,8 +24,6 @@ class Placement:
     """For each worker."""
     driver_device: Device
     """Where this process puts its own copy of the model."""
-    spread_over_gpus: bool
-    """Whether local workers take a GPU each, since none was named."""
     cluster_device: str | None = None
     """With Ray, "cpu" or "cuda". Otherwise None."""
 
@@ -46,7 +44,9 @@ class Placement:
             with closing(Actors(make_spec(), count, self.cluster_device, say)) as actors:
                 yield actors
         elif self.workers > 1:
-            gpus = torch.cuda.device_count() if self.spread_over_gpus and device.type == "cuda" else 0
+            # Unless a GPU was named, as in "cuda:1", the workers take one each in turn.
+            spread = device.type == "cuda" and ":" not in str(self.driver_device)
+            gpus = torch.cuda.device_count() if spread else 0
             devices = [f"cuda:{number % gpus}" if gpus else str(device) for number in range(count)]
             yield Processes(local, make_spec(), devices, say)
         else:
@@ -74,7 +74,7 @@ def placement_for(
         if workers == 1 and threads != torch_threads:
             stack.callback(torch.set_num_threads, torch_threads)
             torch.set_num_threads(threads)
-        yield Placement(workers, threads, device, spread_over_gpus=":" not in str(device))
+        yield Placement(workers, threads, device)
 
 
 def _on_cluster(resources: dict[str, float], workers: int | None, threads: int, device: Device) -> Placement:
@@ -94,6 +94,4 @@ def _on_cluster(resources: dict[str, float], workers: int | None, threads: int, 
         )
     # The driver only checks the model, and may have no GPU.
     driver_device = "auto" if kind == "cuda" else "cpu"
-    return Placement(
-        workers or room, threads, None if device is None else driver_device, False, cluster_device=kind
-    )
+    return Placement(workers or room, threads, None if device is None else driver_device, cluster_device=kind)
