@@ -3,20 +3,19 @@
 import io
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import dataclass
 from itertools import cycle
 from typing import NamedTuple
 
 from matplotlib import rc_context
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, NullLocator, PercentFormatter
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from fewpixels.metrics.rates import Rate
 from fewpixels.report.pictures import data_uri, rgb_or_grey
-from fewpixels.report.tables import headline_rate
+from fewpixels.report.tables import headline_name, headline_rate
 from fewpixels.runs.analysis.breakdown import Breakdown
-from fewpixels.runs.analysis.summary import WORST_CASE, Row
+from fewpixels.runs.analysis.summary import WORST_CASE, Row, Summary
 
 
 class Style(NamedTuple):
@@ -36,10 +35,9 @@ _CLEAN_STYLE = Style("#57606a", "", "┄", ":")
 @dataclass(frozen=True)
 class Curve:
     name: str
-    rows: Sequence[Row]
-    measure: str
-    """What the rows' `headline_rate` is called."""
-    clean_accuracy: Rate | None
+    style: Style
+    rows: list[Row]
+    clean_accuracy: float | None
 
 
 @dataclass(frozen=True)
@@ -49,26 +47,30 @@ class Chart:
     legend: list[tuple[str, Style]]
 
 
-def charts_against_k(curves: Iterable[Curve]) -> list[Chart]:
-    """A chart for each measure, eps and unit. A curve has the same style in all of them."""
-    charts: dict[tuple[str, str, str], list[tuple[Curve, Style]]] = defaultdict(list)
-    for curve, colour, marker in zip(curves, cycle(_COLOURS), cycle(_SYMBOLS)):
-        style = _WORST_CASE_STYLE if curve.name == WORST_CASE else Style(colour, marker, _SYMBOLS[marker])
-        rows_by_chart = defaultdict(list)
-        for row in curve.rows:
-            if row.budget.k is not None and headline_rate(row).total:
-                units = row.budget.unit_type.noun(None)
-                rows_by_chart[curve.measure, row.budget.eps_text, units].append(row)
-        for key, rows in rows_by_chart.items():
-            charts[key].append((replace(curve, rows=rows), style))
-    return [_chart(*key, styled) for key, styled in charts.items()]
+def charts_against_k(series: Iterable[tuple[str, Summary, str]]) -> list[Chart]:
+    """A chart for each measure, eps and unit. A curve has the same style in all of them.
+
+    Each of `series` is a name for the legend, a run's figures, and the attack to draw.
+    """
+    charts = defaultdict(list)
+    for (name, summary, attack), colour, marker in zip(series, cycle(_COLOURS), cycle(_SYMBOLS)):
+        style = _WORST_CASE_STYLE if name == WORST_CASE else Style(colour, marker, _SYMBOLS[marker])
+        clean_accuracy = summary.clean.value if summary.labelled and not summary.targeted else None
+        rows_by_limit = defaultdict(list)
+        for row in summary.rows:
+            if row.attack == attack and row.budget.k is not None and headline_rate(row).total:
+                rows_by_limit[row.budget.eps_text, row.budget.unit_type.noun(None)].append(row)
+        for (eps, units), rows in rows_by_limit.items():
+            charts[headline_name(summary), eps, units].append(Curve(name, style, rows, clean_accuracy))
+    return [_chart(*key, curves) for key, curves in charts.items()]
 
 
-def _chart(measure: str, eps: str, units: str, curves: list[tuple[Curve, Style]]) -> Chart:
+def _chart(measure: str, eps: str, units: str, curves: list[Curve]) -> Chart:
     figure = Figure(figsize=(5, 3.1), layout="constrained")
     axes = figure.subplots()
     legend, clean_colours = [], {}
-    for number, (curve, style) in enumerate(curves):
+    for number, curve in enumerate(curves):
+        style = curve.style
         # A small step aside keeps equal points and their intervals apart.
         aside = 1.12 ** ((number - (len(curves) - 1) / 2) / len(curves))
         ks = [(row.budget.k or 0) * aside for row in curve.rows]
@@ -78,20 +80,20 @@ def _chart(measure: str, eps: str, units: str, curves: list[tuple[Curve, Style]]
         low, high = zip(*(rate.interval for rate in rates), strict=True)
         axes.vlines(ks, low, high, color=style.colour, alpha=0.4)
         legend.append((curve.name, style))
-        if curve.clean_accuracy and curve.clean_accuracy.value is not None:
-            clean_colours[curve.clean_accuracy.value] = style.colour
+        if curve.clean_accuracy is not None:
+            clean_colours[curve.clean_accuracy] = style.colour
     for accuracy, curve_colour in clean_colours.items():
         colour = curve_colour if len(clean_colours) > 1 else _CLEAN_STYLE.colour
         axes.axhline(accuracy, color=colour, linestyle=_CLEAN_STYLE.dashes, clip_on=False)
     if clean_colours:
         legend.append(("clean accuracy", _CLEAN_STYLE))
 
-    every_k = sorted({row.budget.k or 0 for curve, _ in curves for row in curve.rows})
+    every_k = sorted({row.budget.k or 0 for curve in curves for row in curve.rows})
     axes.set(xscale="log", xlim=(every_k[0] / 1.25, every_k[-1] * 1.25), ylim=(0, 1))
     axes.set(xlabel=f"k: {units} changed, at most", ylabel=measure)
     ticks = _spaced_ticks(every_k)
     axes.set_xticks(ticks, map(str, ticks))
-    axes.xaxis.set_minor_locator(NullLocator())
+    axes.minorticks_off()
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)

@@ -8,17 +8,17 @@ from fewpixels import __version__
 from fewpixels.attacks import label
 from fewpixels.core.errors import InputError
 from fewpixels.core.files import write_atomically
-from fewpixels.report.charts import Curve, charts_against_k, heat_map
+from fewpixels.report.charts import charts_against_k, heat_map
 from fewpixels.report.class_tables import class_transitions, rates_by_class
 from fewpixels.report.conditions import conditions_of
 from fewpixels.report.gallery import gallery_of
 from fewpixels.report.provenance import how_to_repeat, provenance_of
 from fewpixels.report.rendering import render, script_hash
 from fewpixels.report.side_by_side import confounders, shared_conditions, side_by_side
-from fewpixels.report.tables import headline_name, run_tables
+from fewpixels.report.tables import run_tables
 from fewpixels.report.verdict import glossary, verdict_of
 from fewpixels.runs.analysis.breakdown import break_down
-from fewpixels.runs.analysis.summary import WORST_CASE, Summary
+from fewpixels.runs.analysis.summary import WORST_CASE
 from fewpixels.runs.run import StoredRun
 
 # The runs of a page share these, which keeps it under 10 MB.
@@ -77,7 +77,7 @@ def _comparison(runs: dict[str, StoredRun]) -> dict[str, object]:
         "table": side_by_side(runs),
         "shared": shared_conditions(runs),
         "confounders": confounders(runs),
-        "charts": charts_against_k(_curve(name, run.figures, WORST_CASE) for name, run in runs.items()),
+        "charts": charts_against_k((name, run.figures, WORST_CASE) for name, run in runs.items()),
     }
 
 
@@ -95,7 +95,7 @@ def _section(name: str, run: StoredRun, runs_on_page: int) -> dict[str, object]:
         "verdict": verdict_of(summary),
         "assessment": summary.assessment,
         "conditions": conditions_of(run),
-        "charts": charts_against_k(_curve(label(attack), summary, attack) for attack in attacks),
+        "charts": charts_against_k((label(attack), summary, attack) for attack in attacks),
         "tables": run_tables(summary),
         "by_class": rates_by_class(run, breakdown, CLASS_CELLS // runs_on_page),
         "fooled": fooled,
@@ -107,9 +107,3 @@ def _section(name: str, run: StoredRun, runs_on_page: int) -> dict[str, object]:
         "provenance": provenance_of(run, breakdown),
         "repeat": how_to_repeat(run),
     }
-
-
-def _curve(name: str, summary: Summary, attack: str) -> Curve:
-    rows = [row for row in summary.rows if row.attack == attack]
-    clean_accuracy = summary.clean if summary.labelled and not summary.targeted else None
-    return Curve(name, rows, headline_name(summary), clean_accuracy)

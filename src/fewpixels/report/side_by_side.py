@@ -18,7 +18,7 @@ _CONFOUNDERS: dict[str, Callable[[StoredRun], object]] = {
 
 
 def side_by_side(runs: Mapping[str, StoredRun], figures_only: bool = False) -> Table:
-    """A column for each run. If `brief`, without the rows for the conditions in which they differ."""
+    """A column for each run. If `figures_only`, without the rows for the conditions in which they differ."""
     rows = [["Trust", *map(_trust, runs.values())]]
     if not figures_only:
         conditions, shared = [conditions_of(run) for run in runs.values()], shared_conditions(runs)

@@ -4,7 +4,7 @@ import io
 import pickle
 import sys
 import traceback
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
@@ -62,18 +62,15 @@ def _sendable(model: Any) -> bytes | ModelSource:
     reloadable = (
         isinstance(model, Model) and model.own_hash() == model.hash_as_loaded and not may_have_hooks(model)
     )
-    # An exported graph is always loaded from its file.
-    if reloadable and model.declared:
-        return cast(ModelSource, model.source)
-    try:
-        with as_input_error(
-            "The model cannot be sent to workers. Give fp.load_model a function that builds all of it"
-        ):
+    if not reloadable:
+        remedy = "Give fp.load_model a function that builds all of it"
+        with as_input_error(f"The model cannot be sent to workers. {remedy}"):
             return _pickled(model)
-    except InputError:
-        if reloadable:
-            return cast(ModelSource, model.source)
-        raise
+    # An exported graph is always loaded from its file, and so is a model that cannot be pickled.
+    if not model.declared:
+        with suppress(Exception):
+            return _pickled(model)
+    return cast(ModelSource, model.source)
 
 
 def _pickled(value: Any) -> bytes:
