@@ -51,13 +51,12 @@ def read_classes(classes: Classes, labels: Collection[str] = ()) -> list[str]:
 
 def _from_file(path: Path, labels: Collection[str]) -> list[str]:
     unreadable = f"{path} cannot be read as a list of classes"
+    is_json = path.suffix.lower() == ".json"
+    stored = None
     with as_input_error(unreadable):
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"{path} is over the limit of {MAX_BYTES // 2**20} MiB for a list of classes.")
         text = path.read_text(encoding="utf-8-sig")
-    is_json = path.suffix.lower() == ".json"
-    stored = None
-    with as_input_error(unreadable):
         if is_json:
             with suppress(json.JSONDecodeError):
                 stored = json.loads(text)

@@ -61,12 +61,6 @@ class Stored:
     read_as: Callable[[int, int], NDArray[Any]] | None = None
     """`read` for a model of so many channels, which decides whether a last one is alpha."""
 
-    def for_channels(self, channels: int | None) -> Self:
-        read_as = self.read_as
-        if read_as is None or channels is None:
-            return self
-        return replace(self, read=lambda row: read_as(row, channels))
-
     def select(self, rows: Sequence[int]) -> Self:
         boxes = self.boxes
         return replace(

@@ -113,14 +113,13 @@ def load_data(
     needed_channels = outputs = None
     if callable(model) and not (steps.channels and of_model):
         needed_channels, outputs = channels_and_classes(cast(Model, model), stored, steps)
-    stored = stored.for_channels(needed_channels)
+    if needed_channels and (read_as := stored.read_as):
+        stored = replace(stored, read=lambda row: read_as(row, needed_channels))
     labels, names, numbering = _numbered(stored, given, of_model, outputs)
-    data = ImageData(
-        stored, labels, DataSource(str(path), steps, names, split, angles, needed_channels), numbering
-    )
+    origin = DataSource(str(path), steps, names, split, angles, needed_channels)
+    data = ImageData(stored, labels, origin, numbering)
 
-    if preprocessing is None:
-        data.fit_is_default = fit is None
+    data.fit_is_default = preprocessing is None and fit is None
     if split is None and _is_one_split_of_several(path, reader):
         data.training_split = partial(
             load_data,

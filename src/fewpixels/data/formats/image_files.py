@@ -1,6 +1,5 @@
 """Reading and writing single image files."""
 
-import math
 import re
 import warnings
 from collections.abc import Sequence
@@ -15,11 +14,10 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from fewpixels.core.errors import InputError, as_input_error
-from fewpixels.core.images import MAX_VALUES
 from fewpixels.data.dataset import Kind, Stored
 from fewpixels.data.formats import matlab, phoenix, sample
 from fewpixels.data.formats.chips import head_of, header_of, is_chip
-from fewpixels.data.formats.rows import channels_first, kind_of, npy_rows, open_npy
+from fewpixels.data.formats.rows import channels_first, check_image_size, kind_of, npy_rows, open_npy
 from fewpixels.data.formats.wide_images import first_page, read_wide_png, read_wide_ppm, read_wide_tiff
 
 SUFFIXES = frozenset(
@@ -106,10 +104,9 @@ def read_image(path: Path, channels: int | None = None) -> NDArray[Any]:
     """C x H x W in the file's own bit depth, upright. Alpha is dropped unless `channels` counts it."""
     if not path.is_file():
         raise InputError(f"{path} does not exist, or is not a plain file.")
-    with as_input_error(_unreadable(path)):
-        file = path.open("rb")
-    # The libraries warn of odd metadata and of size, which is checked here.
-    with file, warnings.catch_warnings(action="ignore"):
+    # Pillow and tifffile parse lazily, so any use of what they return may meet the damage. They also warn of
+    # odd metadata and of size, which is checked here.
+    with as_input_error(_unreadable(path)), path.open("rb") as file, warnings.catch_warnings(action="ignore"):
         if not (head := file.read(32)):
             raise InputError(f"{path} is an empty file.")
         if phoenix.is_phoenix(head):
@@ -118,20 +115,14 @@ def read_image(path: Path, channels: int | None = None) -> NDArray[Any]:
             return sample.read_chip(path)
         if head.startswith(_NPY_MAGIC):
             return _read_npy(file, path, channels)
-        # Pillow and tifffile parse lazily, so any use of what they return may meet the damage.
-        with as_input_error(_unreadable(path)):
-            return _read_picture(file, path, head, channels)
-
-
-def _read_picture(file: BinaryIO, path: Path, head: bytes, channels: int | None) -> NDArray[Any]:
-    if head.startswith(_TIFF_MAGIC) and (pixels := read_wide_tiff(path, channels)) is not None:
-        return pixels
-    image = _opened(file, path)
-    if _is_wide_png(head) and not image.mode.startswith("I"):
-        return read_wide_png(path, image, channels)
-    if image.format == "PPM" and (pixels := read_wide_ppm(file, path, image)) is not None:
-        return pixels
-    return pixels_of(ImageOps.exif_transpose(image), channels)
+        if head.startswith(_TIFF_MAGIC) and (pixels := read_wide_tiff(path, channels)) is not None:
+            return pixels
+        image = _opened(file, path)
+        if _is_wide_png(head) and not image.mode.startswith("I"):
+            return read_wide_png(path, image, channels)
+        if image.format == "PPM" and (pixels := read_wide_ppm(path, image)) is not None:
+            return pixels
+        return pixels_of(ImageOps.exif_transpose(image), channels)
 
 
 def _unreadable(path: Path) -> str:
@@ -153,13 +144,10 @@ def pixels_of(image: Image.Image, channels: int | None) -> NDArray[Any]:
 
 def _read_npy(file: BinaryIO, path: Path, channels: int | None) -> NDArray[Any]:
     file.seek(0)
-    with as_input_error(_unreadable(path)):
-        rows = npy_rows(file, path)
-    if len(rows.shape) not in (2, 3) or min(rows.shape) < 1 or math.prod(rows.shape) > MAX_VALUES:
-        raise InputError(
-            f"{path} has the shape {rows.shape}, but one image has 2 or 3 axes and at most {MAX_VALUES:,} "
-            "values."
-        )
+    rows = npy_rows(file, path)
+    if len(rows.shape) not in (2, 3):
+        raise InputError(f"{path} has the shape {rows.shape}, but one image has 2 or 3 axes.")
+    check_image_size(rows.shape, path)
     return channels_first(replace(rows, file=file).read_all(), channels)
 
 

@@ -7,7 +7,6 @@ checked here before SciPy reads it.
 import struct
 import zlib
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -39,7 +38,7 @@ def is_matlab(head: bytes) -> bool:
 
 def variables(path: Path) -> dict[str, tuple[int, ...]]:
     """The shape of each plain array. Cells and structures are left out, since they may nest without limit."""
-    with as_input_error(_unreadable(path)):
+    with as_input_error(unreadable(path)):
         listed = whosmat(str(path), appendmat=False, chars_as_strings=False)
     return {
         name: shape for name, shape, kind in listed if kind in ("double", "single", "char") or "int" in kind
@@ -47,23 +46,13 @@ def variables(path: Path) -> dict[str, tuple[int, ...]]:
 
 
 def load(path: Path, names: Collection[str], squeeze: bool = False) -> dict[str, Any]:
-    with unpacking(path):
+    with as_input_error(unreadable(path)):
         _check_arrays(path, names)
-    with as_input_error(_unreadable(path)):
         return dict(loadmat(str(path), appendmat=False, variable_names=names, squeeze_me=squeeze))
 
 
-@contextmanager
-def unpacking(path: Path) -> Iterator[None]:
-    """Blames the file if it ends within a tag, or if its compressed data is damaged."""
-    try:
-        yield
-    except (struct.error, zlib.error) as error:
-        raise damaged(path, str(error)) from error
-
-
 def damaged(path: Path, cause: str) -> InputError:
-    return InputError(f"{_unreadable(path)} ({cause})")
+    return InputError(f"{unreadable(path)} ({cause})")
 
 
 def elements(body: bytes, byte_order: str) -> Iterator[Element]:
@@ -110,5 +99,5 @@ def _body(stored: bytes, code: int, most_bytes: int) -> bytes:
     return zlib.decompressobj().decompress(stored, most_bytes)[TAG_BYTES:] if code == COMPRESSED else stored
 
 
-def _unreadable(path: Path) -> str:
+def unreadable(path: Path) -> str:
     return f"{path} cannot be read as a MATLAB file up to version 7; it may be cut off"

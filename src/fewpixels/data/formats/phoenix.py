@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewpixels.core.errors import InputError
-from fewpixels.core.images import MAX_VALUES
 from fewpixels.data.dataset import ChipHeader
+from fewpixels.data.formats.rows import check_image_size
 
 # The ten classes of the standard operating conditions, and the one vehicle that stands for each.
 STANDARD_SERIALS = {
@@ -64,8 +64,7 @@ def read_chip(path: Path) -> NDArray[Any]:
     start, rows, columns = (
         _integer(path, fields, key) for key in ("PhoenixHeaderLength", "NumberOfRows", "NumberOfColumns")
     )
-    if not 0 < rows * columns <= MAX_VALUES:
-        raise InputError(f"{path} claims {rows:,} x {columns:,} pixels; a chip has 1 to {MAX_VALUES:,}.")
+    check_image_size((rows, columns), path)
     # A block of magnitudes, and then one of phases.
     length = 2 * rows * columns * _VALUE.itemsize
     size = path.stat().st_size

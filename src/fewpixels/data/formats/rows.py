@@ -113,6 +113,13 @@ def npy_header(stream: IO[bytes], path: Path) -> tuple[tuple[int, ...], np.dtype
     return shape, dtype, "F" if fortran else "C"
 
 
+def check_image_size(shape: Sequence[int], path: Path) -> None:
+    """For the shape that a header gives one image, before any memory is taken for it."""
+    if min(shape) < 1 or math.prod(shape) > MAX_VALUES:
+        sides = " x ".join(f"{side:,}" for side in shape)
+        raise InputError(f"{path} claims {sides} values; an image has 1 to {MAX_VALUES:,}.")
+
+
 def check_shape(shape: Sequence[int], path: Path) -> None:
     if len(shape) not in (3, 4) or min(shape) < 1:
         raise InputError(f"{path}: images must be N x H x W, N x C x H x W or N x H x W x C, not {shape}.")

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewpixels.core.errors import InputError
-from fewpixels.core.images import MAX_VALUES
 from fewpixels.data.dataset import ChipHeader
 from fewpixels.data.formats import matlab
+from fewpixels.data.formats.rows import check_image_size
 
 IMAGE = "complex_img"
 _MOST_LABEL_VALUES = 256
@@ -33,11 +33,10 @@ def read_header(path: Path) -> ChipHeader:
 
 
 def read_chip(path: Path) -> NDArray[Any]:
-    shape = matlab.variables(path).get(IMAGE)
-    if shape is None:
-        raise InputError(f"{path} is cut off or is not a SAMPLE chip: it has no array named {IMAGE}.")
-    if len(shape) != 2 or not 0 < shape[0] * shape[1] <= MAX_VALUES:
-        raise InputError(f"{path} claims the shape {shape}; a chip has 1 to {MAX_VALUES:,} pixels in rows.")
+    shape = matlab.variables(path).get(IMAGE, ())
+    if len(shape) != 2:
+        raise InputError(f"{path} is cut off or is not a SAMPLE chip: it has no 2-D array named {IMAGE}.")
+    check_image_size(shape, path)
     pixels = matlab.load(path, [IMAGE])[IMAGE]
     if not isinstance(pixels, np.ndarray) or pixels.dtype.kind not in "uifc":
         raise InputError(f"{path} is not a SAMPLE chip: its {IMAGE} does not hold numbers.")

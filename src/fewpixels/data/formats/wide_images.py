@@ -1,7 +1,7 @@
 """The images that Pillow would cut to 8 bits, or read without some of their bands."""
 
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import imagecodecs
 import numpy as np
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image
 
 from fewpixels.core.errors import InputError
-from fewpixels.core.images import MAX_VALUES
+from fewpixels.data.formats.rows import check_image_size, in_place
 
 _TYPES = (np.uint8, np.uint16, np.float32, np.float64, np.complex64, np.complex128)
 _ALPHAS = (tifffile.EXTRASAMPLE.ASSOCALPHA, tifffile.EXTRASAMPLE.UNASSALPHA)
@@ -24,7 +24,7 @@ _PLAIN = (tifffile.PHOTOMETRIC.MINISBLACK, tifffile.PHOTOMETRIC.RGB)
 
 
 def read_wide_png(path: Path, opened: Image.Image, channels: int | None) -> NDArray[Any]:
-    _check_values(path, 3 * opened.width * opened.height)
+    check_image_size((opened.height, opened.width, 3), path)
     orientation = opened.getexif().get(ExifTags.Base.Orientation, 1)
     pixels = np.atleast_3d(imagecodecs.png_decode(path.read_bytes())).transpose(2, 0, 1)
     has_alpha = len(pixels) in (2, 4)
@@ -33,17 +33,14 @@ def read_wide_png(path: Path, opened: Image.Image, channels: int | None) -> NDAr
     return _upright(pixels, orientation)
 
 
-def read_wide_ppm(file: BinaryIO, path: Path, opened: Image.Image) -> NDArray[Any] | None:
+def read_wide_ppm(path: Path, opened: Image.Image) -> NDArray[Any] | None:
     """None unless it is binary colour of more than 8 bits."""
     codec, _, start, settings = opened.tile[0]  # type: ignore[attr-defined]
     if opened.mode != "RGB" or codec != "ppm" or settings[-1] < 256:
         return None
-    count = 3 * opened.width * opened.height
-    _check_values(path, count)
-    file.seek(start)
-    if len(content := file.read(2 * count)) < 2 * count:
-        raise InputError(f"{path} is cut off.")
-    levels = np.frombuffer(content, ">u2").reshape(opened.height, opened.width, 3)
+    shape = opened.height, opened.width, 3
+    check_image_size(shape, path)
+    levels = in_place(path, shape, np.dtype(">u2"), start).read_all()
     return _stretched(levels.transpose(2, 0, 1), settings[-1])
 
 
@@ -72,7 +69,7 @@ def read_wide_tiff(path: Path, channels: int | None) -> NDArray[Any] | None:
             return None
         _check_page(page, path, tiff.filehandle.size)
         if paged:
-            _check_values(path, page.size * len(tiff.pages))
+            check_image_size((len(tiff.pages), *page.shape), path)
             pixels = np.stack([band.asarray() for band in tiff.pages])
         else:
             pixels = page.asarray()
@@ -96,7 +93,7 @@ def read_wide_tiff(path: Path, channels: int | None) -> NDArray[Any] | None:
 def _check_page(page: tifffile.TiffPage, path: Path, file_bytes: int) -> None:
     if page.dtype not in _TYPES:
         raise InputError(f"{path} holds {page.dtype} values. Use unsigned 8-bit or 16-bit, float or complex.")
-    _check_values(path, max(page.size, int(np.prod(page.chunks, dtype=object))))
+    check_image_size([max(page.size, int(np.prod(page.chunks, dtype=object)))], path)
     starts, lengths = page.dataoffsets, page.databytecounts
     in_numbers = all(isinstance(value, int) for value in (*starts, *lengths))
     if not (page.size and starts and len(starts) == len(lengths) and in_numbers):
@@ -124,11 +121,6 @@ def _as_light(pixels: NDArray[Any], photometric: int, path: Path) -> NDArray[Any
         return np.asarray((light[:3] * light[3] / full).round().astype(pixels.dtype))
     name = getattr(photometric, "name", photometric)
     raise InputError(f"{path} stores its colours as {name}. Save it as grey or RGB.")
-
-
-def _check_values(path: Path, values: int) -> None:
-    if values > MAX_VALUES:
-        raise InputError(f"{path} has {values:,} values, and the limit is {MAX_VALUES:,}.")
 
 
 def _upright(pixels: NDArray[Any], orientation: int) -> NDArray[Any]:

@@ -5,10 +5,9 @@ import zipfile
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fewpixels.core.batch import from_one_hot
 from fewpixels.core.errors import InputError, as_input_error
@@ -50,8 +49,8 @@ def read_npy(path: Path, options: ReadOptions) -> Stored:
         return stored_rows(rows, path, None, channels)
     labels_path = path.with_name(labels_name)
     with as_input_error(f"{labels_path} cannot be read as labels"), labels_path.open("rb") as file:
-        labels = _read_labels(file, labels_path.stat().st_size, labels_path)
-    return stored_rows(rows, path, _as_text(labels, shape[0], labels_path), channels)
+        labels = _read_labels(file, labels_path.stat().st_size, shape[0], labels_path)
+    return stored_rows(rows, path, labels, channels)
 
 
 def is_npy_folder(path: Path) -> bool:
@@ -94,10 +93,8 @@ def read_npz(path: Path, options: ReadOptions) -> Stored:
             rows = unpacked(path, pieces_of(member), shape, dtype, order)
         if labels_name is not None:
             with archive.open(labels_name) as member:
-                labels = _read_labels(member, archive.getinfo(labels_name).file_size, path)
-    stored = stored_rows(
-        rows, path, None if labels is None else _as_text(labels, shape[0], path), options.channels
-    )
+                labels = _read_labels(member, archive.getinfo(labels_name).file_size, shape[0], path)
+    stored = stored_rows(rows, path, labels, options.channels)
     return replace(stored, source=lambda row: f"{path}#{options.split}-{row}") if options.split else stored
 
 
@@ -174,13 +171,11 @@ def _unclear(path: Path, names: list[str]) -> InputError:
     )
 
 
-def _read_labels(stream: IO[bytes], size: int, path: Path) -> NDArray[Any]:
+def _read_labels(stream: IO[bytes], size: int, count: int, path: Path) -> list[str]:
+    """As text, from an .npy of `size` bytes that must label `count` images."""
     if size > MAX_LABEL_BYTES:
         raise InputError(f"{path} has labels over the limit of {MAX_LABEL_BYTES // 2**30} GiB.")
-    return np.asarray(np.lib.format.read_array(stream, allow_pickle=False))
-
-
-def _as_text(labels: NDArray[Any], count: int, path: Path) -> list[str]:
+    labels = np.lib.format.read_array(stream, allow_pickle=False)
     if labels.dtype.kind not in "buifSU":
         raise InputError(f"{path}: the labels must be class numbers or names, not {labels.dtype}.")
     labels = from_one_hot(labels)

@@ -1,7 +1,7 @@
 """The table of readers, and the choice of one reader and one split for a path.
 
 To add a format, write a module in this folder with the functions of a `Reader`, and add a row to `READERS`.
-`svhn.py` is an example with splits, and `single_image.py` one without.
+`svhn.py` is an example with splits, and `table.py` one without.
 """
 
 from collections.abc import Callable, Collection
@@ -11,8 +11,8 @@ from pathlib import Path
 from fewpixels.core.errors import InputError
 from fewpixels.data.dataset import ReadOptions, Stored
 from fewpixels.data.formats import chips
-from fewpixels.data.formats.image_files import read_image
-from fewpixels.data.readers import arrays, cifar, downloads, folders, idx, single_image, svhn, table
+from fewpixels.data.formats.image_files import is_picture, read_image, stored_files
+from fewpixels.data.readers import arrays, cifar, downloads, folders, idx, svhn, table
 
 
 @dataclass(frozen=True)
@@ -32,14 +32,19 @@ class Reader:
     """
 
 
+def _read_one(path: Path, options: ReadOptions) -> Stored:
+    """One image or radar chip, as a data set of one."""
+    return stored_files([path], None, options.channels)
+
+
 # The first reader that recognises a path reads it. A chip may have any name, so chips come first; and the
 # last row takes every folder.
 READERS = (
-    Reader("a radar chip", chips.is_chip, single_image.read),
+    Reader("a radar chip", chips.is_chip, _read_one),
     Reader("a CSV or list of files", table.is_table, table.read),
     Reader("an .npy", arrays.is_npy, arrays.read_npy),
     Reader("an .npz", arrays.is_npz, arrays.read_npz, arrays.splits_in_npz),
-    Reader("an image", single_image.recognises, single_image.read),
+    Reader("an image", lambda path: path.is_file() and is_picture(path), _read_one),
     Reader("CIFAR", cifar.recognises, cifar.read, cifar.splits_in),
     Reader("MNIST", idx.recognises, idx.read, idx.splits_in),
     Reader("SVHN", svhn.recognises, svhn.read, svhn.splits_in),

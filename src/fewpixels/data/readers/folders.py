@@ -30,12 +30,13 @@ def read(root: Path, options: ReadOptions) -> Stored:
     )
     under = {entry.name: files_under(entry) for entry in entries if entry.is_dir()}
     all_files = [file for entry in entries for file in under.get(entry.name, [entry])]
-    if chips := _chips_in(root, all_files, options.raw):
+    pictures = list(filter(is_picture, all_files))
+    if chips := _chips_in(root, all_files, pictures, options.raw):
         return stored_files(chips, None, options.channels)
-    _refuse_unread(all_files)
+    _refuse_unread(all_files, pictures)
 
     # Beside pictures, arrays are more likely their masks or features.
-    is_image = is_picture if any(map(is_picture, all_files)) else is_array
+    is_image = is_picture if pictures else is_array
     loose = [entry for entry in entries if entry.name not in under and is_image(entry)]
     by_class = {}
     for name, files in under.items():
@@ -106,12 +107,11 @@ def _only_wraps(folder: Path, files: list[Path]) -> bool:
     return folder.name.lower() in _SPLITS and all(file.parent != folder for file in files)
 
 
-def _refuse_unread(files: list[Path]) -> None:
+def _refuse_unread(files: list[Path], pictures: list[Path]) -> None:
     """Leaving a picture out in silence would change the data, unless it is another's raw file or backup."""
     unread = list(filter(is_unread_picture, files))
     if not unread:
         return
-    pictures = list(filter(is_picture, files))
     copies = {*pictures, *(file.with_suffix("") for file in pictures)}
     if unread := [file for file in unread if file.with_suffix("") not in copies]:
         others = f" and {len(unread) - 1:,} more" if len(unread) > 1 else ""
@@ -121,9 +121,8 @@ def _refuse_unread(files: list[Path]) -> None:
         )
 
 
-def _chips_in(root: Path, files: list[Path], raw: bool | None) -> list[Path]:
+def _chips_in(root: Path, files: list[Path], pictures: list[Path], raw: bool | None) -> list[Path]:
     """The chips to read; none if the pictures beside them are to be read instead."""
-    pictures = [file for file in files if is_picture(file)]
     if pictures and raw is False:
         return []
     chips = chips_among([file for file in files if not is_picture(file)])

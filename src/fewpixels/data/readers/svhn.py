@@ -11,7 +11,7 @@ from typing import IO
 
 import numpy as np
 
-from fewpixels.core.errors import InputError
+from fewpixels.core.errors import InputError, as_input_error
 from fewpixels.data.dataset import ReadOptions, Stored
 from fewpixels.data.formats import matlab
 from fewpixels.data.formats.chips import head_of
@@ -51,7 +51,7 @@ def read(path: Path, options: ReadOptions) -> Stored:
 
 def _array(path: Path, name: str, shape: tuple[int, ...]) -> Rows:
     """With its axes reversed, since MATLAB stores the last one slowest."""
-    with matlab.unpacking(path), path.open("rb") as file:
+    with as_input_error(matlab.unreadable(path)), path.open("rb") as file:
         file.seek(matlab.HEADER_BYTES)
         while True:
             code, size = struct.unpack("<II", file.read(matlab.TAG_BYTES))
