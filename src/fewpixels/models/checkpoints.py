@@ -84,12 +84,9 @@ class Checkpoint:
                 with torch.serialization.safe_globals(_HARMLESS), warnings.catch_warnings(action="ignore"):
                     return torch.load(file, map_location="cpu", weights_only=True)
             except pickle.UnpicklingError as error:
-                names_objects = "GLOBAL" in str(error)
-        holds = (
-            "holds pickled Python objects"
-            if names_objects
-            else "is a pickle that torch's safe loader cannot read"
-        )
+                holds = "is a pickle that torch's safe loader cannot read"
+                if "GLOBAL" in str(error):
+                    holds = "holds pickled Python objects"
         require_trust(path, holds, self.trust, "torch.save(model.state_dict(), FILE)")
         with as_input_error(f"{path} cannot be unpickled; the code that it names must be importable"):
             # For the modules that it names.

@@ -1,7 +1,7 @@
 """Image classifiers from transformers, with their processor's steps and their class names."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
@@ -54,18 +54,13 @@ def from_hugging_face(name: str, weights: Checkpoint | None) -> Network:
     names = [str(labels[number]) for number in range(len(labels))]
     # Unnamed classes get LABEL_0 and so on; a single output stands for two classes.
     named = len(names) > 1 and names != [f"LABEL_{number}" for number in range(len(names))]
-    return Network(
-        network.float(),
-        steps,
-        names if named else None,
-        standardisation.get("mean", mean),
-        standardisation.get("std", std),
-    )
+    mean, std = standardisation.get("mean", mean), standardisation.get("std", std)
+    return Network(network.float(), steps, names if named else None, mean, std)
 
 
 def _preprocessing_of(
     processor: Any, name: str, channels: int
-) -> tuple[Preprocessing, list[float], list[float]]:
+) -> tuple[Preprocessing, Sequence[float], Sequence[float]]:
     """Processors read their settings in many ways, so the steps are found by trying this one."""
 
     def processed(pixels: NDArray[Any]) -> NDArray[Any]:

@@ -60,16 +60,13 @@ def load_model(
         InputError: If the model cannot be loaded, or if any layer of the checkpoint is missing or stray.
     """
     spec = _absolute(str(spec))
-    checkpoint = None if weights is None else Checkpoint.named(weights, trust)
-    if checkpoint is not None and not checkpoint.path.is_file():
-        raise InputError(f"{checkpoint.path} does not exist, or is not a file.")
-    source = ModelSource(
-        spec,
-        None if checkpoint is None else str(checkpoint),
-        per_channel("mean", mean),
-        per_channel("std", std),
-        trust,
-    )
+    checkpoint = None
+    if weights is not None:
+        checkpoint = Checkpoint.named(weights, trust)
+        if not checkpoint.path.is_file():
+            raise InputError(f"{checkpoint.path} does not exist, or is not a file.")
+        weights = str(checkpoint)
+    source = ModelSource(spec, weights, per_channel("mean", mean), per_channel("std", std), trust)
     # Building a network draws its initial weights from the caller's generator.
     with seeded(0, torch.device("cpu")):
         network = _network(source, checkpoint)
@@ -113,9 +110,7 @@ def _network(source: ModelSource, checkpoint: Checkpoint | None) -> Network:
         card, _ = read_model_file(checkpoint.path, "classifier")
 
     if zoo not in ZOOS:
-        network = (
-            from_function(spec) if runs_code(spec) else _from_file(Checkpoint.named(spec, source.trusted))
-        )
+        network = from_function(spec) if runs_code(spec) else _from_file(spec, source.trusted)
         if checkpoint is not None:
             _load_checkpoint(network, checkpoint, source)
     elif checkpoint is not None and card is not None and card.architecture:
@@ -164,8 +159,9 @@ def _load_checkpoint(network: Network, checkpoint: Checkpoint, source: ModelSour
         )
 
 
-def _from_file(source: Checkpoint) -> Network:
-    path, trust = source.path, source.trust
+def _from_file(spec: str, trust: bool) -> Network:
+    source = Checkpoint.named(spec, trust)
+    path = source.path
     if path.is_dir():
         raise InputError(
             f"{path} is a folder, but has no config.json from transformers. Name the model's file in it; a "

@@ -121,13 +121,9 @@ def _under(prefixes: list[str], names: dict[str, str], state: State, source: Che
         chosen = by_name[source.choose(by_name)]
     used = {prefix + name for prefix, copy in copies.items() for name in copy}
     rest = {key: value for key, value in state.items() if key not in used and not _is_bookkeeping(key, value)}
-    standardisation, taken = _normaliser(rest)
+    standardisation = _pop_standardisation(rest)
     # A stray key that equals one of the network's must still be reported, and not be overwritten.
-    stray = {
-        f"{key} (a second one)" if key in names.values() else key: rest[key]
-        for key in rest
-        if key not in taken
-    }
+    stray = {f"{key} (a second one)" if key in names.values() else key: rest[key] for key in rest}
     return Matched(stray | {names[name]: tensor for name, tensor in chosen.items()}, standardisation)
 
 
@@ -157,21 +153,20 @@ def _unpruned(state: State, expected: State) -> State:
     return state
 
 
-def _normaliser(rest: State) -> tuple[dict[str, tuple[float, ...]], set[str]]:
-    """The one mean and deviation for value channel among these tensors, and their keys."""
+def _pop_standardisation(rest: dict[str, Tensor]) -> dict[str, tuple[float, ...]]:
+    """Takes the mean and deviation of the channels out of these tensors, if all such pairs agree."""
     pairs = set()
     keys: set[str] = set()
     for key in rest:
         if (match := _NORMALISER.fullmatch(key)) and "running" not in key:
-            mean_key, std_key = key, match[1] + _DEVIATIONS[match[2]]
-            if std_key in rest and max(rest[mean_key].numel(), rest[std_key].numel()) <= 4:
-                pairs.add((tuple(rest[mean_key].flatten().tolist()), tuple(rest[std_key].flatten().tolist())))
-                keys |= {mean_key, std_key}
+            std_key = match[1] + _DEVIATIONS[match[2]]
+            if std_key in rest and max(rest[key].numel(), rest[std_key].numel()) <= 4:
+                pairs.add((tuple(rest[key].flatten().tolist()), tuple(rest[std_key].flatten().tolist())))
+                keys |= {key, std_key}
     if len(pairs) != 1:
-        return {}, set()
+        return {}
+    for key in keys:
+        del rest[key]
     ((mean, std),) = pairs
     white = LEVELS if max(mean) > 1 else 1
-    return {
-        "mean": tuple(value / white for value in mean),
-        "std": tuple(value / white for value in std),
-    }, keys
+    return {"mean": tuple(value / white for value in mean), "std": tuple(value / white for value in std)}

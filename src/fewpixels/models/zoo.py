@@ -1,7 +1,6 @@
 """timm's and torchvision's models, by name."""
 
 import re
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -19,13 +18,12 @@ _TIMM_FITS: dict[str, Fit] = {"center": "resize-crop", "squash": "squash", "bord
 def from_timm(name: str, weights: Checkpoint | None) -> Network:
     import timm
 
-    state = None if weights is None else weights.read()
     with as_input_error(f"timm cannot load {name!r}"):
-        network: Any = timm.create_model(name, pretrained=state is None)
+        network: Any = timm.create_model(name, pretrained=weights is None)
         config = dict(network.pretrained_cfg)
         channels, height, width = config["input_size"]
-    if weights is not None and state is not None:
-        found = matched(network.state_dict(), state, weights)
+    if weights is not None:
+        found = matched(network.state_dict(), weights.read(), weights)
         first_layer = found.state.get(f"{config.get('first_conv')}.weight")
         if first_layer is not None and first_layer.ndim == 4:
             channels = first_layer.shape[1]
@@ -81,27 +79,20 @@ def from_torchvision(name: str, weights: Checkpoint | None) -> Network:
         return Network(network, preprocessing, names, transform.mean, transform.std)
 
     state = weights.read()
-    build = _torchvision_builder(architecture.lower(), state)
-    network = build(len(names))
+    options = {}
+    if architecture.lower() in ("googlenet", "inception_v3"):
+        # As torchvision builds these two for its published weights, and so for any fine-tuned from them.
+        auxiliary = any(re.search(r"(^|\.)aux", key.lower()) for key in state)
+        options = {"transform_input": True, "aux_logits": auxiliary, "init_weights": False}
+    network = models.get_model(architecture, num_classes=len(names), **options)
     found = matched(network.state_dict(), state, weights)
     classes = _classes_in(found.state, network, len(names))
     if classes != len(names):
-        network = build(classes)
+        network = models.get_model(architecture, num_classes=classes, **options)
     load_weights(network, found.state, weights)
     mean = found.standardisation.get("mean", transform.mean)
     std = found.standardisation.get("std", transform.std)
     return Network(network, preprocessing, names if classes == len(names) else None, mean, std)
-
-
-def _torchvision_builder(architecture: str, state: State) -> Callable[[int], nn.Module]:
-    from torchvision import models
-
-    options = {}
-    if architecture in ("googlenet", "inception_v3"):
-        # As torchvision builds these two for its published weights, and so for any fine-tuned from them.
-        auxiliary = any(re.search(r"(^|\.)aux", key.lower()) for key in state)
-        options = {"transform_input": True, "aux_logits": auxiliary, "init_weights": False}
-    return lambda classes: models.get_model(architecture, num_classes=classes, **options)
 
 
 def _classes_in(state: State, network: nn.Module, usual: int) -> int:

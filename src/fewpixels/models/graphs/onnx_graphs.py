@@ -13,7 +13,7 @@ from torch import Tensor
 from fewpixels.classifier.graphs.packaged import Packaged
 from fewpixels.classifier.outputs import SCORE_KEYS, Model
 from fewpixels.core.errors import InputError, as_input_error
-from fewpixels.models.graphs.signatures import read_input
+from fewpixels.models.graphs.signatures import check_one_input, read_input
 from fewpixels.models.model import Network
 
 _DTYPES = {
@@ -52,33 +52,31 @@ def from_onnx(path: Path) -> Network:
     # Its idle threads would otherwise spin on the cores that the search needs.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     with as_input_error(f"{path} cannot be loaded as ONNX"):
-        # This also refuses weights that are metadata to lie outside the file's folder.
+        # This also refuses weights that are said to lie outside the file's folder.
         stored = onnx.load(path, format="protobuf")
         classes = class_names(stored)
         content = stored.SerializeToString() if without_zip_map(stored) else path
         session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
-    if len(inputs := session.get_inputs()) != 1:
-        names = ", ".join(tensor.name for tensor in inputs)
-        raise InputError(f"{path} takes {len(inputs)} inputs ({names}). A classifier takes one, the images.")
+    inputs = session.get_inputs()
+    check_one_input(path, [tensor.name for tensor in inputs])
     shape = [side if isinstance(side, int) and side > 0 else None for side in inputs[0].shape or [None] * 4]
     signatures, preprocessing = read_input(path, shape, _DTYPES.get(inputs[0].type, inputs[0].type))
     score_names = _scores_among(path, session.get_outputs())
 
     def run(images: Tensor) -> tuple[Tensor, ...]:
-        return tuple(
-            map(torch.from_numpy, session.run(score_names, {inputs[0].name: images.detach().numpy()}))
-        )
+        outputs = session.run(score_names, {inputs[0].name: images.detach().numpy()})
+        return tuple(map(torch.from_numpy, outputs))
+
+    quantised = is_quantised(stored)
 
     @cache
     def convert() -> Model:
-        plain = for_converting(unquantised(stored) if is_quantised(stored) else stored, score_names[0])
+        plain = for_converting(unquantised(stored) if quantised else stored, score_names[0])
         converted = onnx2fx.convert(plain)
         return lambda images: converted.forward(images)
 
     runtime = {"onnxruntime": onnxruntime.__version__}
-    graph = Packaged(
-        run, signatures, _digest(path, stored), convert, runtime=runtime, quantised=is_quantised(stored)
-    )
+    graph = Packaged(run, signatures, _digest(path, stored), convert, runtime=runtime, quantised=quantised)
     metadata = {entry.key.lower(): entry.value.lower() for entry in stored.metadata_props}
     preprocessing = replace(preprocessing, bgr=metadata.get("image.bitmappixelformat", "").startswith("bgr"))
     network = Network(graph, preprocessing, classes, declared=True)

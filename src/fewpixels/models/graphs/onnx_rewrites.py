@@ -1,5 +1,7 @@
 """Changes to an ONNX graph that leave its scores as they are."""
 
+import copy
+
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
@@ -34,8 +36,7 @@ def class_names(stored: onnx.ModelProto) -> list[str] | None:
 
 def for_converting(stored: onnx.ModelProto, output: str) -> onnx.ModelProto:
     """Only what the output depends on, since other steps may have no counterpart in torch."""
-    plain = onnx.ModelProto()
-    plain.CopyFrom(stored)
+    plain = copy.deepcopy(stored)
     graph, needed = plain.graph, {output}
     nodes: list[onnx.NodeProto] = []
     # A branch reads values without listing them.

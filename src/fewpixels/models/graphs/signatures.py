@@ -14,6 +14,12 @@ MAX_FIXED_BATCH = 4096
 _DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.uint8)
 
 
+def check_one_input(path: Path, names: Sequence[object]) -> None:
+    if len(names) != 1:
+        listed = ", ".join(map(str, names))
+        raise InputError(f"{path} takes {len(names)} inputs ({listed}). A classifier takes one, the images.")
+
+
 def read_input(
     path: Path, shape: Sequence[int | None], dtype: torch.dtype | str
 ) -> tuple[list[Signature], Preprocessing]:

@@ -15,7 +15,7 @@ from fewpixels.classifier.graphs.packaged import Packaged, Signature
 from fewpixels.core.errors import InputError, as_input_error
 from fewpixels.core.preprocessing import Preprocessing
 from fewpixels.models.graphs.relocating import for_the_cpu
-from fewpixels.models.graphs.signatures import MAX_FIXED_BATCH, read_input
+from fewpixels.models.graphs.signatures import MAX_FIXED_BATCH, check_one_input, read_input
 from fewpixels.models.model import Network
 
 # For each operator that training mode changes: the places of its `training` flag, and of the argument
@@ -33,7 +33,7 @@ def from_torchscript(path: Path) -> Network:
             options["_restore_shapes"] = True
         module = torch.jit.load(content, map_location="cpu", **options).eval()
         _self, *arguments = module.forward.schema.arguments
-    _check_count(path, sum(not argument.has_default_value() for argument in arguments))
+    check_one_input(path, [argument.name for argument in arguments if not argument.has_default_value()])
     graph = module.inlined_graph
     for node in graph.nodes():
         if node.kind() in _TRAINING_OPERATORS:
@@ -95,7 +95,7 @@ def from_exported(path: Path) -> Network:
         if operator in _TRAINING_OPERATORS:
             _check_mode(path, operator, node.args)
     names = program.graph_signature.user_inputs
-    _check_count(path, len(names))
+    check_one_input(path, names)
     (example,) = (node.meta["val"] for node in program.graph.nodes if node.name in names)
     shape = [side if isinstance(side, int) else None for side in example.shape]
     signatures, preprocessing = read_input(path, shape, example.dtype)
@@ -117,11 +117,6 @@ def _network(path: Path, module: Any, signatures: list[Signature], preprocessing
     scripted = isinstance(module, torch.jit.ScriptModule)
     graph = Packaged(lambda images: call(images), signatures, digest, scripted=scripted)
     return Network(graph, preprocessing, declared=True)
-
-
-def _check_count(path: Path, inputs: int) -> None:
-    if inputs != 1:
-        raise InputError(f"{path} takes {inputs} inputs. A classifier takes one, the images.")
 
 
 def _check_mode(path: Path, operator: str, arguments: Sequence[Any]) -> None:

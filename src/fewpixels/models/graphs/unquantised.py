@@ -1,5 +1,6 @@
 """A quantised ONNX graph without its rounding, which has no gradient."""
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,10 @@ def is_quantised(stored: onnx.ModelProto) -> bool:
 
 def unquantised(stored: onnx.ModelProto) -> onnx.ModelProto:
     """For graphs that wrap float operators in QuantizeLinear and DequantizeLinear. Raises for others."""
-    plain = onnx.ModelProto()
-    plain.CopyFrom(stored)
+    plain = copy.deepcopy(stored)
     graph = plain.graph
-    fixed = {tensor.name: tensor for tensor in graph.initializer}
-    fixed |= {node.output[0]: node.attribute[0].t for node in graph.node if node.op_type == "Constant"}
+    fixed = {tensor.name: tensor for tensor in stored.graph.initializer}
+    fixed |= {node.output[0]: node.attribute[0].t for node in stored.graph.node if node.op_type == "Constant"}
     inputs = {value.name for value in graph.input} - fixed.keys()
     sums = {node.output[0] for node in graph.node if node.op_type in _SUMS}
     squashed = {node.output[0] for node in graph.node if node.op_type in ("Softmax", "Sigmoid")}
@@ -28,10 +28,14 @@ def unquantised(stored: onnx.ModelProto) -> onnx.ModelProto:
         graph.initializer.append(numpy_helper.from_array(np.asarray(values, np.float32), name))
         return name
 
-    nodes = []
+    def add(operator: str, arguments: list[str], result: str) -> str:
+        graph.node.append(helper.make_node(operator, arguments, [result]))
+        return result
+
+    del graph.node[:], graph.value_info[:]
     for node in stored.graph.node:
         if node.op_type not in ("QuantizeLinear", "DequantizeLinear"):
-            nodes.append(node)
+            graph.node.append(node)
             continue
         source, result = node.input[0], node.output[0]
         scale, *given_zero = (numpy_helper.to_array(fixed[name]) for name in node.input[1:] if name)
@@ -42,30 +46,21 @@ def unquantised(stored: onnx.ModelProto) -> onnx.ModelProto:
             shape = [-1 if place == axis % weights.ndim else 1 for place in range(weights.ndim)]
             constant(result, (weights - np.reshape(zero, shape)) * np.reshape(scale, shape))
         elif node.op_type == "DequantizeLinear" and source in inputs:
-            nodes.append(
-                helper.make_node("Sub", [source, constant(f"{result}/zero", zero)], [f"{result}/at"])
-            )
-            nodes.append(
-                helper.make_node("Mul", [f"{result}/at", constant(f"{result}/step", scale)], [result])
-            )
+            centred = add("Sub", [source, constant(f"{result}/zero", zero)], f"{result}/at")
+            add("Mul", [centred, constant(f"{result}/step", scale)], result)
         elif node.op_type == "QuantizeLinear":
             # Changed pixels drive activations past the calibrated range, so its ends matter.
             levels = np.iinfo(zero.dtype)
             # Half a step wider, so that a pixel at exactly 0 or 1 keeps its gradient.
-            ends = [
-                (level - zero.astype(np.float32)) * scale for level in (levels.min - 0.5, levels.max + 0.5)
-            ]
-            low, high = constant(f"{result}/low", ends[0].min()), constant(f"{result}/high", ends[1].max())
+            low = constant(f"{result}/low", ((levels.min - 0.5 - zero.astype(np.float32)) * scale).min())
+            high = constant(f"{result}/high", ((levels.max + 0.5 - zero.astype(np.float32)) * scale).max())
             # After a sum, a range that starts at 0 has swallowed a ReLU.
             if source in sums and np.all(zero == levels.min):
-                nodes.append(helper.make_node("Relu", [source], [f"{result}/relu"]))
-                nodes.append(helper.make_node("Min", [f"{result}/relu", high], [result]))
+                add("Min", [add("Relu", [source], f"{result}/relu"), high], result)
             elif source in squashed:
-                nodes.append(helper.make_node("Identity", [source], [result]))
+                add("Identity", [source], result)
             else:
-                nodes.append(helper.make_node("Clip", [source, low, high], [result]))
+                add("Clip", [source, low, high], result)
         else:
-            nodes.append(helper.make_node("Identity", [source], [result]))
-    del graph.node[:], graph.value_info[:]
-    graph.node.extend(nodes)
+            add("Identity", [source], result)
     return plain
