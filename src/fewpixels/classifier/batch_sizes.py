@@ -1,6 +1,7 @@
 """How many images are worked on together. Fixed rules, so that runs repeat."""
 
 import torch
+from torch import Tensor
 
 
 def chunk_size(values: int, device: torch.device) -> int:
@@ -20,6 +21,12 @@ def call_size(images: int, device: torch.device) -> int:
         return images
     power = 1 << (images - 1).bit_length()
     return power if 4 * images > 3 * power else 3 * power // 4
+
+
+def padded(batch: Tensor, size: int) -> Tensor:
+    """With its last row repeated until it has at least `size`."""
+    spare = size - len(batch)
+    return torch.cat([batch, batch[-1:].expand(spare, *batch.shape[1:])]) if spare > 0 else batch
 
 
 def group_size(values: int, device: torch.device) -> int:

@@ -8,7 +8,7 @@ from math import ceil
 import torch
 from torch import Tensor
 
-from fewpixels.classifier.batch_sizes import call_size
+from fewpixels.classifier.batch_sizes import call_size, padded
 from fewpixels.classifier.gradients.smoothing import smooth_slopes, uncompiled
 from fewpixels.classifier.gradients.straight_through import StraightThrough
 from fewpixels.classifier.gradients.unblocking import Unblocked
@@ -35,7 +35,7 @@ class Chunks:
             size = ceil(left / ceil(left / self.size))
             called = min(self.size, call_size(size, tensors[0].device))
             try:
-                outputs = function(*(_padded(tensor[start : start + size], called) for tensor in tensors))
+                outputs = function(*(padded(tensor[start : start + size], called) for tensor in tensors))
                 parts.append(tuple(output[:size] for output in outputs) if called > size else outputs)
                 start += size
             except Exception as error:
@@ -48,11 +48,6 @@ class Chunks:
         if len(parts) == 1:
             return parts[0]
         return tuple(torch.cat(column) for column in zip(*parts, strict=True))
-
-
-def _padded(tensor: Tensor, size: int) -> Tensor:
-    spare = size - len(tensor)
-    return torch.cat([tensor, tensor[-1:].expand(spare, *tensor.shape[1:])]) if spare else tensor
 
 
 @dataclass(frozen=True)

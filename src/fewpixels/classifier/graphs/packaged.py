@@ -1,12 +1,13 @@
 """A model that came as a finished graph, which takes its input in one form only."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
+from fewpixels.classifier.batch_sizes import padded
 from fewpixels.classifier.outputs import Model, scores_in
 from fewpixels.core.images import LEVELS
 
@@ -25,8 +26,10 @@ class Signature:
     """The largest, if there is a limit."""
     flat_shape: tuple[int, ...] = (-1,)
     """The shape of one image in the flat layout, which may have axes of length 1."""
+    differentiable: bool = False
+    """Whether 8-bit levels come as floats with a gradient, as a converted graph takes them."""
 
-    def arrange(self, images: Tensor, differentiable: bool = False) -> Tensor:
+    def arrange(self, images: Tensor) -> Tensor:
         """From N x C x H x W in [0, 1] to this layout and type."""
         if self.layout == "NHWC":
             images = images.permute(0, 2, 3, 1).contiguous()
@@ -38,18 +41,10 @@ class Signature:
             return images.to(self.dtype)
         levels = images * LEVELS
         rounded = levels.round().clamp(0, LEVELS)
-        if differentiable:
+        if self.differentiable:
             # The straight-through estimator.
             return levels + (rounded - levels).detach()
         return rounded.to(torch.uint8)
-
-    def batches(self, images: Tensor) -> Iterator[tuple[Tensor, int]]:
-        """Batches of a size that the graph takes, each with the number of real images before its padding."""
-        for batch in images.split(self.most or len(images)):
-            real = len(batch)
-            if real < self.least:
-                batch = torch.cat([batch, batch[-1:].expand(self.least - real, *batch.shape[1:])])
-            yield batch, real
 
 
 class Packaged(nn.Module):
@@ -96,10 +91,33 @@ class Packaged(nn.Module):
     def signature(self) -> Signature:
         return self.signatures[0]
 
+    def converted(self) -> "Packaged":
+        """The same graph with gradients, fed in the same way."""
+        if self.convert is None:
+            return self
+        return Packaged(self.convert(), [replace(self.signature, differentiable=True)], sha256=b"")
+
+    def run_batch(self, images: Tensor) -> Any:
+        """On a batch on the CPU, of a size that the graph takes."""
+        return self.graph(self.signature.arrange(images))
+
     def forward(self, images: Tensor) -> Any:
         if len(self.signatures) > 1:
             self.signatures = [self._first_that_works(images)]
-        return _in_batches(lambda batch: self.graph(self.signature.arrange(batch)), self.signature, images)
+        least, most = self.signature.least, self.signature.most or len(images)
+        if least <= len(images) <= most:
+            return self.run_batch(images.cpu())
+        outputs, parts = [], []
+        for batch in images.cpu().split(most):
+            full = padded(batch, least)
+            outputs.append(self.run_batch(full))
+            parts.append(scores_in(outputs[-1], len(full))[: len(batch)])
+        scores = torch.cat(parts)
+        first = outputs[0]
+        if isinstance(first, tuple | list) and first[0] is not None:
+            # The other tensors are only counted, to warn that the choice among them was a guess.
+            return (scores, *first[1:])
+        return scores
 
     def _first_that_works(self, images: Tensor) -> Signature:
         errors = []
@@ -114,32 +132,3 @@ class Packaged(nn.Module):
             else:
                 return signature
         raise errors[0]
-
-
-class Converted(nn.Module):
-    """A graph's differentiable surrogate, fed as the graph is."""
-
-    def __init__(self, packaged: Packaged) -> None:
-        super().__init__()
-        graph = packaged.graph if packaged.convert is None else packaged.convert()
-        self.signature = signature = packaged.signature
-        self.call = lambda images: graph(signature.arrange(images, packaged.convert is not None))
-
-    def forward(self, images: Tensor) -> Any:
-        return _in_batches(self.call, self.signature, images)
-
-
-def _in_batches(call: Model, signature: Signature, images: Tensor) -> Any:
-    """What `call` would return if it took any number of images."""
-    if signature.least <= len(images) <= (signature.most or len(images)):
-        return call(images.cpu())
-    batches = list(signature.batches(images.cpu()))
-    outputs = [call(batch) for batch, _ in batches]
-    scores = torch.cat(
-        [scores_in(output, len(batch))[:real] for output, (batch, real) in zip(outputs, batches, strict=True)]
-    )
-    first = outputs[0]
-    if isinstance(first, tuple | list) and first[0] is not None:
-        # The other tensors are only counted, to warn that the choice among them was a guess.
-        return (scores, *first[1:])
-    return scores

@@ -79,7 +79,7 @@ class _Rebuilder(fx.Interpreter):
         lifted = self._rules[packet](*args, **kwargs) if packet in self._rules else None
         if lifted is not None:
             return lifted
-        if packet is aten.mean and target is aten.mean.dim:
+        if target is aten.mean.dim:
             target = torch.mean
         return self._call(target, *args, **{name: kwargs[name] for name in kwargs if name != "device"})
 
@@ -93,25 +93,13 @@ class _Rebuilder(fx.Interpreter):
 
     def _layer(self, layer: nn.Module, x: fx.Node, **weights: Tensor | None) -> fx.Node:
         for name, weight in weights.items():
-            setattr(
-                layer, name, None if weight is None else nn.Parameter(weight.detach().contiguous().clone())
-            )
+            copied = None if weight is None else nn.Parameter(weight.detach().contiguous().clone())
+            setattr(layer, name, copied)
         self._root.add_module(name := f"layer_{len(self._graph.nodes)}", layer)
         return self._graph.call_module(name, (x,))
 
-    def _convolution(
-        self,
-        x: Any,
-        weight: Any,
-        bias: Any,
-        stride: Any,
-        padding: Any,
-        dilation: Any,
-        transposed: bool,
-        _: Any,
-        groups: int,
-        *__: Any,
-    ) -> fx.Node | None:
+    def _convolution(self, x: Any, weight: Any, bias: Any, *settings: Any) -> fx.Node | None:
+        stride, padding, dilation, transposed, _output_padding, groups = settings[:6]
         if transposed or not _fixed(weight, bias) or weight.ndim != 4:
             return None
         steps = (_pair(each) for each in (weight.shape[2:], stride, padding, dilation))
@@ -132,18 +120,9 @@ class _Rebuilder(fx.Interpreter):
         return self._call(F.batch_norm, x, mean, variance, scale, shift, eps=eps), None, None
 
     def _max_pool(
-        self,
-        x: Any,
-        size: Any,
-        stride: Any = (),
-        padding: Any = (0,),
-        dilation: Any = (1,),
-        ceil: bool = False,
+        self, x: Any, size: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil: bool = False
     ) -> tuple[fx.Node, None]:
-        pool = nn.MaxPool2d(
-            _pair(size), _pair(stride or size), _pair(padding), _pair(dilation), ceil_mode=ceil
-        )
-        return self._layer(pool, x), None
+        return self._layer(nn.MaxPool2d(size, stride or size, padding, dilation, ceil_mode=ceil), x), None
 
     def _attention(
         self, query: Any, key: Any, value: Any, dropout: float = 0, causal: bool = False, **rest: Any
@@ -165,9 +144,8 @@ class _Rebuilder(fx.Interpreter):
             zeros = self._graph.call_method("new_zeros", (first, (count, *part.shape[1:])))
             return self._call(operator.add, zeros, part[:1])
 
-        return self._call(
-            torch.cat, [repeated(part) if isinstance(part, Tensor) else part for part in parts], dim
-        )
+        batched = [repeated(part) if isinstance(part, Tensor) else part for part in parts]
+        return self._call(torch.cat, batched, dim)
 
 
 def _fixed(*values: Any) -> bool:

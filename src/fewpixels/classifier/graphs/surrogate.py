@@ -10,8 +10,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from fewpixels.classifier.batch_sizes import chunk_size
-from fewpixels.classifier.graphs.packaged import Converted, Packaged
+from fewpixels.classifier.batch_sizes import chunk_size, padded
+from fewpixels.classifier.graphs.packaged import Packaged
 from fewpixels.classifier.health import Health, check_health
 from fewpixels.classifier.isolation import Borrowed
 from fewpixels.core.findings import Code
@@ -73,9 +73,9 @@ def _convert(graph: nn.Module, probe: Tensor, retrace: bool) -> nn.Module:
 
     if not isinstance(graph, Packaged):
         return retraced(graph, probe[:2].clone()) if retrace else graph
-    surrogate, signature = Converted(graph), graph.signature
+    surrogate, signature = graph.converted(), graph.signature
     count = min(max(2, signature.least), signature.most or signature.least + 1)
-    return retraced(surrogate.call, probe[:1].float().cpu().repeat(count, 1, 1, 1)) if retrace else surrogate
+    return retraced(surrogate.run_batch, padded(probe[:1].float().cpu(), count)) if retrace else surrogate
 
 
 def _checked_error(original: Health, surrogate: Health, packages: list[Packaged]) -> float:
