@@ -144,6 +144,19 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
 
 
+@pytest.mark.parametrize("file", [ROOT / "CONTRIBUTING.md", ROOT / "src"], ids=lambda file: file.name)
+def test_the_files_that_the_guide_and_the_source_name_exist(file):
+    text = "".join(each.read_text() for each in ([file] if file.is_file() else file.rglob("*.py")))
+    named = re.findall(r"`([\w/]+/\w+\.py)`|\b(docs/[\w/-]+\.md)", text)
+    present = [
+        path.as_posix() for top in ("src", "tests", "benchmarks", "docs") for path in (ROOT / top).rglob("*")
+    ]
+    missing = [
+        code or page for code, page in named if not any(each.endswith(code or page) for each in present)
+    ]
+    assert named and not missing
+
+
 def api_page():
     """The names on the page of the API, each with its options for mkdocstrings."""
     text = (ROOT / "docs/reference/api.md").read_text()
