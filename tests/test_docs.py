@@ -191,7 +191,7 @@ def undescribed(member, name, options):
             if parameter.name not in {"self", "cls", *described}:
                 yield f"{name}({parameter.name})"
     elif member.is_module:
-        for export in member.exports:
+        for export in options.get("members") or member.exports:
             yield from undescribed(member[export], f"{name}.{export}", {})
     elif member.is_class:
         for key, inner in member.all_members.items():

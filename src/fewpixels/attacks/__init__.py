@@ -64,11 +64,8 @@ __all__ = [
     "TSAAPeng",
     "Trained",
     "Vertex",
-    "label",
     "load_generator",
-    "name_of",
     "names",
-    "resolve",
 ]
 
 

@@ -11,7 +11,7 @@ RAISED_BY_MODEL = "It was raised while the model ran."
 """A note on an exception that keeps its own type."""
 
 notes = logging.getLogger("fewpixels.notes")
-"""For choices made on the user's behalf. The command line prints them."""
+"""For choices made on the user's behalf, and a training's warnings. The command line prints them."""
 
 
 class InputError(ValueError):

@@ -1,7 +1,6 @@
 """The default attack: a cascade that needs no tuning."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -27,7 +26,7 @@ class Auto:
     The last starts where the others came closest, and uses no gradients, since they can mislead.
     """
 
-    minimises: ClassVar[bool] = True
+    minimises = True
 
     gradient_share: float = 0.5
     """Vertex's share of the passes. The local search gets whatever is left."""

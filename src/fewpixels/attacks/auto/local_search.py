@@ -5,7 +5,7 @@ held ones, and in learning which of those it can best do without.
 """
 
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -61,7 +61,7 @@ WORTH_RATE = 0.3
 class LocalSearch:
     """This project's own search on scores alone, at one pass a step. It has no settings."""
 
-    minimises: ClassVar[bool] = True
+    minimises = True
 
     def run(self, search: Search) -> None:
         loss_name: Loss = "ce" if search.targeted else "cw"

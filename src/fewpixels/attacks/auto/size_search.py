@@ -6,7 +6,7 @@ time. Where they stop doing so there is a *threshold*, and later stages keep the
 """
 
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -43,7 +43,7 @@ DETECTOR_CLEARANCE = 0.01
 class SizeSearch:
     """It narrows `search.ends`, in about 35 passes for an image with no threshold and 110 for one with."""
 
-    minimises: ClassVar[bool] = True
+    minimises = True
 
     def run(self, search: Search) -> None:
         needed = 2 + search.k.bit_length() + PROBES * (len(LADDER) + BISECTIONS)

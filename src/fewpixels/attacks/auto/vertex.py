@@ -16,7 +16,7 @@ of half-made moves at once. A *scout* is a new move that is measured in this way
 """
 
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,7 +24,8 @@ from torch.nn.functional import pad
 
 from fewpixels.attacks.auto.vertex_control import Delivery, MoveCount, Restarts
 from fewpixels.attacks.common.moves import corners, draws, first_columns, nearby, without_repeats
-from fewpixels.core.errors import InputError, whole_number
+from fewpixels.attacks.common.settings import CheckedSettings, Count
+from fewpixels.core.errors import InputError
 from fewpixels.search.box import at
 from fewpixels.search.search import Search
 from fewpixels.search.top_k import top
@@ -54,29 +55,26 @@ TREND_WEIGHT = 0.3
 
 
 @dataclass(frozen=True)
-class Vertex:
+class Vertex(CheckedSettings):
     """This project's own gradient search. A step measures many moves, and proposes the best."""
 
-    minimises: ClassVar[bool] = True
+    minimises = True
 
-    scouts: int | None = None
+    scouts: Count | None = None
     """New moves measured in a step; by default, set by the image's size. Many held moves add more."""
     nearby_share: float = 0.5
     """Of the scouts, those near a held move. The rest come from the gradient's shortlist."""
     smooth: bool = True
     """Round off ReLU's kink in the backward pass, unless eps is small."""
-    restart_after: int | None = 15
+    restart_after: Count | None = 15
     """Steps without progress before a fresh start, aimed at another class. None never starts again."""
     give_up: bool = False
     """Leave an image early if its moves do not deliver what the gradient promised, as behind a filter."""
 
     def __post_init__(self) -> None:
-        if self.scouts is not None:
-            whole_number("scouts", self.scouts)
+        super().__post_init__()
         if not 0 <= self.nearby_share < 1:
             raise InputError(f"nearby_share must be at least 0 and below 1, not {self.nearby_share!r}.")
-        if self.restart_after is not None:
-            whole_number("restart_after", self.restart_after)
 
     def run(self, search: Search) -> None:
         held, trend = _Held(search), _Trend(search)
