@@ -97,6 +97,7 @@ def run_command(line):
         assert program == "fewpixels" and outcome.exit_code == 0, (line, outcome.output)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name
 )
@@ -203,6 +204,7 @@ def test_the_api_page_has_every_public_name():
     assert set(fp.__all__) <= set(api_page())
 
 
+@pytest.mark.slow
 def test_every_public_parameter_and_field_is_described():
     griffe = pytest.importorskip("griffe", reason="It comes with the extra `docs`.")
     package = griffe.load("fewpixels", search_paths=[ROOT / "src"], docstring_parser="google")

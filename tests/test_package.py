@@ -5,10 +5,13 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 
 import fewpixels as fp
 from tests import toys
+
+pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[1]
 

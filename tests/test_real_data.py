@@ -5,7 +5,7 @@ import fewpixels as fp
 from benchmarks import common
 from tests import toys
 
-pytestmark = toys.needs_shared
+pytestmark = [pytest.mark.slow, toys.needs_shared]
 
 
 @torch.no_grad()

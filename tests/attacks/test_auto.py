@@ -15,6 +15,7 @@ def lying(model):
     return toys.Then(model, lambda scores: 2 * scores.detach() - scores)
 
 
+@pytest.mark.slow
 def test_gradients_that_lie_cost_little_and_are_reported():
     model, budget = toys.linear(classes=2), fp.Budget(3, 64 / 255, "value")
     clean, labels = labelled(model, 64)
@@ -24,6 +25,7 @@ def test_gradients_that_lie_cost_little_and_are_reported():
     assert misled.success.sum() >= 0.9 * possible.sum() > 5 and "gradients-mislead" in toys.codes(misled)
 
 
+@pytest.mark.slow
 def test_success_that_is_still_rising_is_reported():
     model, budget = toys.linear(classes=2), fp.Budget(6, 128 / 255, "value")
     short, long = (fp.attack(lying(model), *labelled(model, 40), budget, passes=n) for n in (60, 3000))
@@ -31,6 +33,7 @@ def test_success_that_is_still_rising_is_reported():
     assert "still-rising" in toys.codes(short) - toys.codes(long)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["auto", "vertex", "sigma-zero"])
 def test_without_gradients_the_whole_curve_is_still_found(method):
     model = toys.linear(classes=2)
@@ -41,6 +44,7 @@ def test_without_gradients_the_whole_curve_is_still_found(method):
     assert result.changed.sum() <= 1.15 * toys.fewest(model, clean, labels, 1.0, "pixel").sum()
 
 
+@pytest.mark.slow
 def test_a_run_gets_every_k_from_one_search_for_each_eps(tmp_path):
     model, seen = toys.linear(classes=2), []
     clean, labels = labelled(model)
@@ -53,6 +57,7 @@ def test_a_run_gets_every_k_from_one_search_for_each_eps(tmp_path):
     assert len(seen) <= 4 * 33 + 1
 
 
+@pytest.mark.slow
 def test_a_runs_findings_do_not_depend_on_its_shards(tmp_path):
     model, budgets = toys.linear(classes=2), [fp.Budget(k, 0.5, "value") for k in (3, 6)]
     whole, split = (
@@ -62,6 +67,7 @@ def test_a_runs_findings_do_not_depend_on_its_shards(tmp_path):
     assert whole.warnings == split.warnings and "still-rising" in toys.codes(whole.figures)
 
 
+@pytest.mark.slow
 def test_smaller_budgets_in_a_run_do_not_weaken_the_largest_on_a_random_model(tmp_path):
     model = toys.linear(classes=2)
     noisy = toys.Then(model, lambda scores: scores + torch.randn_like(scores))
@@ -73,12 +79,14 @@ def test_smaller_budgets_in_a_run_do_not_weaken_the_largest_on_a_random_model(tm
     assert ladder.success.count >= alone.success.count - 1 >= 6
 
 
+@pytest.mark.slow
 def test_without_gradients_a_dense_budget_comes_close_to_the_closed_form():
     model, budget = toys.linear(classes=2), fp.Budget(None, 8 / 255)
     ours = fp.attack(toys.Then(model, torch.Tensor.detach), *labelled(model), budget)
     assert ours.success.sum() >= toys.breakable(model, *labelled(model), budget).sum() - 1 > 10
 
 
+@pytest.mark.slow
 def test_gradients_that_point_at_the_wrong_pixels_give_no_sound_figure():
     """Four values are enough, but only the 12 strongest of 4,096 matter, and the gradient is one off."""
     weight = torch.randn(4096, generator=torch.Generator().manual_seed(0)) / 50
@@ -93,6 +101,7 @@ def test_gradients_that_point_at_the_wrong_pixels_give_no_sound_figure():
     assert not result.success.all() and result.trust == "doubtful"
 
 
+@pytest.mark.slow
 def test_float64_images_go_through_every_stage():
     model = toys.linear(classes=2).double()
     clean, budget = toys.images(6).double() * 0.99, fp.Budget(6, 0.005)
@@ -100,6 +109,7 @@ def test_float64_images_go_through_every_stage():
     assert result.trust == "sound" and (result.passes[~result.success] == 1000).sum() >= 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("passes", [6, 21, 100])
 def test_few_passes_do_not_hide_the_small_k(passes, tmp_path):
     model = toys.linear(classes=2)

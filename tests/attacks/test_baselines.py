@@ -197,6 +197,7 @@ def test_corner_search_combines_the_changes_that_help_one_rival():
     assert (result.adversarial != clean).flatten().nonzero()[:, 0].tolist() == [200, 222, 250]
 
 
+@pytest.mark.slow
 def test_strattack_changes_whole_blocks_and_comes_near_the_least_norm_in_them():
     clean = torch.full((1, 2, 12, 12), 0.5001)
     weights = 0.05 * gaussian(clean)
@@ -234,6 +235,7 @@ def test_laa_keeps_to_a_cluster_in_the_otsu_region():
     assert (places.amax(0) - places.amin(0) <= 7).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [TRPG(steps=300, rate=0.004), TSAAPeng(steps=300, rate=0.002)])
 def test_trpg_and_tsaa_peng_come_near_the_least_norm_in_their_region(method):
     clean = chip()
@@ -248,6 +250,7 @@ def test_trpg_and_tsaa_peng_come_near_the_least_norm_in_their_region(method):
     assert 1 <= change.norm() / (3.0 / weights[region].norm()) < 1.15
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", WHITE_BOX + BLACK_BOX)
 def test_a_short_limit_is_enough_for_an_easy_untargeted_job(method):
     model, clean = toys.linear((1, 16, 16), classes=10), toys.images(20, (1, 16, 16))

@@ -41,6 +41,7 @@ jobs = st.builds(
 )
 
 
+@pytest.mark.slow
 @every_attack
 @settings(max_examples=28)
 @given(job=jobs)
@@ -87,6 +88,7 @@ def test_every_result_survives_an_independent_recount(method, job):
         assert not (differs & ~region).any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "passes", "budget"),
     [
@@ -113,6 +115,7 @@ def test_reaches_the_closed_form_optimum_of_a_linear_model(method, passes, budge
     assert torch.equal(fp.attack(model, clean, labels, budget, method, passes=passes).success, possible)
 
 
+@pytest.mark.slow
 @every_attack
 def test_an_images_result_does_not_depend_on_its_batch(method):
     model, clean = toys.convnet(), toys.images(12)
@@ -137,6 +140,7 @@ def test_another_seed_gives_another_search():
 
 # Sigma-zero treats equal values alike, so it changes all or none; exhaustive changes one. One-pixel's
 # population is too small here to get five colours right.
+@pytest.mark.slow
 @pytest.mark.parametrize("method", sorted(set(toys.SEARCHES) - {"sigma-zero", "exhaustive", "one-pixel"}))
 def test_equal_scores_never_add_to_the_count(method):
     def brightness(images):
@@ -148,6 +152,7 @@ def test_equal_scores_never_add_to_the_count(method):
     assert fp.attack(brightness, clean, [0], fp.Budget(5, 1 / 255), method, passes=300).changed == 5
 
 
+@pytest.mark.slow
 @every_attack
 def test_a_constant_classifier_stops_at_the_limit(method):
     result = fp.attack(
@@ -162,6 +167,7 @@ def test_a_constant_classifier_stops_at_the_limit(method):
     assert "flat-scores" in toys.codes(result)
 
 
+@pytest.mark.slow
 @every_attack
 def test_memory_is_linear_in_the_pixels(method):
     class Largest(torch.utils._python_dispatch.TorchDispatchMode):

@@ -23,6 +23,7 @@ def fooled(model, budget, method="auto", **options):
     return int(fp.attack(model, CLEAN, None, budget, method, **{"passes": 1000} | options).success.sum())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("defence", "setting", "k"),
     [
@@ -58,6 +59,7 @@ def gated(stops):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("levels", [15, 70])
 @pytest.mark.parametrize("after", [lambda scores: scores, torch.Tensor.detach], ids=["gradients", "none"])
 def test_a_larger_eps_finds_as_much_as_the_smaller_that_the_filter_lets_through(levels, after):
@@ -66,12 +68,14 @@ def test_a_larger_eps_finds_as_much_as_the_smaller_that_the_filter_lets_through(
     assert 8 <= smaller < COUNT and fooled(model, fp.Budget(k)) >= smaller - 2
 
 
+@pytest.mark.slow
 def test_a_larger_k_finds_what_the_closed_form_finds_at_the_smaller():
     possible = int(toys.breakable(LINEAR, CLEAN, toys.predictions(LINEAR, CLEAN), fp.Budget(2)).sum())
     model = gated(lambda change: (change > 0).sum((1, 2, 3), keepdim=True) > 2)
     assert possible >= 8 and fooled(model, fp.Budget(64)) >= possible - 2
 
 
+@pytest.mark.slow
 def test_the_whole_image_finds_what_the_closed_form_finds_in_a_region():
     region = torch.zeros(1, *SHAPE, dtype=torch.bool)
     region[..., 4:14, 4:14] = True
@@ -105,12 +109,14 @@ def test_the_size_search_stops_just_short_of_the_threshold_and_finds_none_on_a_p
     assert ((levels >= 44) & (levels <= 51)).sum() >= 0.9 * levels.numel()
 
 
+@pytest.mark.slow
 def test_a_model_that_a_filter_really_makes_robust_is_sound():
     model = toys.binary(lambda x: defences.median(x).mean((1, 2, 3)), 0.9)
     result = fp.attack(model, CLEAN[:4], [0] * 4, fp.Budget(3))
     assert not result.success.any() and (result.trust, result.warnings) == ("sound", [])
 
 
+@pytest.mark.slow
 def test_a_search_that_was_closing_in_is_doubtful_before_any_image_has_fallen():
     """Each image needs 560 of its 576 values raised, and the gradient points the other way."""
     total = toys.binary(lambda x: 2 * x.detach().sum((1, 2, 3)) - x.sum((1, 2, 3)), 560 / 255)

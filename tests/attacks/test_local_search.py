@@ -1,9 +1,11 @@
+import pytest
 import torch
 
 import fewpixels as fp
 from tests import toys
 
 
+@pytest.mark.slow
 def test_it_climbs_a_hill_that_uniform_draws_miss():
     rows = torch.arange(96.0)
     hill = torch.exp(-((rows[:, None] - 20) ** 2 + (rows - 70) ** 2) / 800)

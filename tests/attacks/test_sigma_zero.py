@@ -40,6 +40,7 @@ def test_its_iterates_are_those_of_the_published_algorithm():
     assert torch.allclose(torch.cat(seen[-30:]), expected, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("eps", "unit"), [(1.0, "pixel"), (16 / 255, "value"), (16 / 255, "pixel")])
 def test_it_comes_close_to_the_fewest_units_under_every_budget(eps, unit):
     model, clean = toys.linear(classes=2), toys.images(24)

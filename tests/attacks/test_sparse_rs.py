@@ -1,9 +1,11 @@
+import pytest
 import torch
 
 import fewpixels as fp
 from tests import toys
 
 
+@pytest.mark.slow
 def test_it_climbs_by_corner_swaps_that_shrink_and_never_takes_a_gradient():
     weights, seen = torch.randn(1600), []
 

@@ -6,6 +6,7 @@ from fewpixels.attacks import Vertex
 from tests import toys
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["vertex", "auto"])
 @pytest.mark.parametrize(
     ("classes", "eps", "unit", "confined"),

@@ -35,6 +35,7 @@ def device_for(model, device="auto"):
         return prepared.device.type
 
 
+@pytest.mark.slow
 def test_a_search_keeps_to_the_rules_of_an_accelerator():
     with pretend.accelerator():
         assert device_for(LINEAR) == "meta"
@@ -42,6 +43,7 @@ def test_a_search_keeps_to_the_rules_of_an_accelerator():
     assert POSSIBLE.any() and torch.equal(result.success, POSSIBLE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", toys.SEARCHES)
 def test_every_method_finds_examples_on_an_accelerator(method):
     # Sigma-zero takes more steps than these to come down to a k.
@@ -156,6 +158,7 @@ def test_stored_tensors_leave_no_file_mapped(tmp_path):
     assert torch.equal(tensors["a"], CLEAN) and "kept.bin" not in Path("/proc/self/maps").read_text()
 
 
+@pytest.mark.slow
 def test_a_pipe_that_closes_as_on_windows_only_costs_a_worker(tmp_path, monkeypatch):
     ask, failures = local._Child._ask, [OSError(errno.EINVAL, "Invalid argument")]
 
@@ -168,6 +171,7 @@ def test_a_pipe_that_closes_as_on_windows_only_costs_a_worker(tmp_path, monkeypa
     assert jobs.evaluate(tmp_path, workers=2, shard_size=12).summary["complete"] and not failures
 
 
+@pytest.mark.slow
 def test_without_torchs_private_names_the_result_is_the_same(tmp_path):
     torch.jit.trace(LINEAR, CLEAN).save(tmp_path / "traced.pt")
     code = f"""

@@ -27,6 +27,7 @@ def plain():
     return SimpleNamespace(model=model, labels=labels, success=result.success)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("after", "found"),
     [
@@ -54,6 +55,7 @@ def test_other_kinds_of_output_give_about_the_same_success(plain, after, found):
     assert toys.faults(result) == found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("targets", [None, "random"])
 @pytest.mark.parametrize(
     "after",
@@ -106,6 +108,7 @@ BROKEN = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["auto", "saif", "frank-wolfe"])
 @pytest.mark.parametrize(
     ("step", "code"),
@@ -122,6 +125,7 @@ def test_broken_gradients_are_reported_and_random_search_takes_over(plain, step,
     assert result.success.sum() >= plain.success.sum() - 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", BROKEN)
 @pytest.mark.parametrize("scale", [1, 255])
 def test_a_step_with_no_gradient_before_the_first_layer_is_bypassed(step, scale):
@@ -143,6 +147,7 @@ def test_a_step_that_moves_pixels_or_channels_is_not_bypassed(plain, move):
     assert "missing-gradients" in toys.faults(fp.attack(moved, smooth, None, BUDGET, passes=3))
 
 
+@pytest.mark.slow
 def test_a_hard_vote_beside_a_part_with_gradients_is_not_sound(plain):
     side = toys.linear(seed=1)
 
@@ -200,6 +205,7 @@ def test_a_model_that_starts_to_adapt_during_the_search_voids_the_figures(plain)
     assert torch.equal(model.model[1].bias, plain.model[1].bias)
 
 
+@pytest.mark.slow
 def test_gradients_that_vanish_on_some_images_only_are_found(plain):
     def gate(x):
         return torch.where(x[:, :1, :1, :1] > 0.8, x.detach(), x)
@@ -222,6 +228,7 @@ def test_nan_output_is_never_a_success():
     assert result.clean_correct.tolist() == [True, True, False] and result.predicted[2] == -1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "noise",
     [

@@ -31,6 +31,7 @@ def with_statistics(model):
     return model.eval()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "expected"),
     [
@@ -96,6 +97,7 @@ def hooked(model):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("wrap", "copied"),
     [
@@ -121,6 +123,7 @@ def test_what_cannot_be_folded_faithfully_is_searched_as_it_is(wrap, copied):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "hardware", "expected"),
     [
@@ -136,6 +139,7 @@ def test_bfloat16_needs_the_hardware_and_a_large_dense_model(build, hardware, ex
         assert recipes.recipes_for(prepared.health, "auto")[0].bfloat16 == expected
 
 
+@pytest.mark.slow
 def test_compiling_happens_only_on_request_and_may_fail(monkeypatch):
     graphs, compile_model = [], torch.compile
 

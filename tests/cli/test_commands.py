@@ -50,6 +50,7 @@ def cli(command, status=0):
     return outcome
 
 
+@pytest.mark.slow
 def test_evaluate_verify_export_and_report(tmp_path):
     summary = json.loads(
         cli(f"{EVALUATE} --k 1,3 --attack saif --attack sparse-rs --passes 30 --json").stdout
@@ -117,12 +118,14 @@ def test_the_default_k(attack, ks):
 FAINT = f"{EVALUATE} --k 1 --eps 1/255"
 
 
+@pytest.mark.slow
 def test_fail_under_passes_a_robust_model_by_default_and_fails_a_weak_one():
     assert "Passed" in cli(f"{FAINT} --fail-under 80").stderr
     assert "under 80%" in cli(f"{EVALUATE} --out b --k 1,30 --passes 10 --fail-under 80", 1).stderr
     assert "not really attacked" in cli(f"{EVALUATE} --out c --k 1 --eps 0.001 --fail-under 80", 1).stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
@@ -185,6 +188,7 @@ def test_the_suggested_command_keeps_a_default_k_that_came_from_the_attack(attac
     assert settings.budgets == run.manifest.settings.budgets and list(settings.attacks) == [attack, "auto"]
 
 
+@pytest.mark.slow
 def test_on_a_sample_the_gate_uses_the_lower_end_of_the_interval():
     """Wilson's interval for 9 of 9 starts at 70.1%."""
     assert "interval reaches under 71%" in cli(f"{FAINT} --limit 9 --passes 1000 --fail-under 71", 1).stderr
@@ -251,6 +255,7 @@ def test_a_run_from_someone_else_runs_no_code_unasked(tmp_path, monkeypatch):
     cli("verify run --model tests.toys:linear")
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_result(tmp_path):
     settings = "--k 1,2 --passes 300 --shard-size 2 --json"
     process = subprocess.Popen([sys.executable, "-m", "fewpixels", *f"{EVALUATE} {settings}".split()])
@@ -316,6 +321,7 @@ def test_any_option_text_parses_or_is_refused(text):
             assert repr(text) in str(error)
 
 
+@pytest.mark.slow
 def test_fail_under_refuses_a_fraction_that_matters():
     cli(f"{FAINT} --passes 1000 --fail-under 0.8")
     assert "did you mean 99?" in cli(f"{EVALUATE} --k 1 --passes 1000 --out c --fail-under 0.99", 2).stderr
@@ -326,6 +332,7 @@ def test_another_standardisation_in_the_same_folder_is_named():
     assert "other mean or std" in cli(f"{EVALUATE} --k 1 --passes 3 --mean 0.001", 2).stderr
 
 
+@pytest.mark.slow
 def test_a_report_goes_to_another_file_but_over_nothing_else(tmp_path):
     cli(f"{EVALUATE} --k 1 --passes 3")
     for _ in range(2):

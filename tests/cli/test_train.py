@@ -22,6 +22,7 @@ def _raw_chips(tmp_path, monkeypatch):
         )
 
 
+@pytest.mark.slow
 def test_from_raw_chips_to_a_verified_one_step_attack():
     command = f"train classifier chip raw --out net.safetensors --epochs 8 --scale qpm --test raw {TRAIN}"
     lines = cli(command).stdout.splitlines()

@@ -51,6 +51,7 @@ WAYS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("channels", [1, 3])
 @pytest.mark.parametrize("first", ["a.png", "b.JPEG", "j.tif"])
 def test_every_way_of_saving_gives_the_image_that_the_model_takes(tmp_path, first, channels):
@@ -237,6 +238,7 @@ def array_header(shape):
     return b"\x93NUMPY\1\0" + len(text).to_bytes(2, "little") + text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "megabytes", "hint"),
     [((1, 9000, 9000), 0, "limits"), ((10**8, 1, 1), 0, "limits"), ((260, 1024, 1024), 260, "bomb")],
@@ -252,6 +254,7 @@ def test_an_array_past_the_limits_is_refused_before_it_is_unpacked(tmp_path, sha
         fp.load_data(tmp_path / "a.npz")
 
 
+@pytest.mark.slow
 def test_the_limit_on_pixels_holds_where_pillows_own_was_lifted(tmp_path, monkeypatch):
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", None)
     Image.new("1", (20_000, 20_000)).save(tmp_path / "a.png")

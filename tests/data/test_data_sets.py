@@ -66,6 +66,7 @@ def test_arrays_are_read_by_their_split(where, names):
         fp.load_data(where, split="extra")
 
 
+@pytest.mark.slow
 def test_every_training_takes_the_training_split_unless_told_otherwise():
     np.savez("all.npz", x_train=COLOUR, y_train=LABELS, x_test=COLOUR[:4], y_test=LABELS[:4])
     options, data, budget = {"epochs": 1, "progress": False}, fp.load_data("all.npz"), fp.Budget(1)

@@ -96,6 +96,7 @@ EDITS = st.tuples(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SEEDS)
 def test_a_damaged_file_loads_or_is_refused(tmp_path, name):
     whole, read = SEEDS[name]

@@ -64,6 +64,7 @@ PLAIN = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", PLAIN)
 def test_what_lies_around_the_weights_is_left_out(load, kind):
     assert is_network(load(PLAIN[kind]))
@@ -95,12 +96,14 @@ AVERAGED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", AVERAGED)
 def test_averaged_weights_are_taken_unless_the_raw_ones_are_asked_for(load, kind, caplog):
     assert is_network(load(AVERAGED[kind], "#raw"), 1) and not caplog.text
     assert is_network(load(AVERAGED[kind])) and "saved.pt#raw" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "content", [{"teacher": state(seed=1), "student": state()}, state("teacher.", 1) | state("student.")]
 )
@@ -122,6 +125,7 @@ def test_a_run_of_format_4_was_made_with_the_raw_weights_and_no_declared_range()
     assert MANIFEST_STEPS[4](stored)["model"]["source"]["weights"] == "saved.pt#raw"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("content", "hint"),
     [

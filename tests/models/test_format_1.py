@@ -54,6 +54,7 @@ def write(path, network, **card):
     return path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "logits"), [("chip", [1.2059, 0.43564]), ("vgg16-cifar", [-4.4705, -1.1868])]
 )

@@ -85,6 +85,7 @@ def smooth_gradient(model):
         return optimised.classifier.gradient(CLEAN, torch.arange(13) % 3, probe_loss, smooth=True)[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", SAVES)
 def test_a_file_is_attacked_as_its_python_model_is(tmp_path, kind):
     SAVES[kind](path := tmp_path / "model.bin")
@@ -99,6 +100,7 @@ def test_a_file_is_attacked_as_its_python_model_is(tmp_path, kind):
     assert "converted" in ours.tuning and toys.codes(ours) == toys.codes(theirs)
 
 
+@pytest.mark.slow
 def test_a_transformer_of_batch_1_is_searched_in_batches(tmp_path):
     from timm.models.vision_transformer import VisionTransformer
 
@@ -165,6 +167,7 @@ GRAPHS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", GRAPHS)
 def test_onnx_reaches_the_closed_form(tmp_path, kind):
     model, linear = fp.load_model(graph(tmp_path / "m.onnx", **GRAPHS[kind])), toys.linear()
@@ -225,6 +228,7 @@ def test_a_graph_brings_its_size_and_radar_chips_are_cropped_to_it(tmp_path):
     assert fp.load_data(chip, model, classes=["T72", "b", "c"]).origin.preprocessing.fit == "crop"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["traced", "pt2, batch of 4", "pickled"])
 def test_a_file_that_can_run_code_needs_trust_each_time(tmp_path, kind):
     SAVES.get(kind, lambda path: torch.save(toys.convnet(), path))(path := tmp_path / "model.onnx")
@@ -303,6 +307,7 @@ def test_a_file_that_cannot_serve_is_named_with_the_cause(tmp_path, save, hint):
         fp.load_model(path, trust=True)
 
 
+@pytest.mark.slow
 def test_onnxruntime_is_told_to_send_nothing_before_it_is_imported(tmp_path):
     """With a fake of it, so that a failure here sends nothing either."""
     (tmp_path / "onnxruntime.py").write_text(
@@ -316,6 +321,7 @@ def test_onnxruntime_is_told_to_send_nothing_before_it_is_imported(tmp_path):
     assert shown.stdout == "1\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tuning", ["auto", "off"])
 def test_a_softmax_is_read_in_a_batch_that_is_padded_or_split(tmp_path, tuning):
     original = nn.Sequential(toys.convnet(), nn.Softmax(1)).eval()

@@ -133,6 +133,7 @@ def photo(tmp_path):
     return tmp_path / "p.png"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("classes", [1000, 7])
 @pytest.mark.parametrize("zoo", ["timm", "torchvision"])
 def test_a_named_model_gives_the_logits_of_its_own_librarys_pipeline(tmp_path, photo, zoo, classes):

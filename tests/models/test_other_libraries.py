@@ -72,6 +72,7 @@ PROCESSORS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PROCESSORS)
 def test_a_saved_folder_gives_its_processors_own_logits(photos, tmp_path, name):
     processor = getattr(transformers, f"{name}ImageProcessor")(**PROCESSORS[name])
@@ -83,6 +84,7 @@ def test_a_saved_folder_gives_its_processors_own_logits(photos, tmp_path, name):
     assert model.classes == ["ant", "bee", "cow"] and model.source.spec == f"hf:{tmp_path / 'saved'}"
 
 
+@pytest.mark.slow
 def test_such_a_model_is_evaluated_verified_and_hardened(photos, tmp_path, monkeypatch):
     saved_classifier(tmp_path / "saved", transformers.ViTImageProcessor(size=SQUARE))
     monkeypatch.chdir(tmp_path)
@@ -146,6 +148,7 @@ class MaiteData:
         return CLEAN[index].numpy(), np.eye(3)[LABELS[index]], {"id": index}
 
 
+@pytest.mark.slow
 def test_maites_protocols(tmp_path):
     model, data = MaiteModel(), MaiteData()
     assert isinstance(model, maite.Model) and isinstance(data, maite.Dataset)
@@ -186,6 +189,7 @@ def scores(model, data):
     return model(stacked(data))[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [[1, 192, 1], ["n", 1, 192], ["n", 1, 1, 192], [1, 192, 1, 1]])
 def test_a_flat_input_with_unit_axes_gets_the_images_as_they_are(tmp_path, shape):
     model = graph(tmp_path, shape)
@@ -206,6 +210,7 @@ def test_a_declared_pixel_range_is_given(tmp_path, declared, fed):
     assert torch.allclose(model(CLEAN)[0], LINEAR(fed), atol=1e-2)
 
 
+@pytest.mark.slow
 def test_a_model_that_declares_bgr_gets_it_and_its_examples_are_exported_in_rgb(tmp_path):
     model = graph(tmp_path, ["n", 3, 8, 8], BitmapPixelFormat="Bgr8")
     file = as_file(tmp_path, CLEAN.flip(1))

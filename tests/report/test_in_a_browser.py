@@ -12,7 +12,7 @@ import fewpixels as fp
 from tests import toys
 
 PROGRAM = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome")
-pytestmark = pytest.mark.skipif(PROGRAM is None, reason="Chromium is not installed")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(PROGRAM is None, reason="Chromium is not installed")]
 NAMES = [
     "<img src=x onerror=alert(1)>",
     '"><script>alert(2)<\\script>',

@@ -101,6 +101,7 @@ def test_a_large_image_has_a_close_up_of_its_change(known):
     assert before.shape == (7, 15) and (after != before).nonzero().tolist() == [[0, 14]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["auto", "sparse-rs"])
 def test_the_passes_on_record_are_those_that_the_model_saw(tmp_path, method):
     """No example can succeed, so each search spends all that it may."""
@@ -138,12 +139,14 @@ def test_a_partial_run_says_so(tmp_path):
     assert "void: the run is partial" in fp.write_report(tmp_path).read_text()
 
 
+@pytest.mark.slow
 def test_runs_of_every_format_go_side_by_side(tmp_path):
     stored = sorted((Path(__file__).parents[1] / "runs").glob("format-*"))
     page = fp.write_report(*(shutil.copytree(each, tmp_path / each.name) for each in stored)).read_text()
     assert page.count("<article>") == len(stored) > 3 and "These runs differ in their" in page
 
 
+@pytest.mark.slow
 def test_the_page_stays_small_with_10000_images_in_1000_classes_and_with_photos(tmp_path):
     class Fragile(nn.Module):
         def forward(self, images):
@@ -162,6 +165,7 @@ def test_the_page_stays_small_with_10000_images_in_1000_classes_and_with_photos(
         assert page.stat().st_size < 9_000_000 and page.read_text().count("<figure data-class") > 9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [

@@ -142,6 +142,7 @@ def test_labels_in_another_order_are_reported():
     assert "near-chance" in toys.codes(attack(toys.images(30), (labels + 1) % 3))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("k", [12, None])
 def test_minimize_finds_the_closed_form_count(k):
     model, clean = toys.linear(classes=2), toys.images(24)

@@ -125,6 +125,7 @@ def test_accuracy_near_chance_stops_the_run_before_it_writes(tmp_path):
     assert "near chance" in run.warnings[0] and row(run)["success_rate"] is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("noise", [0, 0.01])
 def test_a_run_resumes_to_the_same_examples_and_keeps_finished_shards(tmp_path, noise):
     model = toys.Then(toys.linear(), lambda z: z + noise * torch.randn_like(z) if noise else z)
@@ -147,6 +148,7 @@ def one_value_changed():
     return clean, labels
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "named"),
     [

@@ -24,6 +24,7 @@ def index(folder):
         return list(csv.DictReader(file))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("channels", [1, 2, 3, 4, 6])
 @pytest.mark.parametrize("grid", [True, False])
 def test_exported_files_hold_the_examples_exactly(tmp_path, channels, grid):

@@ -39,6 +39,7 @@ def kill_at_random_moments(root, count):
         os.waitpid(child, 0)
 
 
+@pytest.mark.slow
 def test_a_driver_killed_at_20_random_moments(tmp_path):
     undisturbed = jobs.evaluate(tmp_path / "undisturbed")
     code = f"import {__name__} as here; here.kill_at_random_moments(here.Path({str(tmp_path)!r}), 20)"
@@ -57,6 +58,7 @@ def test_a_driver_killed_at_20_random_moments(tmp_path):
     assert len(reached & {1, 2, 3, 4, 5}) > 1
 
 
+@pytest.mark.slow
 def test_a_model_that_raises_on_one_batch(tmp_path, undisturbed, capsys):
     with pytest.raises(FloatingPointError):
         jobs.evaluate(tmp_path / "run", jobs.ordering(tmp_path, "raise"))
@@ -78,6 +80,7 @@ def test_a_model_that_always_raises_is_not_given_every_shard(tmp_path, capsys):
     assert capsys.readouterr().err.count("failed") == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [
@@ -111,6 +114,7 @@ def whole(tmp_path, monkeypatch):
     return fp.open_run("whole")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="there is no /dev/full")
 @pytest.mark.parametrize(("name", "kept"), [("shards/.000001.safetensors", 1), (".summary.json", 3)])
 def test_a_full_disk(whole, name, kept):
@@ -124,6 +128,7 @@ def test_a_full_disk(whole, name, kept):
     jobs.assert_same(fp.open_run("run"), whole)
 
 
+@pytest.mark.slow
 def test_a_second_command_in_the_same_folder(whole, monkeypatch):
     write, second = RunFolder.write_shard, []
 

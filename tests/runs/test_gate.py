@@ -84,6 +84,7 @@ def test_a_run_with_no_images_yet_fails():
     assert "only sound figures pass" in why_it_fails(run_of(part(0, 0, flagged={Code.PARTIAL: 5})), 50)
 
 
+@pytest.mark.slow
 def test_a_real_run_passes_up_to_the_true_robust_accuracy(tmp_path):
     model, clean, budget = toys.linear((1, 4, 4)), toys.images(20, (1, 4, 4)), fp.Budget(1, 60 / 255)
     labels = toys.predictions(model, clean)

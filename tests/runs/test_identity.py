@@ -129,6 +129,7 @@ def test_a_constant_deep_in_the_default_attack_is_part_of_its_code(tmp_path, mon
         evaluate(toys.linear(), tmp_path)
 
 
+@pytest.mark.slow
 def test_every_attacks_code_has_the_same_hash_in_another_process():
     code = (
         "import fewpixels as fp; from fewpixels.core.code_hash import hash_of_code\n"
@@ -177,6 +178,7 @@ def test_an_edited_manifest_is_refused_but_another_layout_is_not(tmp_path, edit,
         _ = fp.open_run(tmp_path).summary
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("passes", [9, 59, 200])
 @pytest.mark.parametrize("method", ["auto", "vertex"])
 def test_attack_and_evaluate_agree(tmp_path, method, passes):

@@ -57,6 +57,7 @@ def test_an_example_that_fails_its_second_look_gives_way_to_the_one_before():
     assert ledger.found and ledger.changed == 6 == ledger.examples.sum() and ledger.flags["unstable"]
 
 
+@pytest.mark.slow
 def test_judging_every_few_steps_as_on_a_gpu_finds_the_same_curve(monkeypatch):
     monkeypatch.setattr(search_module, "STEPS_PER_SYNC", {})
     model, clean = toys.linear(classes=2), toys.images(24)
@@ -65,6 +66,7 @@ def test_judging_every_few_steps_as_on_a_gpu_finds_the_same_curve(monkeypatch):
     assert torch.equal(result.changed, toys.fewest(model, clean, labels, 0.2, "value"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["auto", "sigma-zero"])
 def test_a_minimised_result_does_not_depend_on_batch_mates_without_gradients(method):
     linear = toys.linear()

@@ -127,6 +127,7 @@ def test_a_candidate_that_the_judge_rejects_goes_back_into_the_search(head_start
     assert {code for code, flags in ledger.flags.items() if flags.any()} == found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", toys.SEARCHES)
 def test_judging_every_few_steps_as_on_a_gpu_fools_the_same_images(method, monkeypatch):
     arguments = toys.convnet(), toys.images(24), None, fp.Budget(1), method
@@ -138,6 +139,7 @@ def test_judging_every_few_steps_as_on_a_gpu_fools_the_same_images(method, monke
     assert eager.passes.sum() + (method != "exhaustive") <= lazy.passes.sum() and lazy.passes.max() <= 100
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("targeted", [False, True])
 @pytest.mark.parametrize(
     ("method", "cost"),

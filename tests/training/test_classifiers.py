@@ -29,6 +29,7 @@ def same_weights(first, second):
     return one.keys() == two.keys() and all(torch.equal(one[name], two[name]) for name in one)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(1, 16, 16), (5, 13, 20)])
 def test_it_learns_and_the_file_is_a_model_by_itself(tmp_path, shape):
     before = torch.get_rng_state()
@@ -58,6 +59,7 @@ def test_a_tenth_of_each_class_is_held_out_and_never_trained_on(tmp_path, monkey
     assert torch.equal(torch.cat(seen).unique(dim=0), images[rows].unique(dim=0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [3, 6, 10])
 def test_a_stopped_training_resumes_to_the_same_weights(tmp_path, monkeypatch, stop):
     train(tmp_path / "whole")
@@ -109,6 +111,7 @@ def test_nothing_is_overwritten(tmp_path):
     assert path.read_bytes() == written and notes.read_text() == "mine"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "shape"),
     [
@@ -181,6 +184,7 @@ def test_bad_settings_write_no_model(tmp_path, options, cause):
     assert not list(tmp_path.glob("net*"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "cause"),
     [

@@ -16,6 +16,8 @@ import fewpixels as fp
 from fewpixels.core.files import hash_of
 from tests import radar
 
+pytestmark = pytest.mark.slow
+
 # torch's store listens on every interface and looks names up, so the processes get only a loopback.
 CUT_OFF = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 # Some batches have 7 images, so that the two shares differ.

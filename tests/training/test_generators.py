@@ -16,6 +16,8 @@ from fewpixels.training.generator.fsaa_loss import LOSS_SCALE, FSAATask
 from fewpixels.training.generator.loss_weights import LossWeightScheduler, Weights
 from tests import radar, toys
 
+pytestmark = pytest.mark.slow
+
 WEAK_SPOTS = ((2, 3), (13, 11))
 
 

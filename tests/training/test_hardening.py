@@ -53,6 +53,7 @@ def exact_robust_accuracy(path):
     return float((right & ~toys.breakable(model, *TEST, BUDGET)).float().mean())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -73,6 +74,7 @@ def test_a_brittle_model_becomes_robust_and_the_report_says_by_how_much(tmp_path
     assert torch.equal(original[1].weight, brittle()[1].weight) and "side by side" in done.report.read_text()
 
 
+@pytest.mark.slow
 @given(
     k=st.none() | st.integers(1, 300),
     levels=st.sampled_from([3, 255]),
@@ -166,6 +168,7 @@ def test_the_most_robust_epoch_is_kept(tmp_path, monkeypatch):
     assert done.report is None and torch.equal(load_file(tmp_path / "h")["1.weight"], states[1]["1.weight"])
 
 
+@pytest.mark.slow
 def test_the_report_uses_no_image_that_trained_the_model_or_chose_its_epoch(tmp_path, monkeypatch):
     seen, forward, validate = [], HardeningTask.forward, HardeningTask.validate
 
@@ -204,6 +207,7 @@ def test_the_report_leaves_out_copies_of_training_images(tmp_path):
         )
 
 
+@pytest.mark.slow
 def test_a_spec_that_gives_one_network_every_time_keeps_its_weights(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
@@ -216,6 +220,7 @@ def test_a_spec_that_gives_one_network_every_time_keeps_its_weights(tmp_path, mo
     assert done.before.figures.weakest.robust.value == 0 and done.after.figures.weakest.robust.value > 0.9
 
 
+@pytest.mark.slow
 def test_another_report_goes_beside_the_first_and_trains_nothing(tmp_path):
     first, again, other = (
         fp.harden(brittle(), TRAIN, BUDGET, tmp_path / "h.safetensors", epochs=1, **SHORT | options)
@@ -234,6 +239,7 @@ class TwoFaced(nn.Sequential):
         return (images.flatten(1), None) if self.training else super().forward(images).softmax(1)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Using `torch.compile")
 @pytest.mark.parametrize(
     "wrap",
@@ -262,6 +268,7 @@ def through_a_lambda():
     return model
 
 
+@pytest.mark.slow
 def test_a_collapse_of_clean_accuracy_is_said_even_with_no_report(tmp_path, caplog, monkeypatch):
     fp.harden(brittle(), TRAIN, BUDGET, tmp_path / "a", epochs=2, report_images=0, **SHORT)
     assert "clean accuracy" not in caplog.text
@@ -282,6 +289,7 @@ def test_an_interrupted_hardening_resumes_to_the_same_weights(tmp_path, monkeypa
     assert (tmp_path / "stopped.resume").exists() and torch.equal(harden("stopped"), harden("whole"))
 
 
+@pytest.mark.slow
 def test_a_generator_can_make_the_training_images(tmp_path):
     generator = fp.train_generator(brittle(), TRAIN, BUDGET, out=tmp_path / "g", epochs=1, progress=False)
     batch = Batch(*TEST)
@@ -309,6 +317,7 @@ def project(tmp_path, monkeypatch):
         np.savez(f"{name}.npz", images=padded, labels=np.array(["cat", "dog"])[labels])
 
 
+@pytest.mark.slow
 def test_the_file_carries_its_preprocessing_to_evaluate(project):
     own = f"{__name__}:brittle"
     command = (
@@ -334,6 +343,7 @@ def test_the_file_carries_its_preprocessing_to_evaluate(project):
     )
 
 
+@pytest.mark.slow
 def test_a_known_architecture_gives_a_model_by_itself_and_a_pickled_one_takes_the_file(project):
     options = "--epochs 1 --report-images 0 --limit 12 --allow-low-accuracy --device cpu"
     torch.save(timm.create_model("test_resnet", num_classes=2, in_chans=1).state_dict(), "w.pt")
@@ -373,6 +383,7 @@ def test_what_cannot_be_hardened_is_refused_before_training(tmp_path, change, hi
     assert not list(tmp_path.glob("h*"))
 
 
+@pytest.mark.slow
 def test_a_hardening_that_made_the_model_worse_says_so(tmp_path, caplog):
     """The original has been hardened, and is now taught the opposite labels."""
     robust = fp.harden(brittle(), TRAIN, BUDGET, tmp_path / "a", epochs=4, test=TEST, passes=20, **SHORT)
@@ -382,12 +393,14 @@ def test_a_hardening_that_made_the_model_worse_says_so(tmp_path, caplog):
     assert worse.warnings[0] in caplog.text and worse.warnings[0] in worse.report.read_text()
 
 
+@pytest.mark.slow
 def test_the_report_of_the_hardened_model_names_its_mean_and_std(tmp_path):
     model = fp.load_model(f"{__file__}:brittle", mean=0.01, std=0.97)
     done = fp.harden(model, TRAIN, BUDGET, tmp_path / "a", epochs=1, test=TEST, passes=3, **SHORT)
     assert "mean 0.01 and std 0.97" in fp.write_report(done.after).read_text()
 
 
+@pytest.mark.slow
 def test_a_model_that_counts_its_calls_in_a_buffer_is_still_trained(tmp_path):
     def count(module, _):
         module.calls += 1

@@ -71,6 +71,7 @@ def train(spec, **options):
     return fp.train_classifier(spec, DATA, "out", **SHORT | options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", ["fresh", "ready"])
 def test_a_layer_that_merges_in_eval_is_merged_once(build):
     """With next to no learning rate, the hardened model is the original."""
@@ -108,6 +109,7 @@ def generate(spec):
     return fp.train_generator(model, DATA, fp.Budget(9), out="out", allow_low_accuracy=True, **SHORT)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("job", [train, harden, generate])
 def test_a_repeat_after_the_networks_code_has_changed_is_refused(job, tmp_path):
     first = job("net.py:fresh").record

@@ -26,6 +26,7 @@ def file(tmp_path_factory):
     return path
 
 
+@pytest.mark.slow
 def test_the_mask_comes_down_to_about_k_and_fools_the_model(file):
     generator, (images, labels) = fp.attacks.TSAAHe(file), radar.bars(40, seed=1)
     result = fp.attack(two_weak_spots(), images, labels, BUDGET, generator)
@@ -70,6 +71,7 @@ def test_the_gradient_is_that_of_the_published_loss():
         assert torch.allclose(one, other, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_its_file_names_the_method_and_the_command_follows_it(file, tmp_path):
     with safe_open(file, "pt") as stored:
         card = json.loads(stored.metadata()["fewpixels"])

@@ -22,6 +22,8 @@ from fewpixels.workflows.papers.saif import protocols as saif_protocols
 from fewpixels.workflows.papers.saif.protocols import Workload
 from tests import radar, toys
 
+pytestmark = pytest.mark.slow
+
 TOY_FSAA = FSAAProtocol(
     "toy",
     {

@@ -11,6 +11,8 @@ import fewpixels as fp
 from fewpixels.runs.executors.placement import _on_cluster
 from tests import jobs
 
+pytestmark = pytest.mark.slow
+
 LOCAL_ONLY = {
     # Otherwise Ray swaps 127.0.0.1 for the address from which it would reach 8.8.8.8.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",

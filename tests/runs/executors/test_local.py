@@ -26,6 +26,7 @@ def undisturbed(tmp_path_factory):
     return jobs.evaluate(tmp_path_factory.mktemp("undisturbed"))
 
 
+@pytest.mark.slow
 def test_two_workers_give_the_result_of_one_though_one_is_killed(tmp_path, undisturbed, capsys, monkeypatch):
     shown = []
     monkeypatch.setattr(
@@ -41,6 +42,7 @@ def test_two_workers_give_the_result_of_one_though_one_is_killed(tmp_path, undis
     assert not any("executors.child" in command for command in commands)
 
 
+@pytest.mark.slow
 def test_a_worker_that_keeps_dying_stops_only_its_shard(tmp_path, undisturbed, monkeypatch):
     monkeypatch.setattr("fewpixels.runs.executors.local.RETRIES", 0)
     with pytest.raises(WorkerDiedError, match=r"SIGKILL during shard 3.*memory"):
@@ -74,6 +76,7 @@ class Net(nn.Module):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_no_worker_outlives_its_driver(tmp_path, monkeypatch, stop):
     monkeypatch.chdir(tmp_path)
@@ -119,6 +122,7 @@ class Unreadable:
         return open, ("no such file",)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sent", "status", "said"),
     [

@@ -18,6 +18,8 @@ import pytest
 import fewpixels as fp
 from tests import jobs, toys
 
+pytestmark = pytest.mark.slow
+
 HEAD, OTHER = "10.9.0.1", "10.9.0.2"
 APART = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
 RAY = [sys.executable, "-m", "ray.scripts.scripts", "start", "--num-cpus=1", f"--object-store-memory={2**27}"]
