@@ -66,7 +66,7 @@ def ablations(passes: int) -> list[Entry]:
 
 CIFAR_KS, SAR_KS = (1, 2, 5, 10, 20), (1, 2, 4, 7, 16, 32)
 SIGMA_ZERO = [Entry("sigma-zero", 200), Entry("sigma-zero", 2000)]
-UNSEEN = "auto vertex sigma-zero sparse-pgd"
+STRONGEST = "auto vertex sigma-zero sparse-pgd"
 JOBS = {
     "cifar": Job("resnet20", 200, CIFAR_KS, [Entry("vertex", 200), Entry("auto", 2000)]),
     "sar": Job("chipnet", 100, SAR_KS, [Entry("vertex", 400), Entry("auto", 2000)]),
@@ -79,8 +79,8 @@ JOBS = {
     "small-eps": Job("resnet20", 100, (30,), equals(1000), eps=10 / 255),
     "targeted": Job("resnet20", 100, (8,), equals(1000), targets="random"),
     "pixels": Job("resnet20", 100, (2,), equals(1000), unit="pixel"),
-    "shufflenet": Job("shufflenet", 50, (4,), equals(300, UNSEEN), eps=64 / 255, stride=47),
-    "transformer": Job("vit_tiny_patch16_224.augreg_in21k_ft_in1k", 16, (10,), equals(150, UNSEEN)),
+    "shufflenet": Job("shufflenet", 50, (4,), equals(300, STRONGEST), eps=64 / 255, stride=47),
+    "transformer": Job("vit_tiny_patch16_224.augreg_in21k_ft_in1k", 16, (10,), equals(150, STRONGEST)),
     "hardened": Job("resnet20", 100, (5,), equals(500), unit="pixel", hardened_for=5),
     "cifar-ablation": Job("resnet20", 200, CIFAR_KS, ablations(200)),
     "sar-ablation": Job("chipnet", 100, SAR_KS, ablations(400)),

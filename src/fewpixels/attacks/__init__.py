@@ -29,9 +29,8 @@ from fewpixels.attacks.baselines.white_box.sigma_zero import SigmaZero
 from fewpixels.attacks.baselines.white_box.sparse_pgd import SparsePGD
 from fewpixels.attacks.baselines.white_box.sparsefool import SparseFool
 from fewpixels.attacks.baselines.white_box.strattack import StrAttack
-from fewpixels.attacks.fsaa import FSAA
 from fewpixels.attacks.saif import SAIF
-from fewpixels.attacks.trained import Trained, method_of
+from fewpixels.attacks.trained import FSAA, Trained, method_of
 from fewpixels.core.errors import InputError
 from fewpixels.models.model_file import read_model_file
 from fewpixels.search.search import Attack, minimises

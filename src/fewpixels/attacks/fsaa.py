@@ -7,7 +7,7 @@ Journal of Applied Remote Sensing 19(1), 2024. docs/reference/training.md lists 
     R = rho > gamma            equation 1, in `Rule` below
     example = x + a * R
 
-The loss of equation 2 is in training/generator, and attacks/trained.py loads and runs a generator.
+The loss of equation 2 is in training/generator, and `FSAA`, in attacks/trained.py, runs a generator's file.
 """
 
 import math
@@ -16,7 +16,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fewpixels.attacks.trained import Trained
 from fewpixels.core.budget import Budget
 from fewpixels.core.errors import InputError
 from fewpixels.core.images import on_grid, rounded
@@ -88,15 +87,3 @@ class Rule:
         values = rounded(values, Search.at(x, units), on_grid(images).view(-1, 1, 1))
         x.scatter_(2, units.unsqueeze(1).expand_as(values), values)
         return images
-
-
-@dataclass(frozen=True)
-class FSAA(Trained):
-    """Make each example in one step of a trained generator (Wan et al., 2024). It is untargeted.
-
-    Args:
-        file: A generator from `fp.train_generator`.
-    """
-
-    method = "fsaa"
-    rule_kind = Rule

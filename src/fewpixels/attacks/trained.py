@@ -1,12 +1,13 @@
-"""A generator's file as an attack: what FSAA and TSAA share."""
+"""A generator's file as an attack: FSAA, and all that TSAA shares with it."""
 
 from dataclasses import InitVar, dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from fewpixels.attacks.fsaa import Rule
 from fewpixels.classifier.batch_sizes import chunk_size
 from fewpixels.classifier.isolation import seeded
 from fewpixels.core.budget import Budget, check_budget
@@ -23,9 +24,6 @@ from fewpixels.models.model_file import Card, read_model_file
 from fewpixels.models.weights import load_weights
 from fewpixels.search.search import Search
 
-if TYPE_CHECKING:
-    from fewpixels.attacks.fsaa import Rule
-
 
 @dataclass(frozen=True)
 class Trained:
@@ -38,7 +36,7 @@ class Trained:
     """
 
     method: ClassVar[str]
-    rule_kind: ClassVar[type["Rule"]]
+    rule_kind: ClassVar[type[Rule]]
     # Each instance sets these. A run identifies an attack by its fields and public attributes, and a
     # generator is the same one wherever its file lies, so they are neither.
     _path: ClassVar[Path]
@@ -48,7 +46,7 @@ class Trained:
     file: InitVar[str | Path | None] = None
     architecture: str = field(init=False)
     """The name of the network: "compact", "paper" or "fixed"."""
-    rule: "Rule" = field(init=False)
+    rule: Rule = field(init=False)
     """How the network's output becomes an example."""
     sha256: str = field(init=False)
     """The hash of the weights."""
@@ -172,6 +170,18 @@ class Trained:
         return Maps(
             torch.cat([maps.amplitude for maps in outputs]), torch.cat([maps.scores for maps in outputs])
         )
+
+
+@dataclass(frozen=True)
+class FSAA(Trained):
+    """Make each example in one step of a trained generator (Wan et al., 2024). It is untargeted.
+
+    Args:
+        file: A generator from `fp.train_generator`.
+    """
+
+    method = "fsaa"
+    rule_kind = Rule
 
 
 def method_of(card: Card) -> str:

@@ -52,7 +52,7 @@ class _InTarget(CheckedSettings, ABC):
             state.least_l2 = draft_least_l2(search, example, state.least_l2)
 
             # The margin counts only until the model is fooled.
-            gradient = gradient * ~search.clear.view(-1, 1, 1)
+            gradient = gradient.masked_fill(search.clear.view(-1, 1, 1), 0)
             gradient = gradient + state.weight * self._norm_gradient(example - search.clean)
             gradient = eps * unblocked(search, example, gradient) * derivative
             adam_step(state.u, gradient, state.m, state.v, rate, step)

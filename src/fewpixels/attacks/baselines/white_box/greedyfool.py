@@ -86,7 +86,7 @@ def _grow(search: Search) -> None:
             state.chosen |= top_mask(steepness, torch.full_like(search.passes.left, step + 1), step + 1)
         due, bound = units_due(search)
         missing = (due - state.chosen.sum(1)).clamp(min=0 if eps < ONE_AT_A_TIME else 1)
-        state.chosen |= top_mask(steepness * ~state.chosen, missing, bound)
+        state.chosen |= top_mask(steepness.masked_fill(state.chosen, 0), missing, bound)
         g = g * state.chosen.unsqueeze(1)
         search.draft = state.image = clip(search, state.image - eps / 2 * g / _largest(g))
 

@@ -58,7 +58,7 @@ class JSMA:
             # If no pair qualifies, or the passes are short, add the units that most favour the target.
             due, bound = units_due(search)
             missing = (due - state.used.sum(1)).clamp(min=2) - new.sum(1)
-            new |= top_mask((a - b) * ~new, missing, max(bound, 2))
+            new |= top_mask((a - b).masked_fill(new, 0), missing, max(bound, 2))
 
             state.used |= new
             search.draft = state.image = torch.where(new.unsqueeze(1), moved, state.image)
