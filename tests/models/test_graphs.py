@@ -360,3 +360,19 @@ def test_a_frozen_double_and_a_network_within_a_checkpoint_load_quietly(tmp_path
             fp.load_model(tmp_path / name, trust=True)(CLEAN).float(), toys.convnet()(CLEAN), atol=1e-4
         )
     assert not capfd.readouterr().err
+
+
+class OneAtATime(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = toys.linear()[1]
+        self.register_buffer("mean", torch.zeros(3))
+
+    def forward(self, images):
+        return self.layer((images - self.mean.view(3, 1, 1)).view(1, -1))
+
+
+def test_a_reshape_of_something_else_is_not_taken_for_a_scripted_models_batch(tmp_path):
+    torch.jit.script(OneAtATime().eval()).save(tmp_path / "model.pt")
+    scores = fp.load_model(tmp_path / "model.pt", trust=True)(toys.images(4))
+    assert torch.allclose(scores, toys.linear()(toys.images(4)), atol=1e-5)

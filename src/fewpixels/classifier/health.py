@@ -156,11 +156,11 @@ def _scores_jump(classifier: Classifier, probe: Tensor) -> bool:
     other = (margins > 0).byte().argmax()
     # Each value has its own turn, or a model that rounds its input would leap on a flat image.
     turn = torch.linspace(0, 1, first.numel()).to(first).view_as(first)
-    low, high = 0.0, 2.0
+    last, low, high = ends[other], 0.0, 2.0
     margin_before, margin_after = margins[0], margins[other]
     for _ in range(BOUNDARY_STEPS):
         middle = (low + high) / 2
-        between = classifier.logits(first.lerp(ends[other], (middle - turn).clamp(0, 1)))
+        between = classifier.logits(first.lerp(last, (middle - turn).clamp(0, 1)))
         margin = margin_of(between, first_class, targeted=False)[0]
         if margin > 0:
             high, margin_after = middle, margin

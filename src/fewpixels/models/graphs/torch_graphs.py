@@ -48,12 +48,13 @@ def from_torchscript(path: Path) -> Network:
         fixed, preprocessing = read_input(path, shape, example.dtype() or torch.float32)
     else:
         # A scripted or frozen model declares no input.
-        dtype, batch = _dtype_of_weights(module), _batch_in_code(module, graph)
-        fixed = [Signature("NCHW", dtype, batch, batch), Signature("NHWC", dtype, batch, batch)]
+        # A constant reshape may be of something else than the batch, so 1 is always tried.
+        dtype, batches = _dtype_of_weights(module), sorted({1, _batch_in_code(module, graph)})
+        fixed = [Signature(layout, dtype, batch, batch) for batch in batches for layout in ("NCHW", "NHWC")]
         preprocessing = Preprocessing()
     # TorchScript does not say whether its batch size is fixed, and it seldom is.
-    free = [replace(signature, least=1, most=None) for signature in fixed]
-    return _network(path, module, free + fixed, preprocessing)
+    free = dict.fromkeys(replace(signature, least=1, most=None) for signature in fixed)
+    return _network(path, module, [*free, *fixed], preprocessing)
 
 
 def _dtype_of_weights(module: torch.jit.ScriptModule) -> torch.dtype:
