@@ -124,6 +124,8 @@ def test_a_finding_counts_the_budget_where_it_concerns_the_most_images():
     assessment = assessed(budgets(*short), budgets=3)
     assert (assessment.trust, assessment.findings[0].images) == ("doubtful", 80)
     assert assessment.unsettled == [0, 80, 30]
+    assert assessment.findings[0].message.startswith("Up to 80 images, depending on the budget: ")
+    assert assessed(short[1]).findings[0].message.startswith("80 images: ")
 
 
 def test_shards_add_up():

@@ -67,7 +67,8 @@ def known(tmp_path_factory):
 def test_the_verdict_and_the_tables_by_class(known):
     verdict, breakdown = verdict_of(known.figures), break_down(known)
     assert verdict.sentence == (
-        "Changing 1 pixel takes accuracy from 85.7% to 42.9%. With up to 2 pixels, it is 14.3%."
+        "Changing 1 pixel takes accuracy from 85.7% to at most 42.9%. "
+        "With up to 2 pixels, it is at most 14.3%."
     )
     assert "7 images give wide" in verdict.caution
     assert "within a given mask" in conditions_of(known)["Threat model"]
@@ -215,7 +216,7 @@ def test_a_result_shows_itself_in_a_notebook(convert):
 
 def test_a_run_shows_itself_in_a_notebook(known):
     shown = known._repr_html_()
-    assert "85.7% to 42.9%" in shown and "<table" in shown and len(pictures(shown, "Changes")) == 4
+    assert "85.7% to at most 42.9%" in shown and "<table" in shown and len(pictures(shown, "Changes")) == 4
     assert "<script" not in shown and "<body" not in shown
 
 

@@ -1,4 +1,5 @@
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -135,8 +136,9 @@ def test_judging_every_few_steps_as_on_a_gpu_fools_the_same_images(method, monke
     monkeypatch.setattr(search_module, "STEPS_PER_SYNC", {})
     lazy = fp.attack(*arguments, passes=100)
     assert torch.equal(lazy.success, eager.success) and lazy.success.any()
-    # A step of exhaustive is so long that it is always judged.
-    assert eager.passes.sum() + (method != "exhaustive") <= lazy.passes.sum() and lazy.passes.max() <= 100
+    assert eager.passes.sum() <= lazy.passes.sum() and lazy.passes.max() <= 100
+    if method == "auto":
+        assert eager.passes.sum() < lazy.passes.sum(), "the judge was not asked any later"
 
 
 @pytest.mark.slow
@@ -181,8 +183,8 @@ def test_no_step_reads_a_value_from_the_device(method, cost, targeted, monkeypat
     optimised = OptimisedModel(Classifier(toys.convnet().to("meta"), torch.float32, Chunks(3)), Recipe())
     attack = fp.attacks.resolve(method)
     attack = replace(attack, variant="projected") if method == "sparse-pgd" else attack
-    budget, enough = fp.Budget(20), fp.Budget(1 if minimises(attack) else 20)
-    job = Job(budget, enough, optimised, Ledger(batch, judge=None), Handover(batch, budget))
+    budget, down_to = fp.Budget(20), 1 if minimises(attack) else None
+    job = Job(budget, down_to, optimised, Ledger(batch, judge=None), Handover(batch, budget))
     with pytest.raises(StopAsyncIteration):
         search_module.run_stage(attack, job, torch.arange(4), torch.full((4,), 99), torch.arange(4))
     assert len(steps) == 1 and min(8 * cost, 32) <= steps[0] < min(8 * cost, 32) + cost
@@ -224,3 +226,19 @@ def test_diagnostics_of_different_shapes_do_not_stop_a_run(tmp_path):
     budgets = [fp.Budget(1), fp.Budget(1, unit="value")]
     run = fp.evaluate(toys.linear(), toys.images(), budgets, tmp_path, method="saif", passes=9)
     assert all(row["fooled"] for row in run.summary["results"])
+
+
+def test_a_finished_image_leaves_every_state_whether_object_or_dict():
+    class Brightens:
+        def run(self, search):
+            first, second = {"value": search.clean[:, :, :1]}, SimpleNamespace(clean=search.clean)
+            for _ in search.steps([first, second]):
+                assert torch.equal(second.clean, search.clean)
+                first["value"] = first["value"] + 1 / 255
+                search.propose(first["value"], torch.zeros_like(first["value"][:, 0], dtype=torch.long))
+
+    clean = GREY + torch.tensor([0, 3 / 255]).view(2, 1, 1, 1)
+    assert fp.attack(threshold(105.5 / 255), clean, [0, 0], fp.Budget(1), Brightens()).passes.tolist() == [
+        6,
+        3,
+    ]

@@ -105,7 +105,7 @@ def attack(
             passes,
             seed,
             labelled,
-            sparsest=minimize,
+            minimize=minimize,
             keeps_diagnostics=True,
         )
 

@@ -30,9 +30,12 @@ def assess(evidence: Evidence) -> Assessment:
         if _is_reported(code, Rate(int(counts.max()), evidence.attacked)):
             images[code] = int(counts.max())
     images |= dict.fromkeys(evidence.health)
+    varying = {code for code, counts in by_rule.items() if counts.min() < counts.max()}
 
     findings = [
-        _finding(code, images[code], _trust(code, images[code], evidence.attacked, any_unbroken))
+        _finding(
+            code, images[code], code in varying, _trust(code, images[code], evidence.attacked, any_unbroken)
+        )
         for code in TABLE
         if images.get(code, 0) != 0
     ]
@@ -65,14 +68,15 @@ def _trust(code: Code, images: int | None, attacked: int, any_unbroken: bool) ->
     return trust
 
 
-def _finding(code: Code, images: int | None, trust: Trust) -> Finding:
+def _finding(code: Code, images: int | None, varies: bool, trust: Trust) -> Finding:
     row = TABLE[code]
+    count = "1 image" if images == 1 else f"{images or 0:,} images"
     if images is None:
         message = row.message
-    elif images == 1:
-        message = f"1 image: {row.message}"
+    elif varies:
+        message = f"Up to {count}, depending on the budget: {row.message}"
     else:
-        message = f"{images:,} images: {row.message}"
+        message = f"{count}: {row.message}"
     return Finding(code, images, message, row.remedy, trust)
 
 

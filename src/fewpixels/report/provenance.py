@@ -19,7 +19,8 @@ def provenance_of(run: StoredRun, breakdown: Breakdown) -> dict[str, str]:
         "Time": f"{time} on {manifest.device}, with {threads}",
         "Searched on": f"{manifest.recipe}; judged on the original",
         "Versions": ", ".join(f"{name} {number}" for name, number in manifest.versions.items()),
-        "Model hash": manifest.model.sha256,
+        "Weights hash": manifest.model.sha256,
+        "Operations hash": manifest.model.operations or "not recorded",
         "Data hash": manifest.data.sha256,
     }
 

@@ -74,7 +74,7 @@ def _results(summary: Summary) -> Table:
         for row in _shown_rows(summary)
     ]
     note += " In brackets: the count, and the 95% interval."
-    return Table("Verified results", ["Attack", "k", "eps", *columns], rows, note)
+    return Table("Results, with every success verified", ["Attack", "k", "eps", *columns], rows, note)
 
 
 def _changes(summary: Summary) -> Table:

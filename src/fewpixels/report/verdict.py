@@ -10,7 +10,8 @@ from fewpixels.runs.analysis.summary import Summary
 
 FEW_IMAGES = 100
 _HEADLINE_TERMS = {
-    "Robust accuracy": "The share of all images that the model gets right and that no attack fooled.",
+    "Robust accuracy": "The share of all images that the model gets right and that no attack fooled. "
+    "It is an upper bound, since a stronger attack might fool more.",
     "Predictions kept": "The share of the images whose class no attack changed.",
     "Reached the target": "The share of the attacked images that an attack sent to the target class.",
 }
@@ -61,15 +62,18 @@ def _sentence(summary: Summary) -> str:
         )
     first = next(row for row in summary.worst_case if row.success.count)
     if summary.targeted:
-        outcome = f"sends {first.success.value:.1%} of the attacked images to their target class"
+        outcome = f"sends at least {first.success.value:.1%} of the attacked images to their target class"
     elif summary.labelled:
-        outcome = f"takes accuracy from {summary.clean.value:.1%} to {headline_rate(first).value:.1%}"
+        outcome = f"takes accuracy from {summary.clean.value:.1%} to at most {headline_rate(first).value:.1%}"
     else:
-        outcome = f"changes {first.success.value:.1%} of the model's predictions"
+        outcome = f"changes at least {first.success.value:.1%} of the model's predictions"
     text = f"Changing {_change(first.budget)} {outcome}."
     if first.success.count < weakest.success.count:
-        rate = headline_rate(weakest) if summary.labelled else weakest.success
-        text += f" With {_change(weakest.budget)}, it is {rate.value:.1%}."
+        if summary.labelled and not summary.targeted:
+            figure = f"at most {headline_rate(weakest).value:.1%}"
+        else:
+            figure = f"at least {weakest.success.value:.1%}"
+        text += f" With {_change(weakest.budget)}, it is {figure}."
     return text
 
 

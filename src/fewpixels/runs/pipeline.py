@@ -77,8 +77,8 @@ class Pipeline:
     passes: int
     seed: int
     labelled: bool
-    sparsest: bool = False
-    """Whether the counts between one budget's k and the next matter too."""
+    minimize: bool = False
+    """As in `fp.attack`: look for each image's sparsest example, and not just one within each budget."""
     keeps_diagnostics: bool = False
     """Only for one attack and one unit, since others give them other shapes."""
 
@@ -155,7 +155,7 @@ class Pipeline:
         """For each search: its attack's number, and the budgets that it serves."""
         searches = []
         for number, attack in enumerate(self.attacks):
-            minimising = self.sparsest or can_minimise(attack, self.prepared.judge)
+            minimising = self.minimize or can_minimise(attack, self.prepared.judge)
             shared = minimising and self.passes >= LEAST_SHARED_PASSES
             first = 0
             for place, (budget, following) in enumerate(pairwise(self.budgets), 1):
@@ -175,7 +175,7 @@ class Pipeline:
     ) -> Ledger:
         """It starts at the largest of the budgets, and lets an image go once it meets the smallest."""
         largest, down_to = self.budgets[served][-1], self.budgets[served.start].k
-        if self.sparsest and served.start:
+        if self.minimize and served.start:
             down_to = (self.budgets[served.start - 1].k or 0) + 1
         runner = Runner(
             batch,

@@ -17,22 +17,25 @@ class Candidates:
     def __init__(self, job: Job, rows: Tensor, k: int) -> None:
         self._job = job
         # A near miss on the optimised model, or an exact tie, may be a success on the original.
-        self._first_bar = -2 * job.optimised.error - 1e-30
+        self._least_margin = -2 * job.optimised.error - 1e-30
         self.nearest = job.handover.nearest(rows)
         device = self.nearest.device
         self.nearest_margin = (
-            job.ledger.convergence.nearest_margin[rows].clamp(max=self._first_bar).to(device)
+            job.ledger.convergence.nearest_margin[rows].clamp(max=self._least_margin).to(device)
         )
         self.sparsest = self.nearest
         self.sparsest_margin = torch.full_like(self.nearest_margin, -torch.inf)
-        self._bar = torch.full_like(self.nearest_margin, self._first_bar)
-        """The margin that a candidate must beat to be worth judging."""
-        self.goal = self._judged_goal = job.ledger.goal(rows, k).to(device)
+        self._margin_to_beat = torch.full_like(self.nearest_margin, self._least_margin)
+        """To be worth judging. It rises with each candidate that the judge refuses."""
+        self._judged_goal = job.ledger.goal(rows, k).to(device)
+        """The most units that would improve on the image's judged example."""
+        self.goal = self._judged_goal
+        """The same, but counting the successes that are taken on trust."""
         self.succeeded = torch.zeros_like(self.goal, dtype=torch.bool)
 
     @property
     def worth_judging(self) -> Tensor:
-        return self.nearest_margin > self._bar
+        return self.nearest_margin > self._margin_to_beat
 
     @property
     def has_sparser(self) -> Tensor:
@@ -47,7 +50,7 @@ class Candidates:
         self.nearest = _replace_rows(self.nearest, examples, nearer)
         self.nearest_margin = torch.where(nearer, margin, self.nearest_margin)
         if self._job.minimising:
-            self.succeeded = (changed <= self.goal) & (margin > self._bar.clamp(min=0))
+            self.succeeded = (changed <= self.goal) & (margin > self._margin_to_beat.clamp(min=0))
             self.sparsest = _replace_rows(self.sparsest, examples, self.succeeded)
             self.sparsest_margin = torch.where(self.succeeded, margin, self.sparsest_margin)
             self.goal = torch.where(self.succeeded, (changed - 1).clamp(min=1), self.goal)
@@ -56,13 +59,15 @@ class Candidates:
         """Go on from what the judge said. The arguments are on the CPU."""
         device = self.nearest.device
         self.nearest = _replace_rows(self.nearest, self.sparsest, sparsest_passed.to(device))
-        afresh = passed.to(device)
+        starts_afresh = passed.to(device)
         if self._job.ledger.judge.random:
-            # The refused candidate's margin was luck, so it sets no bar.
-            afresh = afresh | self.worth_judging
+            # The refused candidate's margin was luck, so the next need not beat it.
+            starts_afresh = starts_afresh | self.worth_judging
         # After a refusal, only a clearer candidate is worth another of the judge's passes.
-        self._bar = torch.maximum(self._bar, self.nearest_margin).masked_fill(afresh, self._first_bar)
-        self.nearest_margin = self.nearest_margin.masked_fill(afresh, -torch.inf)
+        self._margin_to_beat = torch.maximum(self._margin_to_beat, self.nearest_margin).masked_fill(
+            starts_afresh, self._least_margin
+        )
+        self.nearest_margin = self.nearest_margin.masked_fill(starts_afresh, -torch.inf)
         self.sparsest_margin = torch.full_like(self.sparsest_margin, -torch.inf)
         self.goal = self._judged_goal = goal.to(device)
 

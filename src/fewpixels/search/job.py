@@ -52,17 +52,22 @@ class Handover:
 @dataclass(frozen=True)
 class Job:
     budget: Budget
-    enough: Budget
-    """An example within this ends an image's search. Its k is below the budget's when minimising."""
+    down_to: int | None
+    """When minimising: an image is done once its example changes so few units. Otherwise any example does."""
     optimised: OptimisedModel
     ledger: Ledger
     handover: Handover
-    on_sync: Callable[[], None] = lambda: None
+    on_sync: Callable[[Tensor], None] = lambda done: None
     keeps_diagnostics: bool = True
 
     @property
     def minimising(self) -> bool:
-        return self.enough != self.budget
+        return self.down_to is not None
+
+    @property
+    def done(self) -> Tensor:
+        """For each image of the batch: whether it needs no better example."""
+        return self.ledger.meets(self.down_to or self.budget.k)
 
     @property
     def tolerance(self) -> float:

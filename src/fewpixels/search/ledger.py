@@ -53,9 +53,9 @@ class Ledger:
         self.diagnostics: dict[str, Tensor] = {}
         self.convergence = Convergence(count)
 
-    def meets(self, budget: Budget) -> Tensor:
-        """Which images have an example of at most the budget's k."""
-        return self.found if budget.k is None else self.found & (self.changed <= budget.k)
+    def meets(self, k: int | None) -> Tensor:
+        """Which images have an example of at most k units."""
+        return self.found if k is None else self.found & (self.changed <= k)
 
     def goal(self, rows: Tensor, k: int) -> Tensor:
         """The most units that an example may change, if it is to improve on the one here."""

@@ -1,28 +1,27 @@
-"""Per-image state: any object whose tensor attributes have one row for each image."""
+"""Per-image state: any object or dict whose tensors have one row for each image."""
 
 import copy
 from collections.abc import Iterable
 
+import torch
 from torch import Tensor
 
 
 def keep_rows(states: Iterable[object], keep: Tensor) -> None:
     """Shrink each state to the rows where the CPU mask `keep` is true."""
-    tensors = [
-        (state, name, value)
-        for state in states
-        for name, value in vars(state).items()
-        if isinstance(value, Tensor)
-    ]
-    rows = {
-        device: keep.nonzero().squeeze(1).to(device) for device in {value.device for *_, value in tensors}
-    }
-    # A tensor that several attributes share is copied once.
-    shrunk: dict[int, Tensor] = {}
-    for state, name, value in tensors:
-        if id(value) not in shrunk:
-            shrunk[id(value)] = value.index_select(0, rows[value.device])
-        setattr(state, name, shrunk[id(value)])
+    rows = keep.nonzero().squeeze(1)
+    rows_on: dict[torch.device, Tensor] = {}
+    # A tensor that several attributes share is copied once. Tensors hash by identity.
+    shrunk: dict[Tensor, Tensor] = {}
+    for state in states:
+        members = state if isinstance(state, dict) else vars(state)
+        for name, value in members.items():
+            if isinstance(value, Tensor):
+                if value.device not in rows_on:
+                    rows_on[value.device] = rows.to(value.device)
+                if value not in shrunk:
+                    shrunk[value] = value.index_select(0, rows_on[value.device])
+                members[name] = shrunk[value]
 
 
 def rows_of(state: object, keep: Tensor) -> object:

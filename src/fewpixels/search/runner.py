@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -60,7 +59,7 @@ class Runner:
         elif can_minimise(self.attack, self.judge):
             second_half = torch.full((len(wanted),), self.passes // 2)
             with self.ledger.convergence.watching({Code.STILL_RISING: second_half}):
-                self._search(wanted, self.budget, enough=replace(self.budget, k=down_to))
+                self._search(wanted, self.budget, down_to)
         else:
             self._search(wanted, self.budget)
             most = self.budget.most_units(self.batch.images.shape[1:])
@@ -68,18 +67,17 @@ class Runner:
         self.ledger.close()
         return self.ledger
 
-    def _search(
-        self, among: Tensor, budget: Budget, enough: Budget | None = None, share: float = 1.0
-    ) -> None:
+    def _search(self, among: Tensor, budget: Budget, down_to: int | None = None, share: float = 1.0) -> None:
         """Run the attack and then the fallback, on a share of the passes that each image has left."""
-        ledger, enough = self.ledger, enough or budget
-        report = partial(self._report, enough)
-        job = Job(budget, enough, self.optimised, ledger, self.handover, report, budget == self.budget)
+        ledger, is_first = self.ledger, budget == self.budget
+        job = Job(
+            budget, down_to, self.optimised, ledger, self.handover, self._report, keeps_diagnostics=is_first
+        )
         last_pass = ledger.passes + ((self.passes - ledger.passes) * share).long()
         ledger.convergence.forget_misses()
 
         def run(attack: Attack, images: Tensor, stream: int) -> None:
-            rows = (images & ~ledger.meets(enough)).nonzero().squeeze(1)
+            rows = (images & ~job.done).nonzero().squeeze(1)
             keys = randomness.branch(self._keys[rows], 2 * (budget.k or 0) + stream)
             run_stage(attack, job, rows, (last_pass - ledger.passes)[rows], keys)
 
@@ -93,10 +91,10 @@ class Runner:
         middle = min(max(round(math.sqrt((low + 1) * high)), low + 1), high - 1)
         sparser = replace(self.budget, k=middle)
         self._search(among, sparser, share=1 / math.ceil(math.log2(high - low)))
-        fell = self.ledger.meets(sparser)
+        fell = self.ledger.meets(middle)
         self._bisect(among & fell, low, middle)
         self._bisect(among & ~fell, middle, high)
 
-    def _report(self, enough: Budget) -> None:
-        done = self.ledger.meets(enough) | ~self._wanted
+    def _report(self, done: Tensor) -> None:
+        done = done | ~self._wanted
         self.on_progress(float(torch.where(done, self.passes, self.ledger.passes).sum()) / self.passes)

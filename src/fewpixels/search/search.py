@@ -184,7 +184,7 @@ class Search:
         Between steps the judge sees the best proposals, and finished images leave.
 
         Args:
-            state: An object whose tensor attributes have one row for each image, or a list of such objects.
+            state: An object or dict whose tensors have one row for each image, or a list of those.
                 A finished image's rows are taken out of them.
             cost: The passes that one step spends.
             most: The most steps.
@@ -278,7 +278,7 @@ class Search:
         self.passes.charge_inner_stage(spent)
         if effort is not None:
             ledger.record_effort(effort, rows, spent)
-        self._drop(ledger.meets(self._job.enough)[rows])
+        self._drop(self._job.done[rows])
 
     # Calling the model.
 
@@ -539,13 +539,17 @@ class Search:
                 finished = finished | passed
         ledger.convergence.note_nearest_miss(rows, passes, self._candidates.nearest_margin.cpu())
 
-        leaving: Tensor = finished | gradients_failed | must_leave | ledger.meets(self._job.enough)[rows]
+        done = self._job.done
+        leaving: Tensor = done[rows] | finished | gradients_failed | must_leave
         self._drop(leaving)
-        self._job.on_sync()
+        self._job.on_sync(done)
         return leaving
 
     def _judge(self, worth_judging: Tensor) -> Tensor:
-        """Submit each image's sparsest candidate, and failing that its nearest. Returns which passed."""
+        """Submit each image's nearest candidate, and return which passed.
+
+        If several steps have gone by, a minimising search may hold a sparser one too. That goes first.
+        """
         candidates = self._candidates
         sparsest_passed = self._submit(
             candidates.has_sparser.cpu(), candidates.sparsest, candidates.sparsest_margin

@@ -78,47 +78,55 @@ class Vertex(CheckedSettings):
 
     def run(self, search: Search) -> None:
         held, trend = _Held(search), _Trend(search)
-        count, restarts, delivery = MoveCount(search), Restarts(search, self.restart_after), Delivery(search)
+        move_count, restarts, delivery = (
+            MoveCount(search),
+            Restarts(search, self.restart_after),
+            Delivery(search),
+        )
         small_eps = search.budget.eps < SMALL_EPS
 
-        for step in search.steps([held, trend, count, restarts, delivery], cost=STEP_PASSES):
-            wanted, columns = count.next(search)
+        for step in search.steps([held, trend, move_count, restarts, delivery], cost=STEP_PASSES):
+            # Images hold different numbers of moves, so their tensors are padded to one number of columns.
+            next_count, columns = move_count.next(search)
             fresh = restarts.steps == 0
 
             # Measure the held moves and the scouts in one gradient.
-            trial = self._add_scouts(search, held, trend, wanted, columns, fresh)
-            halfway = _partly_made(search, trial, held, small_eps)
+            trial = self._add_scouts(search, held, trend, next_count, columns, fresh)
+            point = _partly_made(search, trial, held, small_eps)
             loss, gradient, _ = search.gradient(
-                halfway, rival=restarts.rival(), smooth=self.smooth and not small_eps
+                point, rival=restarts.rival(), smooth=self.smooth and not small_eps
             )
             if step == 0:
                 restarts.choose_rivals(search)
                 delivery.clean_loss = loss
+            # The descent and its trend have length 1. Slopes and worths are in units of the loss.
             descent, length = _direction_of_descent(gradient)
             trend.update(descent, restarts.steps)
             slope = at(descent, trial.units).lerp_(at(trend.descent, trial.units), TREND_WEIGHT) * length
 
             # Hold the best. Just after a start none was measured, so the best of the shortlist are held.
-            held.keep_best(search, trial, slope, wanted, columns)
+            held.keep_best(search, trial, slope, next_count, columns)
             promise = trend.rank_other_units(search, held)
-            held.start_from(trend, promise, length, wanted, fresh)
+            held.start_from(trend, promise, length, next_count, fresh)
 
             # Make them in full.
             loss = search.propose(corners(search, held.units, held.up), held.units, used=held.mask)
 
-            count.adapt(search, held.worth, held.count, step)
+            move_count.adapt(search, held.worth, held.count, step)
             if self.give_up:
                 delivery.check(search, held.worth.where(held.mask, 0).sum(1), loss, step)
-            held.release(restarts.advance(search, loss, held.count, full=wanted >= search.goal))
+            held.release(restarts.advance(search, loss, held.count, full=next_count >= search.goal))
 
     def _add_scouts(
-        self, search: Search, held: "_Held", trend: "_Trend", wanted: Tensor, columns: int, fresh: Tensor
+        self, search: Search, held: "_Held", trend: "_Trend", next_count: Tensor, columns: int, fresh: Tensor
     ) -> "_Trial":
         # A search that grows fast needs a scout for each move that it adds.
         most_per_move = 1.0 if search.minimising else SCOUTS_PER_MOVE
         by_size = min(max(LEAST_SCOUTS, search.clean[0].numel() // VALUES_PER_SCOUT), MOST_SCOUTS)
         least = self.scouts or by_size
-        extra = (wanted - held.count).clamp(SCOUTS_PER_MOVE * wanted, most_per_move * wanted).long()
+        extra = (
+            (next_count - held.count).clamp(SCOUTS_PER_MOVE * next_count, most_per_move * next_count).long()
+        )
         scout_columns = least + int(most_per_move * columns) + 1
         sent = first_columns((least + extra).masked_fill(fresh, 0), scout_columns)
 
@@ -163,10 +171,13 @@ class _Held:
     def mask(self) -> Tensor:
         return first_columns(self.count, self.columns)
 
-    def keep_best(self, search: Search, trial: _Trial, slope: Tensor, wanted: Tensor, columns: int) -> None:
+    def keep_best(
+        self, search: Search, trial: _Trial, slope: Tensor, next_count: Tensor, columns: int
+    ) -> None:
         # A held move has been measured before, so its slope is a running mean.
-        latest = slope[:, :, : self.columns]
-        latest.copy_(torch.where(self.slope == 0, latest, self.slope).lerp_(latest, SLOPE_RATE))
+        of_held, of_scouts = slope[:, :, : self.columns], slope[:, :, self.columns :]
+        earlier = torch.where(self.slope == 0, of_held, self.slope)
+        slope = torch.cat([earlier.lerp(of_held, SLOPE_RATE), of_scouts], 2)
         # A value that does harm goes to its other end, where its slope is not known yet.
         harmful = torch.where(trial.up, slope < 0, slope > 0)
         up, slope = trial.up ^ harmful, slope.masked_fill(harmful, 0)
@@ -176,10 +187,10 @@ class _Held:
         self.worth, best = pad(worth, (0, max(0, columns - measured)), value=-torch.inf).topk(columns)
         best = best.clamp(max=measured - 1)
         self.units, self.up, self.slope = trial.units.gather(1, best), at(up, best), at(slope, best)
-        self.count = torch.minimum(wanted, trial.mask.sum(1))
+        self.count = torch.minimum(next_count, trial.mask.sum(1))
 
     def start_from(
-        self, trend: "_Trend", promise: Tensor, length: Tensor, wanted: Tensor, fresh: Tensor
+        self, trend: "_Trend", promise: Tensor, length: Tensor, next_count: Tensor, fresh: Tensor
     ) -> None:
         """On the `fresh` images, hold the top of the shortlist. On a linear model that is the optimum."""
         units, promise = trend.shortlist[:, : self.columns], promise[:, : self.columns]
@@ -187,7 +198,7 @@ class _Held:
         self.up = torch.where(fresh.view(-1, 1, 1), at(trend.descent, units) > 0, self.up)
         self.slope = self.slope.masked_fill(fresh.view(-1, 1, 1), 0)
         self.worth = torch.where(fresh.view(-1, 1), promise * length[:, 0], self.worth)
-        self.count = torch.where(fresh, torch.minimum(wanted, (promise > 0).sum(1)), self.count)
+        self.count = torch.where(fresh, torch.minimum(next_count, (promise > 0).sum(1)), self.count)
 
     def release(self, images: Tensor) -> None:
         self.count = self.count.masked_fill(images, 0)
@@ -207,9 +218,10 @@ class _Trend:
         self.descent.lerp_(descent, rate.view(-1, 1, 1).to(descent.dtype))
 
     def rank_other_units(self, search: Search, held: _Held) -> Tensor:
-        """Make the shortlist. Returns what the trend promises for the best move of each unit on it."""
+        """Make the shortlist. Returns what each unit's best move promises, at a gradient of length 1."""
         down, up = ((end - search.clean).mul_(self.descent) for end in search.ends)
         promise = torch.maximum(down, up).sum(1)
+        # Zero it at the held units. By adding, since a spare column may name one of them too.
         promise.scatter_add_(1, held.units, -promise.gather(1, held.units).where(held.mask, 0))
         length = min(_shortlist_length(search) + SHORTLIST_PER_MOVE * held.columns, promise.shape[1])
         promise, self.shortlist = top(promise, length)

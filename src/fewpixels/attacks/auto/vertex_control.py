@@ -35,22 +35,23 @@ class MoveCount:
         """Set by a success. It is fractional, so that it can creep back up."""
 
     def next(self, search: Search) -> tuple[Tensor, int]:
-        """The count for each image in this step, and a bound on those that the host knows."""
+        """The count for each image in this step; and an upper bound on them, found with no device sync."""
         allowed, bound = allowed_count(search, least=int(self._least))
         self._least = min(self._least * LEAST_GROWTH, search.k)
-        wanted = torch.minimum(self._most, torch.minimum(allowed, search.goal)).long()
-        return wanted, min(bound, search.widest_goal)
+        next_count = torch.minimum(self._most, torch.minimum(allowed, search.goal)).long()
+        return next_count, min(bound, search.widest_goal)
 
     def adapt(self, search: Search, worth: Tensor, count: Tensor, step: int) -> None:
         """After a success, drop the weakest moves that its margin can spare."""
         held = first_columns(count, worth.shape[1])
         worth_from_here_on = worth.where(held, 0).flip(1).cumsum(1).flip(1)
         margin = search.margin.unsqueeze(1)
+        # Without these, the example should still succeed.
         safely = (held & (worth_from_here_on < margin)).sum(1)
-        # The search wins some of the margin back, so twice that is given up; but that takes steps.
+        # Without these it fails, but later steps usually win that back, and the count falls sooner.
         boldly = (held & (worth_from_here_on < 2 * margin)).sum(1).minimum((count * MOST_DROPPED).long())
-        progress = search.progress
-        hurried = progress * HURRIED_STEPS > (step + 1) * (1 - progress)
+        # Fewer than HURRIED_STEPS are left, at the pace so far.
+        hurried = search.progress * HURRIED_STEPS > (step + 1) * (1 - search.progress)
         dropped = torch.where(hurried, safely, boldly).clamp(min=1)
         self._most = torch.where(
             search.succeeded, (count - dropped).clamp(min=1), CREEP_FACTOR * self._most + CREEP_MOVES

@@ -102,7 +102,7 @@ def without_repeats(search: Search, units: Tensor, mask: Tensor) -> Tensor:
 
 
 def allowed_count(search: Search, least: float = 0.0) -> tuple[Tensor, int]:
-    """How many moves each image may hold by now, and a bound on that which the host knows.
+    """How many moves each image may hold by now, and an upper bound found with no device sync.
 
     However few the passes, a minimising search has half of them left when it gets to k.
     """

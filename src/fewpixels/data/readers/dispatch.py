@@ -37,8 +37,8 @@ def _read_one(path: Path, options: ReadOptions) -> Stored:
     return stored_files([path], None, options.channels)
 
 
-# The first reader that recognises a path reads it. A chip may have any name, so chips come first; and the
-# last row takes every folder.
+# The first reader that recognises a path reads it. A chip may have any name, so chips come first. CIFAR
+# takes every .bin file and the last row every folder, so a new row usually goes just above CIFAR.
 READERS = (
     Reader("a radar chip", chips.is_chip, _read_one),
     Reader("a CSV or list of files", table.is_table, table.read),
