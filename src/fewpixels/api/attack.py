@@ -59,6 +59,7 @@ def attack(
         budget: What an example may change.
         method: A name from `fp.attacks.names()`, or an attack object.
         passes: The most forward plus backward passes that a search may spend on one image.
+            The default is 2,000.
         seed: For the search, and for random targets.
         targets: The class to reach: one for all, one per image, or "random". By default any wrong class
             counts.

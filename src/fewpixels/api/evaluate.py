@@ -81,7 +81,7 @@ def evaluate(
         method: One attack or several, each a name from `fp.attacks.names()` or an attack object. The worst
             case over them is always reported too.
         passes: The most forward plus backward passes for each image and attack. Each budget gets as many
-            again, unless one search serves every k.
+            again, unless one search serves every k. The default is 2,000.
         seed: For the search, the sample that `limit` draws, and random targets.
         targets: The class to reach: one for all, one per image, or "random". By default any wrong class
             counts.

@@ -92,7 +92,7 @@ def harden(
         augment: "chips", "photos" or "none", as for `fp.train_classifier`.
         test: Labelled images for the report. By default, the held-out ones that did not choose the epoch.
         report_images: The report attacks at most so many images. 0 skips it.
-        passes: What the report's attack, `auto`, may spend on each image.
+        passes: What the report's attack, `auto`, may spend on each image; by default 2,000.
         limit: Use a sample of so many images of `data`, across all classes.
         seed: Decides the samples, the holdout, the order and all random changes.
         device: Where to train and attack; by default where the model is. "auto" takes a GPU if there is one.

@@ -79,6 +79,7 @@ def train_generator(
         architecture: "compact"; "paper", the FSAA paper's network and loss; or "fixed", one pattern for all.
         region: Where changes may fall, as for `fp.evaluate`. Give the same there.
         fooling_rate: Once this share of the training images is fooled, the changes are made fainter.
+            The default is 0.95.
         attack_weight: Lambda 1 of the paper's equation 2.
         amplitude_weight: Lambda 2. By default it adapts to hold `fooling_rate`. 0 is the paper's ablation.
         sparsity_weight: Lambda 3, which by default adapts too. 0 with `k=None` is the paper's ablation.
