@@ -10,7 +10,7 @@ pytestmark = [pytest.mark.slow, toys.needs_shared]
 
 @torch.no_grad()
 def right(model, data):
-    batches = torch.utils.data.DataLoader(data, 200)
+    batches = torch.utils.data.DataLoader(data, 32)
     return sum(int((model(images).argmax(1) == labels).sum()) for images, labels in batches)
 
 
