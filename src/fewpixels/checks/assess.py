@@ -70,14 +70,11 @@ def _trust(code: Code, images: int | None, attacked: int, any_unbroken: bool) ->
 
 def _finding(code: Code, images: int | None, varies: bool, trust: Trust) -> Finding:
     row = TABLE[code]
-    count = "1 image" if images == 1 else f"{images or 0:,} images"
     if images is None:
-        message = row.message
-    elif varies:
-        message = f"Up to {count}, depending on the budget: {row.message}"
-    else:
-        message = f"{count}: {row.message}"
-    return Finding(code, images, message, row.remedy, trust)
+        return Finding(code, None, row.message, row.remedy, trust)
+    count = "1 image" if images == 1 else f"{images:,} images"
+    scope = f"Up to {count}, depending on the budget" if varies else count
+    return Finding(code, images, f"{scope}: {row.message}", row.remedy, trust)
 
 
 def _all_clear(evidence: Evidence, any_unbroken: bool) -> str:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from fewpixels.attacks.common.box import box_at
 from fewpixels.attacks.common.moves import (
     allowed_count,
     draws,
@@ -239,7 +240,7 @@ def _new_values(
     in_place: Tensor,
 ) -> Tensor:
     """N x G x m values for moves at `units`."""
-    lower, clean, upper = at(search.lower, units), at(search.clean, units), at(search.upper, units)
+    lower, clean, upper = box_at(search, units)
     uniform = torch.stack(draws(search, 2 + clean.shape[1], units.shape[1]), 1).to(clean.dtype)
     amount, coin, shade = uniform[:, :1], uniform[:, 1:2], uniform[:, 2:]
     one_channel = shade == shade.amax(1, keepdim=True)
