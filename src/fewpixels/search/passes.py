@@ -9,7 +9,7 @@ class OutOfPassesError(Exception):
 
 
 class Passes:
-    """One pass is one image forward, or one backward. No member waits for the device.
+    """One pass is one image forward, or one backward. Only `cap` waits for the device.
 
     The images of a stage step together, so all have spent the same in it. Their limits may differ.
     """

@@ -255,7 +255,8 @@ class Search:
             attack: If this search is minimising, it must minimise too.
             share: Of the passes that each image has left: one for all, or one each.
             watch: Findings to report if many images fall after a given share of the stage.
-            effort: Count the stage towards a search of full strength, by "gradients" or by "scores".
+            effort: For `auto` alone, whose stages count towards a search of full strength, by "gradients" or
+                by "scores". Leave it out: it would let a weaker search give a sound figure.
         """
         if self.minimising and not minimises(attack):
             raise InputError(
