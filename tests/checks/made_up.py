@@ -31,6 +31,9 @@ def part(
         closing_in=first(closing).flip(0),
         margin_closed=everywhere(float(closed[0])),
         closed_by_scores=everywhere(float(closed[1])),
+        stopped_at=everywhere(0),
+        audited_at=everywhere(0),
+        fell_in_audit=everywhere(False),
         flagged=Counter(dict(flagged)),
     )
 

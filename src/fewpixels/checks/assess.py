@@ -95,9 +95,9 @@ def _objection(findings: list[Finding], evidence: Evidence) -> str:
             also = "" if finding is gravest else f", and {TABLE[finding.code].reason}"
             return f"{verdict}{also}. {finding.remedy}"
     codes = {finding.code for finding in findings}
-    passes = max(evidence.passes, DEFAULT_PASSES)
+    passes = max(evidence.passes or 0, DEFAULT_PASSES)
     if Code.STILL_RISING in codes:
-        passes = max(passes, LONGER * evidence.passes)
+        passes = max(passes, LONGER * (evidence.passes or DEFAULT_PASSES))
     if codes & {Code.MISSING_GRADIENTS, Code.NOT_CONVERTED, Code.SHORT_WITHOUT_GRADIENTS, Code.MISLED}:
         passes = max(passes, rules.gradient_free_passes(evidence))
     return f"{verdict}. {how_to_settle(evidence.command, passes, untuned=Code.JUDGE_DISAGREES in codes)}"

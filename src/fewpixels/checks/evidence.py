@@ -28,6 +28,12 @@ class Measured:
     """The share of the clean image's margin that the search closed: 1 is the decision boundary."""
     closed_by_scores: Tensor
     """The share of that same margin that the last, gradient-free stage closed."""
+    stopped_at: Tensor
+    """0, unless the search stopped early there as hopeless. Then it is the level of caution, from 1 up."""
+    audited_at: Tensor
+    """0, unless it stopped at that level and was then given the full effort, to see whether it would fall."""
+    fell_in_audit: Tensor
+    """Fooled only in that audit."""
     flagged: Counter[Code] = field(default_factory=Counter)
     """For each fault that the search itself reported, how many images met it."""
 
@@ -52,8 +58,8 @@ class Evidence:
     """How many budgets the run has."""
     values: int
     """C x H x W of an image."""
-    passes: int
-    """The limit for each search of each image."""
+    passes: int | None
+    """The limit for each search of each image, if the user gave one."""
     health: frozenset[Code] = frozenset()
     """Findings that concern the whole run."""
     missing: int = 0

@@ -78,6 +78,9 @@ class Convergence:
             "fell_to_scores": self._fell_under(Code.GRADIENTS_MISLEAD, changed, most),
             "closing_in": working_at & closing_in.unsqueeze(1),
             "margin_closed": closed.unsqueeze(1).expand(-1, len(ks)),
+            "stopped_at": torch.zeros(working_at.shape, dtype=torch.long),
+            "audited_at": torch.zeros(working_at.shape, dtype=torch.long),
+            "fell_in_audit": torch.zeros_like(working_at),
             "closed_by_scores": closed_by_scores.unsqueeze(1).where(working_at, 0),
         }
 

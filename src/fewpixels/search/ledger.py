@@ -26,6 +26,20 @@ class _Examples(NamedTuple):
             ours[rows] = theirs[rows]
 
 
+class Earlier(NamedTuple):
+    """What an earlier search of the same images left. The images are N x C x H x W, on the batch's device."""
+
+    examples: Tensor
+    """Each image's sparsest example within the budget, or else the clean image."""
+    nearest: Tensor
+    """As in `Runner.nearest`, within the budget, or else the clean image."""
+    passes: Tensor
+    """What each image has spent. It counts against the new limit."""
+    gradient_passes: Tensor
+    score_passes: Tensor
+    """Of those, as in `Ledger.effort`."""
+
+
 class Ledger:
     """One row for each image of a batch. Others read it, and only its own methods write.
 
@@ -52,6 +66,14 @@ class Ledger:
         self.flags: defaultdict[Code, Tensor] = defaultdict(lambda: torch.zeros(count, dtype=torch.bool))
         self.diagnostics: dict[str, Tensor] = {}
         self.convergence = Convergence(count)
+
+    def resume(self, earlier: Earlier, budget: Budget) -> None:
+        """Before the search. The examples go to the judge again."""
+        self.passes = earlier.passes.clone()
+        self.effort = {"gradients": earlier.gradient_passes.clone(), "scores": earlier.score_passes.clone()}
+        rows = (earlier.examples != self.batch.images).flatten(1).any(1).nonzero().squeeze(1).cpu()
+        if len(rows):
+            self.submit(rows, earlier.examples[rows], budget)
 
     def meets(self, k: int | None) -> Tensor:
         """Which images have an example of at most k units."""

@@ -1,7 +1,7 @@
 """One attack on one batch, from start to end."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -14,8 +14,12 @@ from fewpixels.core.budget import Budget
 from fewpixels.core.findings import Code
 from fewpixels.core.judge import Judge
 from fewpixels.search.job import Handover, Job
-from fewpixels.search.ledger import Ledger
-from fewpixels.search.search import Attack, minimises, run_stage
+from fewpixels.search.ledger import Earlier, Ledger
+from fewpixels.search.search import Attack, is_anytime, minimises, run_stage
+
+# For each image, if the user gives no number. An anytime attack decides for itself when to stop.
+DEFAULT_PASSES = 2000
+ANYTIME_PASSES = 2000
 
 
 def can_minimise(attack: Attack, judge: Judge) -> bool:
@@ -34,20 +38,37 @@ class Runner:
     attack: Attack
     fallback: Attack
     """Takes over the images whose gradients are zero or NaN."""
-    passes: int
+    passes: int | None
+    """The most for each image. None leaves that to the attack, within a default."""
     seed: int
     on_progress: Callable[[float], None] = lambda done: None
     """Is given how many images are done, counting a part of each that is under way."""
+    earlier: Earlier | None = None
+    """What an earlier search by this attack left, to go on from."""
 
     def __post_init__(self) -> None:
+        self._limit = self.passes or (ANYTIME_PASSES if is_anytime(self.attack) else DEFAULT_PASSES)
         self.ledger = Ledger(self.batch, self.judge)
         self.handover = Handover(self.batch, self.budget)
         self._keys = randomness.image_keys(self.batch.images, self.seed).cpu()
+        if self.earlier is not None:
+            self.ledger.resume(self.earlier, self.budget)
+            self.handover.keep_nearest(
+                torch.arange(len(self.batch)), self.budget.by_unit(self.earlier.nearest)
+            )
+            # The same draws would repeat the same search.
+            self._keys = self._keys + self.earlier.passes
 
-    def run(self, wanted: Tensor, down_to: int | None = None) -> Ledger:
+    @property
+    def nearest(self) -> Tensor:
+        """N x C x H x W: each image's nearest miss, or else its last success. The judge has not seen it."""
+        return self.handover.nearest(torch.arange(len(self.batch))).view_as(self.batch.images)
+
+    def run(self, wanted: Tensor, down_to: int | None = None, ks: Sequence[int] = ()) -> Ledger:
         """Attack the images in the CPU mask `wanted`.
 
         With `down_to`, a success is followed by a search for sparser ones, until one changes that few units.
+        If only some counts are asked about, `ks` names them, and the passes go to those.
         """
         lower, upper = self.budget.box(self.batch.images, self.batch.region)
         has_room = (lower < upper).flatten(1).any(1).cpu()
@@ -57,7 +78,7 @@ class Runner:
         if down_to is None:
             self._search(wanted, self.budget)
         elif can_minimise(self.attack, self.judge):
-            second_half = torch.full((len(wanted),), self.passes // 2)
+            second_half = torch.full((len(wanted),), self._limit // 2)
             with self.ledger.convergence.watching({Code.STILL_RISING: second_half}):
                 self._search(wanted, self.budget, down_to)
         else:
@@ -73,7 +94,7 @@ class Runner:
         job = Job(
             budget, down_to, self.optimised, ledger, self.handover, self._report, keeps_diagnostics=is_first
         )
-        last_pass = ledger.passes + ((self.passes - ledger.passes) * share).long()
+        last_pass = ledger.passes + ((self._limit - ledger.passes) * share).long()
         ledger.convergence.forget_misses()
 
         def run(attack: Attack, images: Tensor, stream: int) -> None:
@@ -97,4 +118,4 @@ class Runner:
 
     def _report(self, done: Tensor) -> None:
         done = done | ~self._wanted
-        self.on_progress(float(torch.where(done, self.passes, self.ledger.passes).sum()) / self.passes)
+        self.on_progress(float(torch.where(done, self._limit, self.ledger.passes).sum()) / self._limit)

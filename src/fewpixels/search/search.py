@@ -43,11 +43,20 @@ class Attack(Protocol):
 
 def minimises(attack: object) -> bool:
     """Whether it follows `search.goal` downwards, so that one search serves every k."""
+    return _claims(attack, "minimises")
+
+
+def is_anytime(attack: object) -> bool:
+    """Whether it has no fixed schedule, so that it can stop when it sees fit, and be continued later."""
+    return _claims(attack, "anytime")
+
+
+def _claims(attack: object, name: str) -> bool:
     kind = attack if isinstance(attack, type) else type(attack)
     for base in kind.__mro__:
         # A subclass with a `run` of its own does not inherit the claim.
-        if "minimises" in vars(base) or "run" in vars(base):
-            return vars(base).get("minimises") is True
+        if name in vars(base) or "run" in vars(base):
+            return vars(base).get(name) is True
     return False
 
 

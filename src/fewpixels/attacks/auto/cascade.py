@@ -27,6 +27,7 @@ class Auto:
     """
 
     minimises = True
+    anytime = True
 
     gradient_share: float = 0.5
     """Vertex's share of the passes. The local search gets whatever is left."""

@@ -10,7 +10,7 @@ import torch
 
 from fewpixels.core.stored import Json, Steps, unchanged
 
-FORMAT = 5
+FORMAT = 6
 
 
 def identity_of(stored: Json) -> str:
@@ -74,6 +74,12 @@ def _shard_from_4(stored: Json) -> Json:
     }
 
 
+def _shard_from_5(stored: Json) -> Json:
+    """No search stopped early."""
+    zeros = torch.zeros_like(stored["passes"])
+    return stored | {"stopped_at": zeros, "audited_at": zeros, "fell_in_audit": zeros.bool()}
+
+
 # By the format that each step starts from.
-MANIFEST_STEPS: Steps = {1: unchanged, 2: unchanged, 3: _manifest_from_3, 4: _manifest_from_4}
-SHARD_STEPS: Steps = {1: _shard_from_1, 2: _shard_from_2, 3: unchanged, 4: _shard_from_4}
+MANIFEST_STEPS: Steps = {1: unchanged, 2: unchanged, 3: _manifest_from_3, 4: _manifest_from_4, 5: unchanged}
+SHARD_STEPS: Steps = {1: _shard_from_1, 2: _shard_from_2, 3: unchanged, 4: _shard_from_4, 5: _shard_from_5}

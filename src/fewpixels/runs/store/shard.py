@@ -68,6 +68,9 @@ class Shard:
     closing_in: Tensor
     margin_closed: Tensor
     closed_by_scores: Tensor
+    stopped_at: Tensor
+    audited_at: Tensor
+    fell_in_audit: Tensor
 
     # One row per example. An image has several if several attacks fooled it.
     example_row: Tensor
