@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fewpixels.attacks.auto.cascade import Auto
+from fewpixels.attacks.auto.label_search import LabelSearch
 from fewpixels.attacks.auto.local_search import LocalSearch
 from fewpixels.attacks.auto.vertex import Vertex
 from fewpixels.attacks.baselines.black_box.corner_search import CornerSearch
@@ -52,6 +53,7 @@ __all__ = [
     "FrankWolfe",
     "GreedyFool",
     "Homotopy",
+    "LabelSearch",
     "LocalSearch",
     "OnePixel",
     "SigmaZero",
@@ -90,7 +92,7 @@ class Method:
 
 
 METHODS = {
-    "auto": Method(Auto, "Vertex, a search for sizes, then a local search (the default)", "first stage"),
+    "auto": Method(Auto, "Vertex and a local search in turns (the default)", "where they help"),
     "vertex": Method(Vertex, "Keeps the best moves, and measures many new ones in one gradient", "yes"),
     "saif": Method(SAIF, "Frank-Wolfe on a mask and a perturbation, rounded to k", "yes"),
     "fsaa": Method(FSAA, "One step of a trained generator; untargeted", "in training"),
@@ -98,6 +100,7 @@ METHODS = {
     "sparse-pgd": Method(SparsePGD, "Gradient steps on the values and on a top-k mask", "yes"),
     "sparse-rs": Method(SparseRS, "Random search over corners of the box", "no"),
     "local-search": Method(LocalSearch, "Random search, mostly near the changes that work", "no"),
+    "label-search": Method(LabelSearch, "Shrinks a known example; needs only the predicted class", "no"),
     "exhaustive": Method(Exhaustive, "Every change of one unit to a corner of the box", "no"),
     "frank-wolfe": Method(FrankWolfe, "SAIF with no mask; changes every pixel", "yes", sparse=False),
     # What the SAIF and FSAA papers compare with.

@@ -8,9 +8,8 @@ from fewpixels.checks.evidence import Evidence
 from fewpixels.checks.table import TABLE
 from fewpixels.core.findings import Assessment, Code, Finding, Trust
 from fewpixels.metrics.rates import Rate
+from fewpixels.search.pacing import DEFAULT_PASSES
 
-# Twice what a search of full strength needs, so that the default figure is usually sound.
-DEFAULT_PASSES = 2000
 # A search that was still finding examples is told to run so many times as long.
 LONGER = 4
 # Doubt about this share of the attacked images leaves the figures sound, since it moves them by a point at

@@ -4,18 +4,16 @@ Only `auto` counts as a search of full strength, since every other attack has a 
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from fewpixels.checks.evidence import Evidence, Measured
 from fewpixels.core.findings import Code
+from fewpixels.search.pacing import FULL_PASSES, FULL_PASSES_EACH_WAY
 
-# A search of full strength spends so many passes on an image.
-FULL_PASSES = 1000
-# It spends so many with gradients and so many without, since a defence can blind either way of searching.
-FULL_PASSES_EACH_WAY = 300
-# With no gradients it needs the number of queries that is usual for Sparse-RS,
+# With no gradients a search needs the number of queries that is usual for Sparse-RS,
 GRADIENT_FREE_PASSES = 10_000
 # and on a large image enough to try each value at both ends.
 LEAST_PASSES_PER_VALUE = 2
@@ -35,7 +33,22 @@ def count_by_rule(evidence: Evidence) -> dict[Code, Tensor]:
     # would fool. The larger counts, but no more can fall than are left.
     more = torch.maximum(count(fell_late, evidence), count(about_to_fall, evidence))
     counts[Code.STILL_RISING] = more.minimum(count(unbroken, evidence).max())
+    counts[Code.STOPPED_EARLY] = stopped_too_early(evidence)
     return counts
+
+
+def stopped_too_early(evidence: Evidence) -> Tensor:
+    """At each budget: how many of the stopped images would have fallen, at the rate that the audit found.
+
+    Each level of caution has its own rate. Where a level had no audit, all of its images count.
+    """
+    expected = torch.zeros(evidence.budgets)
+    for level in {int(level) for part in evidence.parts for level in part.stopped_at.unique()} - {0}:
+        stopped, audited, fell = (
+            count(partial(rule, level), evidence) for rule in (_stopped, _audited, _fell_in_audit)
+        )
+        expected += stopped * (fell / audited.clamp(min=1) if audited.any() else 1)
+    return expected.ceil().long()
 
 
 def count(rule: Rule, evidence: Evidence) -> Tensor:
@@ -90,12 +103,31 @@ def about_to_fall(part: Measured, _: Evidence) -> Tensor:
     return part.unbroken & part.closing_in.any(1)
 
 
+def _stopped(level: int, part: Measured, _: Evidence) -> Tensor:
+    """Unbroken, and given the full effort by no attack."""
+    return part.unbroken & (part.stopped_at == level).any(1) & ~_had_full_effort(part).any(1)
+
+
+def _audited(level: int, part: Measured, _: Evidence) -> Tensor:
+    return (part.audited_at == level).any(1)
+
+
+def _fell_in_audit(level: int, part: Measured, _: Evidence) -> Tensor:
+    return (part.fell_in_audit & (part.audited_at == level)).any(1)
+
+
+def _had_full_effort(part: Measured) -> Tensor:
+    return (part.passes >= FULL_PASSES) & (part.score_passes >= FULL_PASSES_EACH_WAY) & (part.stopped_at == 0)
+
+
 def _long_enough(part: Measured) -> Tensor:
-    return (part.passes >= FULL_PASSES) & (part.score_passes >= FULL_PASSES_EACH_WAY)
+    """`stopped_too_early` answers for the stopped images."""
+    return _had_full_effort(part) | (part.stopped_at > 0)
 
 
 def _had_gradients(part: Measured) -> Tensor:
-    return part.gradient_passes >= FULL_PASSES_EACH_WAY
+    """An image stops early only if its gradients delivered."""
+    return (part.gradient_passes >= FULL_PASSES_EACH_WAY) | (part.stopped_at > 0)
 
 
 def _fell_only(part: Measured, way: Tensor) -> Tensor:

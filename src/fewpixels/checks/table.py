@@ -124,6 +124,15 @@ TABLE: dict[Code, Row] = {
         # On ordinary models, up to 5% of the images fall late.
         threshold=Threshold(share=0.08, lower_end=0.07),
     ),
+    Code.STOPPED_EARLY: Row(
+        "About so many would probably have fallen to a full search. It stopped early on images that seemed "
+        "hopeless, but an audit of some of those did not bear that out.",
+        "Give a number of passes, so that no image stops early.",
+        Trust.DOUBTFUL,
+        "the search may have stopped too early",
+        rerun_helps=True,
+        threshold=Threshold(share=0.05, lower_end=0.04),
+    ),
     Code.RANDOM_OUTPUTS: Row(
         "The model's outputs are random, and the noise hinders the search. An example counted only if it "
         f"fooled the model in {VOTES_TO_FOOL} of {VOTES} repeats.",

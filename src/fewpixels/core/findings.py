@@ -19,6 +19,7 @@ class Code(StrEnum):
     SHORT_WITHOUT_GRADIENTS = "short-without-gradients"
     MISLED = "misled"
     STILL_RISING = "still-rising"
+    STOPPED_EARLY = "stopped-early"
     RANDOM_OUTPUTS = "random-outputs"
     NAN_OUTPUTS = "nan-outputs"
     FLAT_SCORES = "flat-scores"

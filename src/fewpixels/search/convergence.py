@@ -19,6 +19,27 @@ class _Success(NamedTuple):
     watched: dict[Code, Tensor]
 
 
+class Stops:
+    """Which images `Pacing` stopped early, and which it audited. A level of caution is 0 for neither."""
+
+    def __init__(self, count: int) -> None:
+        self.stopped_at = torch.zeros(count, dtype=torch.long)
+        self.audited_at = torch.zeros_like(self.stopped_at)
+        self._changed_before_audit = torch.zeros_like(self.stopped_at)
+
+    def note(self, rows: Tensor, level: int, stopped: Tensor, audited: Tensor, changed: Tensor) -> None:
+        self.stopped_at[rows] = level * stopped
+        self.audited_at[rows[audited]] = level
+        self._changed_before_audit[rows[audited]] = changed[audited]
+
+    def in_audit(self, most: Tensor) -> Tensor:
+        """Images x ks: whether it was unbroken at that k when its audit began."""
+        return (self.audited_at > 0).unsqueeze(1) & ~_within(self._changed_before_audit, most)
+
+    def fell_in_audit(self, changed: Tensor, most: Tensor) -> Tensor:
+        return self.in_audit(most) & _within(changed, most)
+
+
 class Convergence:
     """One row for each image of a batch, on the CPU.
 
@@ -29,11 +50,17 @@ class Convergence:
     def __init__(self, count: int) -> None:
         self.nearest_margin = torch.full((count,), -torch.inf)
         """Of the nearest miss since the last success."""
+        self.stops = Stops(count)
         self._clean_margin = torch.full((count,), torch.nan)
         self._watched_from: Mapping[Code, Tensor] = {}
         self._successes: list[_Success] = []
         self._gain: defaultdict[Code, Tensor] = defaultdict(lambda: torch.zeros(count))
         """By how much the margin has risen under each watch, since the last success."""
+
+    @property
+    def margin_closed(self) -> Tensor:
+        """The share of the clean image's margin that the nearest miss closed. It is 1 where that is unknown."""
+        return (1 - self.nearest_margin / self._clean_margin).nan_to_num(1, 1, 1)
 
     @contextmanager
     def watching(self, from_pass: Mapping[Code, Tensor]) -> Iterator[None]:
@@ -71,16 +98,15 @@ class Convergence:
             changed.unsqueeze(1) > 0, changed.unsqueeze(1) - 1 == most, most == most.max()
         )
         closing_in = self._gain[Code.STILL_RISING] > self.nearest_margin.abs()
-        closed = (1 - self.nearest_margin / self._clean_margin).nan_to_num(1, 1, 1)
         closed_by_scores = (self._gain[Code.GRADIENTS_MISLEAD] / -self._clean_margin).nan_to_num(0, 0, 0)
         return {
             "fell_late": self._fell_under(Code.STILL_RISING, changed, most),
             "fell_to_scores": self._fell_under(Code.GRADIENTS_MISLEAD, changed, most),
             "closing_in": working_at & closing_in.unsqueeze(1),
-            "margin_closed": closed.unsqueeze(1).expand(-1, len(ks)),
-            "stopped_at": torch.zeros(working_at.shape, dtype=torch.long),
-            "audited_at": torch.zeros(working_at.shape, dtype=torch.long),
-            "fell_in_audit": torch.zeros_like(working_at),
+            "margin_closed": self.margin_closed.unsqueeze(1).expand(-1, len(ks)),
+            "stopped_at": self.stops.stopped_at.unsqueeze(1) * ~_within(changed, most),
+            "audited_at": self.stops.audited_at.unsqueeze(1) * self.stops.in_audit(most),
+            "fell_in_audit": self.stops.fell_in_audit(changed, most),
             "closed_by_scores": closed_by_scores.unsqueeze(1).where(working_at, 0),
         }
 

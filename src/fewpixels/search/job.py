@@ -11,6 +11,7 @@ from fewpixels.core.batch import Batch
 from fewpixels.core.budget import Budget
 from fewpixels.core.judge import ROUNDING_CAP
 from fewpixels.search.ledger import Ledger
+from fewpixels.search.pacing import Pacing
 
 
 class Handover:
@@ -57,6 +58,9 @@ class Job:
     optimised: OptimisedModel
     ledger: Ledger
     handover: Handover
+    pacing: Pacing
+    late_from: int
+    """The pass from which a gain suggests that a longer search would gain more."""
     on_sync: Callable[[Tensor], None] = lambda done: None
     keeps_diagnostics: bool = True
 

@@ -60,6 +60,8 @@ class Ledger:
         self.passes = torch.zeros(count, dtype=torch.long)
         self.effort: dict[Guide, Tensor] = {"gradients": self.passes.clone(), "scores": self.passes.clone()}
         """Of the passes, those that a search of full strength spent."""
+        self.earning = {guide: torch.zeros(count) for guide in self.effort}
+        """The share of the clean margin that a pass has closed, on average."""
         self.proposed = torch.zeros(count, dtype=torch.bool)
         self.scores_moved = torch.zeros(count, dtype=torch.bool)
         self.gradients_failed = torch.zeros(count, dtype=torch.bool)
@@ -107,8 +109,10 @@ class Ledger:
         self.scores_moved[rows] |= scores_moved
         self.gradients_failed[rows] |= gradients_failed
 
-    def record_effort(self, guide: Guide, rows: Tensor, passes: Tensor) -> None:
+    def record_effort(self, guide: Guide, rows: Tensor, passes: Tensor, earned: Tensor) -> None:
         self.effort[guide][rows] += passes
+        weight = passes / self.effort[guide][rows].clamp(min=1)
+        self.earning[guide][rows] = self.earning[guide][rows].lerp(earned / passes.clamp(min=1), weight)
 
     def record_diagnostic(self, name: str, rows: Tensor, values: Tensor) -> None:
         if name not in self.diagnostics:

@@ -16,6 +16,8 @@ class Readings:
         self.margin = torch.full((len(batch),), -torch.inf, device=batch.images.device)
         self.logits = self.margin.unsqueeze(1)
         self.scores_moved = torch.zeros_like(self.margin, dtype=torch.bool)
+        """Among the misses. A bare label moves too, but only once it is too late to guide a search."""
+        self._last_miss = self.margin
         self.nan_output = torch.zeros_like(self.scores_moved)
         self.zero_gradient = torch.zeros_like(self.scores_moved)
         self.nan_gradient = torch.zeros_like(self.scores_moved)
@@ -25,7 +27,9 @@ class Readings:
         nan = logits.isnan().any(1)
         margin = margin_of(logits, self.classes, self._targeted).float().masked_fill(nan, -torch.inf)
         self.nan_output |= nan
-        self.scores_moved |= (margin != self.margin) & (self.margin > -torch.inf)
+        miss = margin.where(margin <= 0, self._last_miss)
+        self.scores_moved |= (miss != self._last_miss) & (self._last_miss > -torch.inf)
+        self._last_miss = miss
         self.logits, self.margin = logits, margin
         return nan
 
@@ -36,7 +40,7 @@ class Readings:
         classes = self.classes.unsqueeze(1).expand(-1, size).flatten()
         margins = margin_of(logits, classes, self._targeted).view(count, size)
         self.nan_output |= margins.isnan().any(1)
-        self.scores_moved |= margins.amin(1) < margins.amax(1)
+        self.scores_moved |= margins.amin(1) < margins.where(margins <= 0, -torch.inf).amax(1)
         margins = margins.nan_to_num(-torch.inf)
         best = torch.arange(count, device=logits.device) * size + margins.argmax(1)
         self.note_logits(logits[best])

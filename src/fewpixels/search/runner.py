@@ -15,11 +15,8 @@ from fewpixels.core.findings import Code
 from fewpixels.core.judge import Judge
 from fewpixels.search.job import Handover, Job
 from fewpixels.search.ledger import Earlier, Ledger
+from fewpixels.search.pacing import DEFAULT_PASSES, MOST_PASSES, Pacing
 from fewpixels.search.search import Attack, is_anytime, minimises, run_stage
-
-# For each image, if the user gives no number. An anytime attack decides for itself when to stop.
-DEFAULT_PASSES = 2000
-ANYTIME_PASSES = 2000
 
 
 def can_minimise(attack: Attack, judge: Judge) -> bool:
@@ -45,9 +42,14 @@ class Runner:
     """Is given how many images are done, counting a part of each that is under way."""
     earlier: Earlier | None = None
     """What an earlier search by this attack left, to go on from."""
+    must_audit: bool = True
+    """Whether to audit one of the images that stop early, if the seeded share holds none."""
 
     def __post_init__(self) -> None:
-        self._limit = self.passes or (ANYTIME_PASSES if is_anytime(self.attack) else DEFAULT_PASSES)
+        # On a random model, how near an image has come is mostly luck.
+        self._may_stop = self.passes is None and is_anytime(self.attack) and not self.judge.random
+        self._full_effort = self.passes or DEFAULT_PASSES
+        self._limit = MOST_PASSES if self._may_stop else self._full_effort
         self.ledger = Ledger(self.batch, self.judge)
         self.handover = Handover(self.batch, self.budget)
         self._keys = randomness.image_keys(self.batch.images, self.seed).cpu()
@@ -75,15 +77,18 @@ class Runner:
         self.ledger.flag(Code.NO_ROOM, wanted & ~has_room)
         self._wanted = wanted = wanted & has_room
 
+        most = self.budget.most_units(self.batch.images.shape[1:])
+        ks = [most] if down_to is None else [min(k, most) for k in ks] or _ladder(down_to, most)
+        self._pacing = Pacing(self.ledger, ks, self._keys, self._may_stop, self.must_audit)
+
         if down_to is None:
             self._search(wanted, self.budget)
         elif can_minimise(self.attack, self.judge):
-            second_half = torch.full((len(wanted),), self._limit // 2)
+            second_half = torch.full((len(wanted),), self._full_effort // 2)
             with self.ledger.convergence.watching({Code.STILL_RISING: second_half}):
                 self._search(wanted, self.budget, down_to)
         else:
             self._search(wanted, self.budget)
-            most = self.budget.most_units(self.batch.images.shape[1:])
             self._bisect(self.ledger.found.clone(), low=down_to - 1, high=most)
         self.ledger.close()
         return self.ledger
@@ -92,7 +97,15 @@ class Runner:
         """Run the attack and then the fallback, on a share of the passes that each image has left."""
         ledger, is_first = self.ledger, budget == self.budget
         job = Job(
-            budget, down_to, self.optimised, ledger, self.handover, self._report, keeps_diagnostics=is_first
+            budget,
+            down_to,
+            self.optimised,
+            ledger,
+            self.handover,
+            self._pacing,
+            self._full_effort // 2,
+            self._report,
+            keeps_diagnostics=is_first,
         )
         last_pass = ledger.passes + ((self._limit - ledger.passes) * share).long()
         ledger.convergence.forget_misses()
@@ -103,7 +116,9 @@ class Runner:
             run_stage(attack, job, rows, (last_pass - ledger.passes)[rows], keys)
 
         run(self.attack, among, stream=0)
-        run(self.fallback, among & ledger.gradients_failed, stream=1)
+        # An anytime attack has ended each image's search for a reason.
+        if not is_anytime(self.attack):
+            run(self.fallback, among & ledger.gradients_failed, stream=1)
 
     def _bisect(self, among: Tensor, low: int, high: int) -> None:
         """For an attack with a fixed k. These images fell to `high` units, and `low` is too few."""
@@ -117,5 +132,11 @@ class Runner:
         self._bisect(among & ~fell, middle, high)
 
     def _report(self, done: Tensor) -> None:
-        done = done | ~self._wanted
-        self.on_progress(float(torch.where(done, self._limit, self.ledger.passes).sum()) / self._limit)
+        done = done | ~self._wanted | (self.ledger.convergence.stops.stopped_at > 0)
+        self.on_progress(float((self.ledger.passes / self._full_effort).clamp(max=1).where(~done, 1).sum()))
+
+
+def _ladder(least: int, most: int) -> list[int]:
+    """Counts that are worth reaching, where none is asked about: 1 to 8, then 12, 16, 24, 32 and so on."""
+    rungs = {*range(1, 8), *(first << doublings for first in (8, 12) for doublings in range(most.bit_length()))}
+    return [least, *(rung for rung in rungs if least < rung < most), most]

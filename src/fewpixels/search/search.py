@@ -82,6 +82,19 @@ class Population(NamedTuple):
     """N x P: as `Search.clear`."""
 
 
+class Turn(NamedTuple):
+    """Where each image of an anytime attack stands. All is on the CPU."""
+
+    left: Tensor
+    """The passes that are left of its turn."""
+    spent: dict[Guide, Tensor]
+    earning: dict[Guide, Tensor]
+    """The share of its clean margin that a pass has closed."""
+    gradients_failed: Tensor
+    scores_moved: Tensor
+    owed_full_effort: Tensor
+
+
 def run_stage(attack: Attack, job: Job, rows: Tensor, limit: Tensor, keys: Tensor) -> None:
     """Run `attack` on some images of the batch, each with its own pass limit and random key."""
     able = limit > 0
@@ -157,6 +170,13 @@ class Search:
         return self._readings.classes
 
     at = staticmethod(at)
+
+    def image_of_target(self) -> Tensor:
+        """N x G x U: a random image of the batch whose label is each one's target, or else the clean one."""
+        batch = self._ledger.batch
+        matches = batch.labels == self.classes.unsqueeze(1)
+        drawn = (matches + self.random(len(batch))).argmax(1)
+        return self.budget.by_unit(batch.images[drawn]).where(matches.any(1).view(-1, 1, 1), self.clean)
 
     def narrow(self, low: Tensor, high: Tensor) -> None:
         """Set `ends`, for later stages too. A proposal may still use the whole box.
@@ -256,6 +276,7 @@ class Search:
         share: float | Tensor = 1.0,
         watch: Mapping[Code, float] | None = None,
         *,
+        most: int | Tensor | None = None,
         effort: Guide | None = None,
     ) -> None:
         """Run another attack on the unfinished images. It starts from `nearest`, `draft` and `ends`.
@@ -264,6 +285,7 @@ class Search:
             attack: If this search is minimising, it must minimise too.
             share: Of the passes that each image has left: one for all, or one each.
             watch: Findings to report if many images fall after a given share of the stage.
+            most: The most passes that it may spend: one number for all, or one each.
             effort: For `auto` alone, whose stages count towards a search of full strength, by "gradients" or
                 by "scores". Leave it out: it would let a weaker search give a sound figure.
         """
@@ -271,14 +293,18 @@ class Search:
             raise InputError(
                 f"{type(attack).__name__} does not minimise, so a minimising attack cannot stage it."
             )
-        share = torch.as_tensor(share).cpu().expand(len(self._rows))
-        leaving = self._sync()
+        limit = (self.passes.left_on_cpu * torch.as_tensor(share).cpu()).long()
+        if most is not None:
+            limit = limit.minimum(torch.as_tensor(most).cpu())
+        limit = limit[~self._sync()]
         ledger, rows = self._ledger, self._rows
-        limit = (self.passes.left_on_cpu * share[~leaving]).long()
         watched_from = {
             code: ledger.passes.index_add(0, rows, (limit * late).long())
             for code, late in (watch or {}).items()
         }
+        if effort is not None:
+            watched_from[Code.STILL_RISING] = torch.full_like(ledger.passes, self._job.late_from)
+        changed, closed = ledger.changed[rows], ledger.convergence.margin_closed[rows]
         self._hand_over(torch.ones_like(rows, dtype=torch.bool))
         with ledger.convergence.watching(watched_from):
             run_stage(attack, self._job, rows, limit, self._next_keys().cpu())
@@ -287,8 +313,37 @@ class Search:
         spent = ledger.passes[rows] - self.passes.spent_on_cpu
         self.passes.charge_inner_stage(spent)
         if effort is not None:
-            ledger.record_effort(effort, rows, spent)
+            # A success closes all that was left.
+            now_closed = ledger.convergence.margin_closed[rows].where(ledger.changed[rows] == changed, 1)
+            ledger.record_effort(effort, rows, spent, (now_closed - closed).clamp(min=0))
         self._drop(self._job.done[rows])
+
+    # For `auto`, which takes turns until each image is fooled, hopeless or out of passes.
+
+    def next_turn(self) -> bool:
+        """Begin a turn for each image that is worth one, and return whether there is any."""
+        return self._job.pacing.next_turn(self._rows, self.passes.left_on_cpu)
+
+    @property
+    def turn(self) -> Turn:
+        """What each image has left of its turn, and what its stages have spent and earned."""
+        ledger, rows = self._ledger, self._rows
+        return Turn(
+            left=(self._job.pacing.turn_ends - ledger.passes)[rows].clamp(min=0),
+            spent={guide: passes[rows] for guide, passes in ledger.effort.items()},
+            earning={guide: rate[rows] for guide, rate in ledger.earning.items()},
+            gradients_failed=ledger.gradients_failed[rows],
+            scores_moved=ledger.scores_moved[rows],
+            owed_full_effort=self._job.pacing.exempt[rows],
+        )
+
+    def owe_full_effort(self, where: Tensor) -> None:
+        """Keep images from being stopped early.
+
+        Args:
+            where: One bool for each image.
+        """
+        self._job.pacing.exempt[self._rows] |= where.cpu()
 
     # Calling the model.
 

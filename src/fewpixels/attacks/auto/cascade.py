@@ -1,58 +1,97 @@
-"""The default attack: a cascade that needs no tuning."""
+"""The default attack: an opening, and then turns that two searches share by what each is earning."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from fewpixels.attacks.auto.label_search import LabelSearch
 from fewpixels.attacks.auto.local_search import LocalSearch
 from fewpixels.attacks.auto.size_search import SizeSearch
 from fewpixels.attacks.auto.vertex import STEP_PASSES, Vertex
 from fewpixels.attacks.common.moves import is_narrowed
 from fewpixels.core.errors import InputError
 from fewpixels.core.findings import Code
-from fewpixels.search.search import Search
+from fewpixels.search.pacing import FULL_PASSES, FULL_PASSES_EACH_WAY
+from fewpixels.search.search import Search, Turn
 
+# The opening gives Vertex so many passes, or this share of fewer, and the local search so many.
+OPENING_PASSES, OPENING_SHARE = 90, 0.8
+OPENING_LOCAL_PASSES = 30
 # The size search runs if it fits into this share of the passes left, or into all of them if Vertex gave up.
 SIZE_SHARE = 0.4
 # With fewer passes, a new start would cost more than the size search can gain.
 LEAST_PASSES_TO_GIVE_UP = 300
+
+# In each turn Vertex holds so many times the moves that it may propose, and sheds the surplus.
+SURPLUS = 3.0
+# Each search gets at least this share of a turn.
+LEAST_SHARE = 0.15
+# Earnings are lumpy, so each search is credited with closing this share of the margin beyond what it did.
+CREDIT = {"gradients": 0.06, "scores": 0.015}
+
+BY_SCORES = {Code.GRADIENTS_MISLEAD: 0.0}
 
 
 @dataclass(frozen=True)
 class Auto:
     """The default: Vertex, a search for the size of change that gets past a filter, and a local search.
 
-    The last starts where the others came closest, and uses no gradients, since they can mislead.
+    The last uses no gradients, since they can mislead. It takes turns with Vertex.
     """
 
     minimises = True
     anytime = True
 
-    gradient_share: float = 0.5
-    """Vertex's share of the passes. The local search gets whatever is left."""
+    gradient_share: float | None = None
+    """Vertex's share of each turn. By default, it follows what each search is earning on that image."""
 
     def __post_init__(self) -> None:
-        if not 0 < self.gradient_share < 1:
+        if self.gradient_share is not None and not 0 < self.gradient_share < 1:
             raise InputError(f"gradient_share must lie between 0 and 1, not {self.gradient_share!r}.")
 
     def run(self, search: Search) -> None:
-        # Any stage may be cut off while it still gains, so what falls in its second half is noted.
-        late = {Code.STILL_RISING: 0.5}
+        self._open(search)
+        while search.next_turn():
+            search.stage(Vertex(surplus=SURPLUS), most=self._for_gradients(search.turn), effort="gradients")
+            search.stage(LabelSearch(), most=_for_labels(search.turn), effort="scores")
+            search.stage(LocalSearch(), watch=BY_SCORES, most=search.turn.left, effort="scores")
 
+    def _open(self, search: Search) -> None:
+        # One pass recalls how near an earlier search came.
+        search.stage(LocalSearch(), most=(search.nearest != search.clean).flatten(1).any(1).long())
+
+        share = self.gradient_share or OPENING_SHARE
         vertex = Vertex(give_up=search.passes.most_left >= LEAST_PASSES_TO_GIVE_UP)
-        search.stage(vertex, self.gradient_share, late, effort="gradients")
+        search.stage(vertex, share, most=OPENING_PASSES, effort="gradients")
 
-        search.stage(SizeSearch(), torch.where(self._gave_up(search), 1, SIZE_SHARE), effort="scores")
+        search.stage(SizeSearch(), torch.where(_gave_up(search.turn), 1, SIZE_SHARE), effort="scores")
 
-        # Vertex gets a second turn where it now knows a defence's threshold, or left its first early.
-        again = is_narrowed(search) | self._gave_up(search)
-        search.stage(Vertex(), torch.where(again, self.gradient_share, 0), late, effort="gradients")
+        # Vertex starts again where it now knows a defence's threshold, or left early.
+        again = is_narrowed(search).cpu() | _gave_up(search.turn)
+        search.owe_full_effort(again)
+        search.stage(Vertex(), again * share, most=OPENING_PASSES, effort="gradients")
 
-        # Whatever falls from here on was missed by the gradients.
-        search.stage(LocalSearch(), watch=late | {Code.GRADIENTS_MISLEAD: 0}, effort="scores")
+        search.stage(LocalSearch(), watch=BY_SCORES, most=OPENING_LOCAL_PASSES, effort="scores")
 
-    def _gave_up(self, search: Search) -> Tensor:
-        """Per image: whether much of Vertex's share is unspent."""
-        spent = search.passes.spent
-        return spent + STEP_PASSES < self.gradient_share * (spent + search.passes.left)
+    def _for_gradients(self, turn: Turn) -> Tensor:
+        """Vertex's passes in this turn."""
+        if self.gradient_share is None:
+            rates = {guide: rate + CREDIT[guide] / turn.spent[guide].clamp(min=1) for guide, rate in turn.earning.items()}
+            share = (rates["gradients"] / sum(rates.values())).clamp(LEAST_SHARE, 1 - LEAST_SHARE)
+            # A defence can blind either search, so each is brought up to what a full search needs.
+            total = turn.left + turn.spent["gradients"] + turn.spent["scores"]
+            due = (FULL_PASSES_EACH_WAY + STEP_PASSES) * (total / FULL_PASSES).clamp(max=1) ** 2
+            passes = (share * turn.left).clamp(due - turn.spent["gradients"], turn.left - due + turn.spent["scores"])
+        else:
+            passes = self.gradient_share * turn.left
+        return passes.ceil().long().clamp(min=0).minimum(turn.left) * ~turn.gradients_failed
+
+
+def _gave_up(turn: Turn) -> Tensor:
+    return turn.owed_full_effort | turn.gradients_failed
+
+
+def _for_labels(turn: Turn) -> Tensor:
+    """The whole turn, where there are neither gradients nor scores to follow."""
+    return turn.left * (turn.gradients_failed & ~turn.scores_moved)

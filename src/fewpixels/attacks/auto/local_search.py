@@ -67,7 +67,7 @@ class LocalSearch:
     def run(self, search: Search) -> None:
         loss_name: Loss = "ce" if search.targeted else "cw"
         best, odds, space = _Best(search), _Odds(search), _Space(search)
-        for _ in search.steps([best, odds, space]):
+        for number in search.steps([best, odds, space]):
             allowed, bound = allowed_count(search)
             best.sort(columns=min(search.widest_goal, max(best.columns, bound)), goal=search.goal)
             room = (torch.minimum(allowed, search.goal) - best.count).clamp(min=0)
@@ -78,6 +78,10 @@ class LocalSearch:
             step = _new_moves(search, best, space, chosen, kind)
             if search.k >= BLOCK_SIZE:
                 step = _new_block(search, best, space).where(kind == BLOCK, step)
+            if number == 0:
+                # The nearest miss is measured before anything takes its place.
+                unchanged = _Step(best.units, best.values, torch.zeros_like(chosen))
+                step = unchanged.where(best.count.unsqueeze(1) > 0, step)
 
             loss = search.propose(step.values, step.units, loss_name, used=best.held | step.chosen)
             changes = step.chosen.sum(1, keepdim=True).clamp(min=1)

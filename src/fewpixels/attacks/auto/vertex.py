@@ -22,7 +22,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fewpixels.attacks.auto.vertex_control import Delivery, MoveCount, Restarts
+from fewpixels.attacks.auto.vertex_control import Delivery, MoveCount, Restarts, Surplus
 from fewpixels.attacks.common.moves import corners, draws, first_columns, nearby, without_repeats
 from fewpixels.attacks.common.settings import CheckedSettings, Count
 from fewpixels.core.errors import InputError
@@ -35,10 +35,15 @@ STEP_PASSES = 3
 # How far along its change a move is measured.
 SCOUT_STRENGTH = 0.45
 HELD_STRENGTH = 0.65
+# As a surplus is shed, the held moves go from the first of these to the second.
+HELD_STRENGTHS_WITH_SURPLUS = 0.55, 0.9
 # Under this eps the model is close to linear: held moves are measured nearer their end, and slopes are exact.
 SMALL_EPS = 0.25
 HELD_STRENGTH_AT_SMALL_EPS = 0.9
 
+# Moves near a held one pay on small images. On a large one, the shortlist has better to offer.
+NEARBY_SHARE, NEARBY_SHARE_IF_LARGE = 0.5, 0.15
+LARGE_SIDE = 160
 # A large image has room for more scouts before they disturb each other.
 VALUES_PER_SCOUT = 1536
 LEAST_SCOUTS, MOST_SCOUTS = 24, 128
@@ -62,37 +67,41 @@ class Vertex(CheckedSettings):
 
     scouts: Count | None = None
     """New moves measured in a step; by default, set by the image's size. Many held moves add more."""
-    nearby_share: float = 0.5
-    """Of the scouts, those near a held move. The rest come from the gradient's shortlist."""
+    nearby_share: float | None = None
+    """Of the scouts, those near a held move; by default, set by the image's size. The rest come from the
+    gradient's shortlist."""
     smooth: bool = True
     """Round off ReLU's kink in the backward pass, unless eps is small."""
     restart_after: Count | None = 15
     """Steps without progress before a fresh start, aimed at another class. None never starts again."""
     give_up: bool = False
     """Leave an image early if its moves do not deliver what the gradient promised, as behind a filter."""
+    surplus: float = 1.0
+    """Above 1, it goes on from an earlier stage's nearest miss, with so many times the moves at first."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not 0 <= self.nearby_share < 1:
+        if not self.surplus >= 1:
+            raise InputError(f"surplus must be at least 1, not {self.surplus!r}.")
+        if self.nearby_share is not None and not 0 <= self.nearby_share < 1:
             raise InputError(f"nearby_share must be at least 0 and below 1, not {self.nearby_share!r}.")
 
     def run(self, search: Search) -> None:
         held, trend = _Held(search), _Trend(search)
-        move_count, restarts, delivery = (
-            MoveCount(search),
-            Restarts(search, self.restart_after),
-            Delivery(search),
-        )
+        surplus, delivery = Surplus(search, self.surplus), Delivery(search)
+        move_count = MoveCount(search, goes_on=self.surplus > 1)
+        restarts = Restarts(search, self.restart_after, aims_at_once=~surplus.applies & (self.surplus > 1))
         small_eps = search.budget.eps < SMALL_EPS
 
-        for step in search.steps([held, trend, move_count, restarts, delivery], cost=STEP_PASSES):
+        for step in search.steps([held, trend, surplus, move_count, restarts, delivery], cost=STEP_PASSES):
             # Images hold different numbers of moves, so their tensors are padded to one number of columns.
-            next_count, columns = move_count.next(search)
+            allowed, columns = move_count.next(search)
+            next_count, columns = surplus.add_to(search, allowed, columns)
             fresh = restarts.steps == 0
 
             # Measure the held moves and the scouts in one gradient.
             trial = self._add_scouts(search, held, trend, next_count, columns, fresh)
-            point = _partly_made(search, trial, held, small_eps)
+            point = _partly_made(search, trial, held, _held_strength(search, surplus, small_eps))
             loss, gradient, _ = search.gradient(
                 point, rival=restarts.rival(), smooth=self.smooth and not small_eps
             )
@@ -108,14 +117,18 @@ class Vertex(CheckedSettings):
             held.keep_best(search, trial, slope, next_count, columns)
             promise = trend.rank_other_units(search, held)
             held.start_from(trend, promise, length, next_count, fresh)
+            if step == 0 and self.surplus > 1:
+                held.take_nearest(search, surplus.applies)
 
             # Make them in full.
-            loss = search.propose(corners(search, held.units, held.up), held.units, used=held.mask)
+            count = held.count.minimum(allowed)
+            proposed = first_columns(count, held.columns)
+            loss = search.propose(corners(search, held.units, held.up), held.units, used=proposed)
 
-            move_count.adapt(search, held.worth, held.count, step)
+            move_count.adapt(search, held.worth, count, step)
             if self.give_up:
-                delivery.check(search, held.worth.where(held.mask, 0).sum(1), loss, step)
-            held.release(restarts.advance(search, loss, held.count, full=next_count >= search.goal))
+                delivery.check(search, held.worth.where(proposed, 0).sum(1), loss, step)
+            held.release(restarts.advance(search, loss, count, full=next_count == search.goal))
 
     def _add_scouts(
         self, search: Search, held: "_Held", trend: "_Trend", next_count: Tensor, columns: int, fresh: Tensor
@@ -131,7 +144,9 @@ class Vertex(CheckedSettings):
         sent = first_columns((least + extra).masked_fill(fresh, 0), scout_columns)
 
         coin, parent_draw, rank_draw = draws(search, 3, scout_columns)
-        is_near = coin < self.nearby_share
+        is_large = min(search.image_shape[1:]) >= LARGE_SIDE
+        usual_share = NEARBY_SHARE_IF_LARGE if is_large else NEARBY_SHARE
+        is_near = coin < (usual_share if self.nearby_share is None else self.nearby_share)
         parent = (parent_draw * held.count.unsqueeze(1)).long()
         listed = trend.draw_from_shortlist(search, rank_draw, held.count)
         units = torch.where(is_near, nearby(search, held.units.gather(1, parent)), listed)
@@ -200,6 +215,14 @@ class _Held:
         self.worth = torch.where(fresh.view(-1, 1), promise * length[:, 0], self.worth)
         self.count = torch.where(fresh, torch.minimum(next_count, (promise > 0).sum(1)), self.count)
 
+    def take_nearest(self, search: Search, images: Tensor) -> None:
+        """Just after a start, hold the moves of these images' nearest misses instead."""
+        change = search.nearest - search.clean
+        size, units = top(change.abs().sum(1), self.columns)
+        self.units = torch.where(images.view(-1, 1), units, self.units)
+        self.up = torch.where(images.view(-1, 1, 1), at(change, units) > 0, self.up)
+        self.count = torch.where(images, (size > 0).sum(1), self.count)
+
     def release(self, images: Tensor) -> None:
         self.count = self.count.masked_fill(images, 0)
 
@@ -243,9 +266,15 @@ def _change(search: Search, units: Tensor, up: Tensor) -> Tensor:
     return corners(search, units, up) - at(search.clean, units)
 
 
-def _partly_made(search: Search, trial: _Trial, held: _Held, small_eps: bool) -> Tensor:
-    strength = search.clean.new_full(trial.units.shape[1:], SCOUT_STRENGTH)
-    strength[: held.columns] = HELD_STRENGTH_AT_SMALL_EPS if small_eps else HELD_STRENGTH
+def _held_strength(search: Search, surplus: Surplus, small_eps: bool) -> Tensor:
+    first, last = HELD_STRENGTHS_WITH_SURPLUS
+    strength = torch.where(surplus.applies, first + (last - first) * search.progress, HELD_STRENGTH)
+    return strength.clamp(min=HELD_STRENGTH_AT_SMALL_EPS) if small_eps else strength
+
+
+def _partly_made(search: Search, trial: _Trial, held: _Held, held_strength: Tensor) -> Tensor:
+    strength = search.clean.new_full(trial.units.shape, SCOUT_STRENGTH)
+    strength[:, : held.columns] = held_strength.unsqueeze(1)
     change = _change(search, trial.units, trial.up) * strength.where(trial.mask, 0).unsqueeze(1)
     return search.clean.scatter_add(2, trial.units.unsqueeze(1).expand_as(change), change)
 

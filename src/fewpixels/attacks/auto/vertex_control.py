@@ -26,11 +26,37 @@ TRIAL_STEPS = 12
 LEAST_DELIVERED = 0.25
 
 
+# With few moves, a new start aimed at another class gains more than a surplus. The odds of a surplus rise
+# from 0 to 1 between these counts.
+FEW_MOVES, MANY_MOVES = 2, 8
+# The surplus is gone after this share of the stage.
+SHED_BY = 0.8
+# An image that has spent so many passes before has tried one more class.
+PASSES_PER_RIVAL = 100
+
+
+class Surplus:
+    """More moves than may be proposed, shed one by one. Those that last are chosen with the others in view."""
+
+    def __init__(self, search: Search, factor: float) -> None:
+        self._factor = factor
+        self.applies = torch.zeros_like(search.succeeded)
+        """These images go on from their nearest miss."""
+        if factor > 1:
+            self.applies = search.goal > FEW_MOVES + (MANY_MOVES - FEW_MOVES) * search.random()
+
+    def add_to(self, search: Search, count: Tensor, bound: int) -> tuple[Tensor, int]:
+        """As `MoveCount.next`, with the surplus."""
+        most = min(int(bound * self._factor), search.clean.shape[2])
+        factor = self._factor ** (1 - search.progress / SHED_BY).clamp(min=0)
+        return torch.where(self.applies, (count * factor).long().clamp(max=most), count), most
+
+
 class MoveCount:
     """It is k, unless the search minimises. Then it grows until the first success, and falls after each."""
 
-    def __init__(self, search: Search) -> None:
-        self._least = float(FIRST_COUNT)
+    def __init__(self, search: Search, goes_on: bool) -> None:
+        self._least = float(search.k if goes_on else FIRST_COUNT)
         self._most = torch.full_like(search.margin, torch.inf)
         """Set by a success. It is fractional, so that it can creep back up."""
 
@@ -61,14 +87,14 @@ class MoveCount:
 class Restarts:
     """An image whose loss has stalled starts again. Untargeted, it then aims at another class for a while."""
 
-    def __init__(self, search: Search, patience: int | None) -> None:
+    def __init__(self, search: Search, patience: int | None, aims_at_once: Tensor) -> None:
         self._patience = patience
         self.steps = torch.zeros_like(search.goal)
         """Since the last start."""
-        self._restarts = torch.zeros_like(search.goal)
+        self._restarts = aims_at_once * (search.passes.spent // PASSES_PER_RIVAL)
         self._stalled_steps = torch.zeros_like(search.goal)
         self._lowest_loss = torch.full_like(search.margin, torch.inf)
-        self._rivals = self.steps.unsqueeze(1)
+        self._rivals = self.steps.unsqueeze(1) - 1
 
     def choose_rivals(self, search: Search) -> None:
         self._rivals = likeliest_rivals(search, RIVALS)
@@ -106,3 +132,4 @@ class Delivery:
             self._shortfall += LEAST_DELIVERED * promised - (self.clean_loss - loss)
         if step == TRIAL_STEPS:
             search.finish(self._shortfall > 0)
+            search.owe_full_effort(self._shortfall > 0)
