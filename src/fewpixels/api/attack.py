@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fewpixels.api.result import Result
 from fewpixels.attacks import Attack, check_supported, resolve
-from fewpixels.checks.assess import DEFAULT_PASSES, assess
+from fewpixels.checks.assess import assess
 from fewpixels.checks.evidence import Evidence
 from fewpixels.classifier.batch_sizes import group_size
 from fewpixels.classifier.health import PROBE_IMAGES
@@ -39,7 +39,7 @@ def attack(
     budget: Budget,
     method: str | Attack = "auto",
     *,
-    passes: int = DEFAULT_PASSES,
+    passes: int | None = None,
     seed: int = 0,
     targets: Any = None,
     region: Any = None,
@@ -58,8 +58,9 @@ def attack(
         labels: A class number per image, or one-hot. None takes the model's own predictions.
         budget: What an example may change.
         method: A name from `fp.attacks.names()`, or an attack object.
-        passes: The most forward plus backward passes that a search may spend on one image.
-            The default is 2,000.
+        passes: The most forward plus backward passes that a search may spend on one image. By default
+            `auto` decides for itself: it stops on a hopeless image, and goes on for longer with a promising
+            one. Any other attack gets 2,000.
         seed: For the search, and for random targets.
         targets: The class to reach: one for all, one per image, or "random". By default any wrong class
             counts.
@@ -79,7 +80,8 @@ def attack(
     """
     # Check all that can be checked without running the model.
     check_budget(budget)
-    method, passes, seed = resolve(method), whole_number("passes", passes), whole_number("seed", seed, 0)
+    method, seed = resolve(method), whole_number("seed", seed, 0)
+    passes = None if passes is None else whole_number("passes", passes)
     given = _channels_first(images, labels, model)
     clean = as_images(given).cpu()
     count, values_per_image, labelled = len(clean), clean[0].numel(), labels is not None

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from fewpixels.api.run import Run
 from fewpixels.attacks import Attack, check_supported, name_of, resolve
-from fewpixels.checks.assess import DEFAULT_PASSES
 from fewpixels.checks.labels import check_labels
 from fewpixels.classifier.batch_sizes import group_size
 from fewpixels.classifier.graphs.packaged import Packaged
@@ -54,7 +53,7 @@ def evaluate(
     out: str | Path,
     *,
     method: str | Attack | Sequence[str | Attack] = "auto",
-    passes: int = DEFAULT_PASSES,
+    passes: int | None = None,
     seed: int = 0,
     targets: Any = None,
     region: Any = None,
@@ -81,7 +80,8 @@ def evaluate(
         method: One attack or several, each a name from `fp.attacks.names()` or an attack object. The worst
             case over them is always reported too.
         passes: The most forward plus backward passes for each image and attack. Each budget gets as many
-            again, unless one search serves every k. The default is 2,000.
+            again, unless one search serves every k. By default `auto` decides for itself: it stops on a
+            hopeless image, and goes on for longer with a promising one. Any other attack gets 2,000.
         seed: For the search, the sample that `limit` draws, and random targets.
         targets: The class to reach: one for all, one per image, or "random". By default any wrong class
             counts.
@@ -113,7 +113,8 @@ def evaluate(
     # Check all that can be checked without running the model.
     named_attacks, budgets = _by_name(method), _smallest_first(budgets)
     attacks = list(named_attacks.values())
-    passes, seed = whole_number("passes", passes), whole_number("seed", seed, 0)
+    passes = None if passes is None else whole_number("passes", passes)
+    seed = whole_number("seed", seed, 0)
     shard_size = None if shard_size is None else whole_number("shard_size", shard_size)
     check_tuning(tuning)
     folder = RunFolder(Path(out).expanduser())

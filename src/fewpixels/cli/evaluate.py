@@ -43,7 +43,10 @@ def evaluate(
         Path | None,
         option("Search", "From `train generator`. It sets the default k, eps and unit."),
     ] = None,
-    passes: Annotated[int, option("Search", "The most passes for each image and search.")] = 2000,
+    passes: Annotated[
+        int | None,
+        option("Search", "The most for each image and search. By default auto decides, and others get 2000."),
+    ] = None,
     seed: Annotated[int, option("Search", "For the search, --limit and random targets.")] = 0,
     tuning: Annotated[
         str, option("Search", "How to optimise the model: auto, float32, bfloat16, compiled or off.")

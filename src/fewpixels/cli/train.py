@@ -203,7 +203,9 @@ def harden(
     seed: Seed = 0,
     test: Annotated[Path | None, option("Report", "Its images. By default, some held out from DATA.")] = None,
     report_images: Annotated[int, option("Report", "At most so many; 0 for no report.")] = 200,
-    passes: Annotated[int, option("Report", "Its attack's passes for each image.")] = 2000,
+    passes: Annotated[
+        int | None, option("Report", "Its attack's passes for each image. By default the attack decides.")
+    ] = None,
     *,
     model_options: options.ModelOptions,
     data_options: options.DataOptions,

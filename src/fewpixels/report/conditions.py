@@ -17,7 +17,7 @@ def conditions_of(run: StoredRun) -> dict[str, str]:
         "Model": _model(run),
         "Data": _data(run),
         "Threat model": _threat_model(run),
-        "Attacks": f"{attacks}; at most {settings.passes:,} passes for each image and search",
+        "Attacks": f"{attacks}; {_passes(settings.passes)}",
     }
 
 
@@ -29,6 +29,12 @@ def file_name(path: str) -> str:
 def join_with_or(words: list[str]) -> str:
     *others, last = words
     return f"{', '.join(others)} or {last}" if others else last
+
+
+def _passes(passes: int | None) -> str:
+    if passes is None:
+        return "the default number of passes for each image and search"
+    return f"at most {passes:,} passes for each image and search"
 
 
 def _model(run: StoredRun) -> str:

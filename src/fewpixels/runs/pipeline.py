@@ -74,7 +74,7 @@ class Pipeline:
     attacks: list[Attack]
     budgets: list[Budget]
     """Smallest first."""
-    passes: int
+    passes: int | None
     seed: int
     labelled: bool
     minimize: bool = False
@@ -156,7 +156,7 @@ class Pipeline:
         searches = []
         for number, attack in enumerate(self.attacks):
             minimising = self.minimize or can_minimise(attack, self.prepared.judge)
-            shared = minimising and self.passes >= LEAST_SHARED_PASSES
+            shared = minimising and (self.passes is None or self.passes >= LEAST_SHARED_PASSES)
             first = 0
             for place, (budget, following) in enumerate(pairwise(self.budgets), 1):
                 if not (shared and _differ_in_k_alone(budget, following)):
@@ -188,7 +188,8 @@ class Pipeline:
             self.seed,
             on_progress,
         )
-        return runner.run(wanted, None if down_to == largest.k else down_to)
+        ks = [] if self.minimize else [budget.k for budget in self.budgets[served] if budget.k]
+        return runner.run(wanted, None if down_to == largest.k else down_to, ks)
 
 
 def _differ_in_k_alone(budget: Budget, other: Budget) -> bool:

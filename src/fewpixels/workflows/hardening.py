@@ -14,7 +14,6 @@ from fewpixels import __version__
 from fewpixels.api.evaluate import evaluate
 from fewpixels.api.run import Run
 from fewpixels.attacks import Attack
-from fewpixels.checks.assess import DEFAULT_PASSES
 from fewpixels.core.budget import Budget
 from fewpixels.core.errors import whole_number
 from fewpixels.core.progress import Bars
@@ -66,7 +65,7 @@ def harden(
     augment: str | None = None,
     test: Any = None,
     report_images: int = 200,
-    passes: int = DEFAULT_PASSES,
+    passes: int | None = None,
     limit: int | None = None,
     seed: int = 0,
     device: str | torch.device | None = None,
@@ -92,7 +91,7 @@ def harden(
         augment: "chips", "photos" or "none", as for `fp.train_classifier`.
         test: Labelled images for the report. By default, the held-out ones that did not choose the epoch.
         report_images: The report attacks at most so many images. 0 skips it.
-        passes: What the report's attack, `auto`, may spend on each image; by default 2,000.
+        passes: What the report's attack, `auto`, may spend on each image. By default it decides for itself.
         limit: Use a sample of so many images of `data`, across all classes.
         seed: Decides the samples, the holdout, the order and all random changes.
         device: Where to train and attack; by default where the model is. "auto" takes a GPU if there is one.
@@ -106,7 +105,8 @@ def harden(
     config = HardeningConfig(budget, method, objective, beta, inner_passes)
     check_hardenable(model, Path(out).expanduser())
     path, seed = output_path(out), whole_number("seed", seed, 0)
-    count, passes = whole_number("report_images", report_images, 0), whole_number("passes", passes)
+    count = whole_number("report_images", report_images, 0)
+    passes = None if passes is None else whole_number("passes", passes)
     with Bars(progress and distributed.is_main_process()) as bars:
         images = TrainingData(data, limit, seed, bars, model=model)
         validation_rows, spare_rows = split_holdout(images)

@@ -34,7 +34,8 @@ class Settings:
     budgets: list[Budget]
     attacks: dict[str, Any]
     """The settings of each, under its name in the results."""
-    passes: int
+    passes: int | None
+    """None leaves it to each attack."""
     seed: int
     targets: str | None
     """A class number, "random", or the hash of one target per image."""
