@@ -50,6 +50,7 @@ nav:
       - how-to/ci-gate.md
       - how-to/radar-chips.md
       - how-to/hardening.md
+      - how-to/extend-a-run.md
       - how-to/large-runs.md
       - how-to/own-attack.md
       - how-to/generator.md

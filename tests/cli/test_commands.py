@@ -21,7 +21,7 @@ from typer.testing import CliRunner
 
 import fewpixels as fp
 from fewpixels.cli import app, evaluate, options, train
-from fewpixels.cli.evaluate import _without_home
+from fewpixels.runs.paths import without_home
 from tests import toys
 
 NET = """
@@ -137,14 +137,14 @@ def test_fail_under_passes_a_robust_model_by_default_and_fails_a_weak_one():
 def test_weak_evidence_fails_the_gate_and_the_suggested_command_settles_it(options, reason, tmp_path):
     outcome = cli(f"{FAINT} {options} --fail-under 80", 1)
     summary = json.loads((tmp_path / "run/summary.json").read_text())
-    headline = summary["warnings"][0]
-    assert (
-        summary["trust"] == "doubtful" and reason in headline and headline == fp.open_run("run").warnings[0]
-    )
+    headline = fp.open_run("run").warnings[0]
+    assert summary["trust"] == "doubtful" and reason in headline
+    assert summary["warnings"][0] == headline.replace(without_home(str(tmp_path / "run")), "RUN_FOLDER")
     assert f"Warning: {headline}" in outcome.stderr and outcome.stdout.startswith("Trust: doubtful")
     page = re.sub("<.*?>", "", fp.write_report("run").read_text().partition("</h1>")[2])
     assert html.unescape(page).strip().startswith(headline)
     assert "Passed" in cli(f"{headline.partition('run: fewpixels ')[2]} --fail-under 80").stderr
+    assert fp.open_run("run").trust == "sound"
 
 
 def test_the_command_on_record_is_what_was_typed_less_what_changes_no_figure(tmp_path, monkeypatch):
@@ -173,9 +173,9 @@ def test_the_command_on_record_has_no_ray_address(monkeypatch):
 def test_the_home_folder_is_hidden_behind_a_prefix_and_through_a_link(tmp_path, monkeypatch):
     (tmp_path / "link").symlink_to(tmp_path / "data")
     monkeypatch.setenv("HOME", str(tmp_path / "link"))
-    assert _without_home(f"hf:{tmp_path}/link/vit") == "hf:~/vit"
-    assert _without_home(f"{tmp_path}/data/net.py:net") == "~/net.py:net"
-    assert _without_home("hf:google/vit") == "hf:google/vit"
+    assert without_home(f"hf:{tmp_path}/link/vit") == "hf:~/vit"
+    assert without_home(f"{tmp_path}/data/net.py:net") == "~/net.py:net"
+    assert without_home("hf:google/vit") == "hf:google/vit"
 
 
 @pytest.mark.parametrize("attack", ["exhaustive", "frank-wolfe"])

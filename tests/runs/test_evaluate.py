@@ -153,7 +153,7 @@ def one_value_changed():
     ("change", "named"),
     [
         ({"seed": 1}, "seed"),
-        ({"passes": 31}, "passes"),
+        ({"passes": 29}, "passes"),
         ({"budgets": LADDER[:2]}, "budgets"),
         ({"method": fp.attacks.Auto(0.25)}, "attacks"),
         ({"targets": "random"}, "targets"),
@@ -184,7 +184,7 @@ def test_another_noise_level_is_another_run(tmp_path):
 def test_an_unfinished_run_is_not_continued_by_another_version(tmp_path, monkeypatch):
     evaluate(tmp_path, shard_size=10)
     (tmp_path / "shards/000001.safetensors").unlink()
-    monkeypatch.setattr("fewpixels.runs.driver.__version__", "9.0")
+    monkeypatch.setattr("fewpixels.runs.extension.__version__", "9.0")
     with pytest.raises(fp.InputError, match="begun by"):
         evaluate(tmp_path)
 

@@ -141,12 +141,12 @@ def test_every_attacks_code_has_the_same_hash_in_another_process():
 
 def test_a_finished_run_of_another_release_is_not_given_back(tmp_path, monkeypatch):
     evaluate(toys.linear(), tmp_path)
-    monkeypatch.setattr("fewpixels.runs.driver.__version__", "9.0")
+    monkeypatch.setattr("fewpixels.runs.extension.__version__", "9.0")
     with pytest.raises(fp.InputError, match=f"begun by fewpixels {fp.__version__}"):
         evaluate(toys.linear(), tmp_path)
 
 
-@pytest.mark.parametrize("number", [1, 2, 3, 4, 5])
+@pytest.mark.parametrize("number", [1, 2, 3, 4, 5, 6])
 def test_a_new_setting_leaves_every_stored_run_whole(number, monkeypatch):
     """Each folder was written by the release that brought in its format. Never write one again."""
     settings = make_dataclass("Settings", [("new", int, 7)], bases=(manifest.Settings,), frozen=True)

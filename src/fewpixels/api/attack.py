@@ -27,8 +27,9 @@ from fewpixels.data.regions import as_regions
 from fewpixels.data.selection import Selection
 from fewpixels.metrics.rates import Rate, surely_near_chance
 from fewpixels.models.model import Model as LoadedModel
-from fewpixels.runs.pipeline import Pipeline, ShardOutput, announce, findings_before_search
+from fewpixels.runs.pipeline import Pipeline, announce, findings_before_search
 from fewpixels.runs.shard_input import ShardInput, as_targets, part_of
+from fewpixels.runs.store.shard import Shard
 
 
 @torch.inference_mode(False)
@@ -123,7 +124,7 @@ def attack(
                 ShardInput(number, rows, clean[rows], labels[rows], part_of(targets, rows), masks, [])
             )
             measured.append(output.shard.measured())
-            _write_rows(columns, rows, _result_columns(output, clean[rows], budget, given.dtype), given)
+            _write_rows(columns, rows, _result_columns(output.shard, clean[rows], budget, given.dtype), given)
             _write_rows(diagnostics, rows, output.diagnostics, given)
 
     # Say how far the figures can be trusted.
@@ -164,11 +165,8 @@ def _powers_of_two_up_to(budget: Budget, images: Tensor) -> list[Budget]:
     return [replace(budget, k=k) for k in sorted({most, *(2**power for power in range(most.bit_length()))})]
 
 
-def _result_columns(
-    output: ShardOutput, clean: Tensor, budget: Budget, dtype: torch.dtype
-) -> dict[str, Tensor]:
+def _result_columns(shard: Shard, clean: Tensor, budget: Budget, dtype: torch.dtype) -> dict[str, Tensor]:
     """The tensors of a `Result` for one shard. A fooled image is described by its sparsest example."""
-    shard = output.shard
     sizes = shard.changed(budget.unit_type)
     examples = shard.sparsest(sizes)
     fooled_rows = (shard.example_row[examples],)
@@ -181,7 +179,7 @@ def _result_columns(
         "attacked": shard.attacked,
         "changed": changed,
         "predicted": shard.clean_predicted.index_put(fooled_rows, shard.example_predicted[examples]),
-        "passes": output.passes,
+        "passes": shard.total_passes,
         "labels": shard.labels,
         "targets": shard.targets,
     }

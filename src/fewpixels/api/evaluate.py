@@ -1,4 +1,4 @@
-"""`fp.evaluate`: several attacks and budgets on a data set, into a run folder that can resume."""
+"""`fp.evaluate`: several attacks and budgets on a data set, into a run folder that can resume and grow."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -32,6 +32,7 @@ from fewpixels.runs.driver import Driver
 from fewpixels.runs.executors.placement import placement_for
 from fewpixels.runs.executors.worker import Worker
 from fewpixels.runs.executors.worker_spec import worker_spec_for
+from fewpixels.runs.extension import first_sample, images_in_turn, manifest_for
 from fewpixels.runs.pipeline import announce, findings_before_search
 from fewpixels.runs.shard_input import Targets, as_targets, read_shard_input
 from fewpixels.runs.store.folder import RunFolder
@@ -68,7 +69,10 @@ def evaluate(
     progress: bool = True,
     command: Sequence[str] | None = None,
 ) -> Run:
-    """Attack a data set under each budget, and store the results in a folder. Repeat the call to resume.
+    """Attack a data set under each budget, and store the results in a folder.
+
+    Repeat the call to resume. Repeat it with more `passes`, a larger `limit`, or further budgets or attacks
+    to extend the run: its examples are kept, and only the new work is done.
 
     Args:
         model: Any callable from float N x C x H x W images in [0, 1] to class scores, such as the result
@@ -76,7 +80,7 @@ def evaluate(
         data: The result of `fp.load_data`, a Dataset or a DataLoader of (image, label), a pair
             (images, labels), or images alone. Without labels, the model's predictions take their place.
         budgets: One `fp.Budget` or several. Each gets its own figures.
-        out: The run folder. It must be new, empty, or hold this same run.
+        out: The run folder. It must be new, empty, or hold this same run or a smaller form of it.
         method: One attack or several, each a name from `fp.attacks.names()` or an attack object. The worst
             case over them is always reported too.
         passes: The most forward plus backward passes for each image and attack. Each budget gets as many
@@ -87,7 +91,8 @@ def evaluate(
             counts.
         region: Where changes may fall: a bool array of H x W or N x 1 x H x W, a mask file, a folder with a
             mask for each image, "otsu" or "gabor" to segment each image, or "box" for the boxes of a CSV.
-        limit: Attack only a sample of so many images, in which each class has its share.
+        limit: Attack only a sample of so many images, in which each class has its share. A larger
+            sample contains a smaller one.
         tuning: How the model is optimised for the search: "auto", "float32", "bfloat16", "compiled" or
             "off". Examples are always judged on the original.
         device: Where to work. By default where the model is, though several workers take the GPUs if there
@@ -123,7 +128,7 @@ def evaluate(
     for attack in attacks:
         check_supported(attack, images.shape, targets is not None)
     regions = as_regions(region, images, model)
-    probe = images.read(images.indices[:PROBE_IMAGES].tolist())[0]
+    probe = images.read(first_sample(folder, images).indices[:PROBE_IMAGES].tolist())[0]
 
     with (
         placement_for(workers, ray, threads, device) as placement,
@@ -162,18 +167,27 @@ def evaluate(
             command=None if command is None else list(command),
         )
 
-        # Compute the shards that the folder lacks, and add them all up.
+        def sample_hashes(limit: int) -> tuple[str, str | None]:
+            sample = images.with_limit(limit)
+            masks = as_regions(region, sample, model)
+            return sample.scan()[0], None if masks is None else masks.identity
+
+        # Compute the shards that are not finished, and add them all up.
         with folder.locked():
-            driver = Driver(folder, requested, bars, any_shard_size=shard_size is None)
+            manifest = manifest_for(folder, requested, sample_hashes, any_shard_size=shard_size is None)
+            driver = Driver(folder, manifest, bars)
             if driver.missing:
-                worker = Worker(driver.manifest, prepared, attacks)
-                make_spec = partial(
-                    worker_spec_for, driver.manifest, model, attacks, probe, placement.threads
-                )
-                read = partial(read_shard_input, images, targets, regions, driver.manifest.shard_size)
+                # A resumed run keeps its attacks in their stored order.
+                attacks = [named_attacks[name] for name in manifest.settings.attacks]
+                worker = Worker(manifest, prepared, attacks)
+                make_spec = partial(worker_spec_for, manifest, model, attacks, probe, placement.threads)
+                by_shard = images_in_turn(images, manifest).split(manifest.shard_size)
+                read = partial(read_shard_input, images, targets, regions, by_shard)
                 shards = len(driver.missing)
                 with placement.executor(worker, make_spec, prepared.device, shards, bars.say) as executor:
                     driver.compute_missing(read, executor)
+            else:
+                driver.store_manifest()
             run = Run(folder.path)
             run.write_summary()
     announce(run.figures.assessment)
@@ -237,6 +251,7 @@ def _data_record(images: Selection, data_hash: str, model: Model, labelled: bool
         shape=list(images.shape),
         labelled=labelled,
         class_names=class_names or None,
+        nested_sample=True,
     )
 
 

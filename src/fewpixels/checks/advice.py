@@ -7,6 +7,8 @@ from itertools import pairwise
 
 # The advice is part of a run's summary, which must be the same however the work was shared out.
 _WORK_SHARING_OPTIONS = ("--workers", "--threads", "--shard-size")
+# And whatever the run's folder is called. This stands for it, until `for_folder` fills it in.
+RUN_FOLDER = "RUN_FOLDER"
 
 
 def how_to_settle(command: Sequence[str] | None, passes: int, untuned: bool) -> str:
@@ -22,10 +24,17 @@ def how_to_settle(command: Sequence[str] | None, passes: int, untuned: bool) -> 
         words = _with_option(words, "--tuning", "off")
     if ("--attack", "auto") not in pairwise(words):
         words += ["--attack", "auto"]
-    # A folder of its own, whatever this run's is called.
-    out = f"run-{hashlib.sha256(ascii(words).encode()).hexdigest()[:6]}"
+    # More passes and a further attack extend the run, but other tuning needs a folder of its own.
+    out = f"run-{hashlib.sha256(ascii(words).encode()).hexdigest()[:6]}" if untuned else RUN_FOLDER
     # The shell does not expand a quoted ~, but fewpixels does.
     return f"To settle them, run: {shlex.join(['fewpixels', 'evaluate', *words, '--out', out])}"
+
+
+def for_folder(advice: str, out: str) -> str:
+    """Text that ends in a command from `how_to_settle`, with the run's folder filled in."""
+    if not advice.endswith(f" --out {RUN_FOLDER}"):
+        return advice
+    return advice.removesuffix(RUN_FOLDER) + shlex.quote(out)
 
 
 def _with_option(words: Sequence[str], option: str, value: str) -> list[str]:

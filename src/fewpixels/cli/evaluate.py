@@ -13,6 +13,7 @@ from fewpixels.cli import options
 from fewpixels.cli.options import option
 from fewpixels.cli.output import BAD_INPUT, CHECK_FAILED, handling_errors, print_figures, say, say_warnings
 from fewpixels.core.errors import InputError
+from fewpixels.runs.paths import from_any_folder, without_home
 
 DEFAULT_KS = "1,2,4,8,16,32,64"
 # These change no figure. And a report is handed on, so it should not give a cluster's address away.
@@ -24,7 +25,9 @@ def evaluate(
     context: typer.Context,
     model: options.Model,
     data: options.Data,
-    out: Annotated[Path, Option(help="The run folder. Repeat the command to resume it.")],
+    out: Annotated[
+        Path, Option(help="The run folder. Repeat the command to resume it, or ask for more to extend it.")
+    ],
     k: Annotated[
         str | None, option("Threat", f"The most units changed, or 'all'. By default {DEFAULT_KS}.", "--k")
     ] = None,
@@ -146,7 +149,7 @@ def _default_k(attacks: list[str]) -> str:
 
 def _command(context: typer.Context, model_spec: str, **filled_in: Any) -> list[str]:
     """What the user typed after `fewpixels evaluate`, in a fixed order, and valid from any folder."""
-    words = [_without_home(model_spec), _from_any_folder(context.params["data"])]
+    words = [without_home(model_spec), from_any_folder(context.params["data"])]
     for parameter in context.command.params:
         name, flag = str(parameter.name), parameter.opts[0]
         source = context.get_parameter_source(name)
@@ -159,7 +162,7 @@ def _command(context: typer.Context, model_spec: str, **filled_in: Any) -> list[
         elif isinstance(value, list):
             words += [word for item in value for word in (flag, item)]
         else:
-            words += [flag, _from_any_folder(value) if _is_path(name, value) else str(value)]
+            words += [flag, from_any_folder(value) if _is_path(name, value) else str(value)]
     return words
 
 
@@ -171,20 +174,6 @@ def _is_path(option_name: str, value: Any) -> bool:
     if option_name == "classes":
         return "," not in value
     return option_name in ("weights", "generator")
-
-
-def _from_any_folder(path: str | Path) -> str:
-    return _without_home(str(Path(path).expanduser().absolute()))
-
-
-def _without_home(path: str) -> str:
-    """With ~ for the home folder, since a report need not say whose it is."""
-    if path.startswith("hf:"):
-        return "hf:" + _without_home(path.removeprefix("hf:"))
-    for home in (Path.home(), Path.home().resolve()):
-        if home != home.parent and Path(path).is_relative_to(home):
-            return f"~/{Path(path).relative_to(home).as_posix()}"
-    return path
 
 
 def _gate(run: "fp.Run", percent: float) -> None:

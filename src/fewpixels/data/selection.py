@@ -2,7 +2,8 @@
 
 import hashlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from copy import copy
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -19,21 +20,35 @@ MOST_PROBLEMS_LISTED = 10
 class Selection:
     """A data set of (image, label), a pair (images, labels), or images alone; perhaps a sample of it."""
 
-    def __init__(self, data: Any, limit: int | None, seed: int, model: object = None) -> None:
+    def __init__(
+        self, data: Any, limit: int | None, seed: int, model: object = None, *, nested: bool = True
+    ) -> None:
+        """Unless `nested`, the sample is that of `sample_across_classes`."""
         self._items = as_items(data)
         self._arranger = Arranger(model)
+        self._seed, self._sample = seed, nested_sample if nested else sample_across_classes
         self.files = data if isinstance(data, ImageData) else None
         self.available = self._items.count
         if not 0 < self.available <= MAX_IMAGES:
             raise InputError(f"There are {self.available:,} images; a run takes 1 to {MAX_IMAGES:,}.")
-        self.indices = torch.arange(self.available)
-        """The places of the selected images in the data."""
         self.all_labels: Tensor | None = None
-        """The labels of all the data, if only a sample is used."""
-        if limit is not None and whole_number("limit", limit) < self.available:
-            self.all_labels = self._all_labels()
-            self.indices = sample_across_classes(self.all_labels, limit, seed)
+        """The labels of all the data, once a sample has been drawn."""
+        self.indices = self._draw(limit)
+        """The places of the selected images in the data."""
         self.shape = tuple(self._item(int(self.indices[0]))[0].shape)
+
+    def with_limit(self, limit: int | None) -> Self:
+        """Another sample of the same data, by the same seed."""
+        indices, other = self._draw(limit), copy(self)
+        other.indices = indices
+        return other
+
+    def _draw(self, limit: int | None) -> Tensor:
+        if limit is None or whole_number("limit", limit) >= self.available:
+            return torch.arange(self.available)
+        if self.all_labels is None:
+            self.all_labels = self._all_labels()
+        return self._sample(self.all_labels, limit, self._seed)
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -94,12 +109,31 @@ class Selection:
         return self.files.labels
 
 
+def nested_sample(labels: Tensor, count: int, seed: int) -> Tensor:
+    """Sorted indices, which a larger count contains. Classes take turns, in proportion to their sizes."""
+    by_class = _shuffled_by_class(labels, _draws(seed, len(labels)))
+    sizes = labels.unique(return_counts=True)[1]
+    classes = torch.arange(len(sizes)).repeat_interleave(sizes)
+    rank_in_class = torch.arange(len(labels)) - (sizes.cumsum(0) - sizes)[classes]
+    # Each class is spread evenly over [0, 1), from a random start of its own.
+    starts = _draws(seed, len(labels) + len(sizes))[len(labels) :].double()
+    turns = (rank_in_class + starts[classes]) / sizes[classes]
+    return by_class[turns.argsort(stable=True)[:count]].sort().values
+
+
 def sample_across_classes(labels: Tensor, count: int, seed: int) -> Tensor:
     """Sorted indices. Every image has the same chance, and each class gets its share to within one."""
-    key = randomness.branch(torch.zeros(1, dtype=torch.long), seed)
-    draws = randomness.uniform(key, len(labels) + 1)[0]
-    shuffled = draws[1:].argsort(stable=True)
-    by_class = shuffled[labels[shuffled].argsort(stable=True)]
+    draws = _draws(seed, len(labels) + 1)
+    by_class = _shuffled_by_class(labels, draws[1:])
     # Systematic sampling: even steps from a random start.
     offset = int(float(draws[0]) * len(labels))
     return by_class[(offset + torch.arange(count) * len(labels)) // count].sort().values
+
+
+def _draws(seed: int, count: int) -> Tensor:
+    return randomness.uniform(randomness.branch(torch.zeros(1, dtype=torch.long), seed), count)[0]
+
+
+def _shuffled_by_class(labels: Tensor, draws: Tensor) -> Tensor:
+    shuffled = draws.argsort(stable=True)
+    return shuffled[labels[shuffled].argsort(stable=True)]

@@ -1,6 +1,7 @@
 """What a run's figures are of: the model, the data, the threat model and the attacks, in plain words."""
 
 from collections import defaultdict
+from itertools import groupby
 from pathlib import PureWindowsPath
 
 from fewpixels.attacks import label
@@ -17,7 +18,7 @@ def conditions_of(run: StoredRun) -> dict[str, str]:
         "Model": _model(run),
         "Data": _data(run),
         "Threat model": _threat_model(run),
-        "Attacks": f"{attacks}; {_passes(settings.passes)}",
+        "Attacks": f"{attacks}; {_passes(run)}",
     }
 
 
@@ -31,10 +32,19 @@ def join_with_or(words: list[str]) -> str:
     return f"{', '.join(others)} or {last}" if others else last
 
 
-def _passes(passes: int | None) -> str:
-    if passes is None:
-        return "the default number of passes for each image and search"
-    return f"at most {passes:,} passes for each image and search"
+def passes_in_turn(run: StoredRun) -> list[int | None]:
+    """The run's setting; or, if its extensions went between a number and the default, each in turn."""
+    settings = [step.settings.passes for step in run.manifest.history]
+    # A larger number replaces a smaller one, but some images may have had more under the default.
+    return [list(alike)[-1] for _, alike in groupby(settings, key=lambda passes: passes is None)]
+
+
+def _passes(run: StoredRun) -> str:
+    first, *later = ("the default" if passes is None else f"{passes:,}" for passes in passes_in_turn(run))
+    if later:
+        return f"the passes for each image and search were {', then '.join([first, *later])}"
+    amount = "the default number of" if run.manifest.settings.passes is None else f"at most {first}"
+    return f"{amount} passes for each image and search"
 
 
 def _model(run: StoredRun) -> str:

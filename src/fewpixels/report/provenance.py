@@ -29,6 +29,10 @@ def how_to_repeat(run: StoredRun) -> tuple[str, str]:
     """A command, or failing that a call of `fp.evaluate`, and a note on it."""
     out = f"{run.path.resolve().name}-again"
     note = "The figures repeat exactly with the same versions, kind of device and threads."
+    if run.manifest.extends is not None:
+        note = (
+            "This run was extended, so one made in one go may differ a little. manifest.json has each step."
+        )
     if run.manifest.command:
         return shlex.join(["fewpixels", "evaluate", *run.manifest.command, "--out", out]), note
     return _evaluate_call(run, out), (

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from fewpixels.core.budget import Budget
-from fewpixels.report.conditions import conditions_of
+from fewpixels.report.conditions import conditions_of, passes_in_turn
 from fewpixels.report.tables import Table, headline_name, headline_rate
 from fewpixels.runs.run import StoredRun
 
@@ -11,7 +11,7 @@ from fewpixels.runs.run import StoredRun
 _CONFOUNDERS: dict[str, Callable[[StoredRun], object]] = {
     "input images": lambda run: run.manifest.data.sha256,
     "attacks": lambda run: run.manifest.settings.attacks,
-    "passes": lambda run: run.manifest.settings.passes,
+    "passes": passes_in_turn,
     "goal": lambda run: run.manifest.settings.targets,
     "region": lambda run: run.manifest.settings.region,
 }

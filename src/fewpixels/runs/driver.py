@@ -1,11 +1,12 @@
-"""The driver: it finds the shards that a run folder lacks, hands them out, and writes what comes back."""
+"""The driver: it finds the shards that are not finished, hands them out, and writes what comes back."""
 
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import replace
 
-from fewpixels import __version__
+import torch
+
 from fewpixels.core.errors import RAISED_BY_MODEL, InputError, WorkerDiedError, one_line
 from fewpixels.core.progress import Bars
 from fewpixels.runs.executors.worker import Executor
@@ -13,19 +14,17 @@ from fewpixels.runs.shard_input import ShardInput
 from fewpixels.runs.store.folder import SUMMARY, TIMING, RunFolder
 from fewpixels.runs.store.manifest import Manifest
 from fewpixels.runs.store.shard import DamagedShardError
+from fewpixels.runs.store.widening import widened
 
 # One bad image should not hold up the rest of a long run, but a model that always fails should stop it.
 MOST_FAILURES_IN_A_ROW = 3
 
 
 class Driver:
-    """Starts or resumes one run. The folder does not change until `compute_missing` is called."""
+    """Brings a folder up to a manifest. The folder does not change until one of the methods is called."""
 
-    def __init__(self, folder: RunFolder, requested: Manifest, bars: Bars, *, any_shard_size: bool) -> None:
-        self._folder, self._bars = folder, bars
-        self.manifest = (
-            _manifest_to_resume(folder, requested, any_shard_size) if folder.started else requested
-        )
+    def __init__(self, folder: RunFolder, manifest: Manifest, bars: Bars) -> None:
+        self._folder, self._bars, self.manifest = folder, bars, manifest
         self._damaged: dict[int, str] = {}
         """What is wrong with each shard that cannot be read."""
         for number in folder.stored_shards(self.manifest):
@@ -33,16 +32,16 @@ class Driver:
                 folder.read_shard(self.manifest, number)
             except DamagedShardError as error:
                 self._damaged[number] = error.cause
-        whole = set(folder.stored_shards(self.manifest)) - self._damaged.keys()
+        whole = set(folder.finished_shards(self.manifest)) - self._damaged.keys()
         self.missing = [number for number in range(self.manifest.shards) if number not in whole]
 
     def compute_missing(self, read: Callable[[int], ShardInput], executor: Executor) -> None:
         """If some shards fail, the others are still written, and then the gravest error is raised."""
         self._prepare_folder(executor)
-        size, images = self.manifest.shard_size, self.manifest.data.images
-        images_done = images - sum(min(size, images - number * size) for number in self.missing)
+        images = self.manifest.data.images
+        images_done = images - sum(map(self.manifest.images_in, self.missing))
         move_bar = self._bars.add("Attacking", images, images_done)
-        queue = ShardQueue(self.missing, read)
+        queue = ShardQueue(self.missing, lambda number: self._with_earlier(read(number)))
         last_reported: dict[int, float] = {}
 
         def show_progress(number: int, done_in_shard: float) -> None:
@@ -71,6 +70,23 @@ class Driver:
             fatal = (error for error in queue.errors if not _spares_other_shards(error))
             raise next(fatal, queue.errors[0])
 
+    def store_manifest(self) -> None:
+        """If the folder has another. From then on, the shards that fall short of it count as missing."""
+        if self._folder.read_manifest().identity != self.manifest.identity:
+            # First, so that no crash leaves the old figures beside the new manifest.
+            self._remove_figures()
+            self._folder.write_manifest(self.manifest)
+
+    def _with_earlier(self, given: ShardInput) -> ShardInput:
+        """With what the shard held before the run was extended, if anything."""
+        folder, number = self._folder, given.number
+        if not folder.shard_path(number).exists():
+            return given
+        shard, own = folder.read_shard(self.manifest, number), folder.made_under(self.manifest, number)
+        if not torch.equal(shard.indices, given.indices[: len(shard.indices)]):
+            raise InputError(f"The data is in another order than when {folder.path} was begun.")
+        return replace(given, earlier=widened(shard, own.settings, self.manifest.settings))
+
     def _prepare_folder(self, executor: Executor) -> None:
         folder, recipe = self._folder, self.manifest.recipe
         # The workers choose how the model is optimised at the start, and every later shard keeps to that.
@@ -82,9 +98,15 @@ class Driver:
             )
         for number, cause in self._damaged.items():
             self._bars.say(f"{cause} It is kept as {folder.set_aside(number).name}, and computed again.")
-        # Until the run is whole again, these would describe another.
+        if self.manifest.extends is not None:
+            self._bars.say(f"Extending the run in {folder.path}. Its examples and finished work are kept.")
+        self._remove_figures()
+        self.store_manifest()
+
+    def _remove_figures(self) -> None:
+        """Until the run is whole again, these would describe another."""
         for name in (SUMMARY, TIMING):
-            (folder.path / name).unlink(missing_ok=True)
+            (self._folder.path / name).unlink(missing_ok=True)
 
 
 class ShardQueue:
@@ -127,24 +149,3 @@ class ShardQueue:
 
 def _spares_other_shards(error: Exception) -> bool:
     return isinstance(error, WorkerDiedError) or RAISED_BY_MODEL in getattr(error, "__notes__", ())
-
-
-def _manifest_to_resume(folder: RunFolder, requested: Manifest, any_shard_size: bool) -> Manifest:
-    """The stored manifest, if it describes the run that is requested."""
-    stored = folder.read_manifest()
-    if stored.versions["fewpixels"] != __version__ or stored.format != requested.format:
-        # Its figures would pass for today's, and shards of two different searches must not be added up.
-        raise InputError(
-            f"{folder.path} was begun by fewpixels {stored.versions['fewpixels']}, and this is "
-            f"{__version__}, whose search may find more. Nothing was changed, and its report still opens. "
-            "Choose another folder, or delete this one."
-        )
-    differences = stored.differences(requested)
-    if not any_shard_size and requested.shard_size != stored.shard_size:
-        differences.append("shard size")
-    if differences:
-        raise InputError(
-            f"{folder.path} holds a different run, with other {', '.join(differences)}. Nothing was changed. "
-            "Choose another folder for this run. Only the same command, model and data resume the stored one."
-        )
-    return stored

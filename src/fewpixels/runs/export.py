@@ -46,7 +46,8 @@ def export(run: StoredRun | str | Path, out: str | Path) -> int:
     if out.exists() and not marker.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} is not an empty folder, and nothing is overwritten. Choose another.")
     # This reads every shard, so a damaged one stops the export before it has written anything.
-    _ = run.figures
+    for number in run.stored_shards():
+        run.folder.read_shard(run.manifest, number)
     out.mkdir(parents=True, exist_ok=True)
     marker.touch()
     rows = [_write_example(run, example, out) for example in run.examples()]

@@ -20,14 +20,17 @@ from fewpixels.core.files import hash_of
 from fewpixels.core.findings import Assessment, Code, Trust
 from fewpixels.core.images import packed, unpacked
 from fewpixels.core.preprocessing import Preprocessing
-from fewpixels.runs.shard_input import ShardInput
+from fewpixels.runs.shard_input import ShardInput, Targets, part_of
 from fewpixels.runs.store.shard import Shard
 from fewpixels.runs.tally import Tally
-from fewpixels.search.ledger import Ledger
+from fewpixels.runs.tasks import Task, limit_for, start_of, tasks_for
 from fewpixels.search.runner import Runner, can_minimise
+from fewpixels.search.search import is_anytime
 
 # With fewer passes, one search may end before it has come down to the small k, so each k gets its own.
 LEAST_SHARED_PASSES = 60
+# The columns of a shard that the clean images decide.
+_ABOUT_IMAGES = ("labels", "targets", "clean_predicted", "clean_correct", "attacked")
 
 logger = logging.getLogger("fewpixels")
 
@@ -62,8 +65,6 @@ def announce(assessment: Assessment) -> None:
 @dataclass(frozen=True)
 class ShardOutput:
     shard: Shard
-    passes: Tensor
-    """For each image, over all searches."""
     diagnostics: dict[str, Tensor]
 
 
@@ -86,100 +87,112 @@ class Pipeline:
         self, given: ShardInput, on_progress: Callable[[float], None] = lambda done: None
     ) -> ShardOutput:
         """`on_progress` is told how many of the images are done, with a part for each under way."""
-        began, clean = time.perf_counter(), unpacked(given.images)
+        began, clean, earlier = time.perf_counter(), unpacked(given.images), given.earlier
         with seeded(self.seed + given.number, self.prepared.device):
-            batch, predicted, correct = self._classify_clean(clean, given)
-            attacked = correct if batch.targets is None else correct & (batch.targets != batch.labels).cpu()
-            on_cpu = Batch(clean, given.labels, region=given.region)
+            images = self._about_images(clean, given)
+            on_cpu = Batch(
+                clean, images["labels"], None if given.targets is None else images["targets"], given.region
+            )
+            batch = _moved(on_cpu, self.prepared.device)
             tally = Tally(on_cpu, len(self.attacks), self.budgets, self.keeps_diagnostics)
-            tally.flag(Code.NAN_OUTPUTS, predicted < 0)
-            seconds = torch.zeros(len(self.attacks), len(self.budgets), dtype=torch.float64)
+            if earlier is not None:
+                tally.take_over(earlier, [limit_for(attack, self.passes) for attack in self.attacks])
+            tally.flag(Code.NAN_OUTPUTS, images["clean_predicted"] < 0)
 
-            searches = self._searches()
-            for finished, (number, served) in enumerate(searches):
-
-                def report(done: float, finished: int = finished) -> None:
-                    on_progress((finished * len(clean) + done) / len(searches))
-
+            families = self._families()
+            for finished, (number, family) in enumerate(families):
                 # An example counts for every budget that allows it, so its image is not searched again.
-                wanted = attacked & ~tally.fooled[:, number, served.start]
-                before = time.perf_counter()
-                ledger = self._search(batch, wanted, self.attacks[number], served, report)
-                seconds[number, served] = time.perf_counter() - before
-                tally.add(number, served, wanted, ledger)
+                wanted = images["attacked"].unsqueeze(1) & ~tally.fooled[:, number]
+                tasks = tasks_for(self.attacks[number], number, self.passes, family, wanted, earlier)
+                for turn, task in enumerate(tasks):
+                    before = len(clean) * (finished + turn / len(tasks)) / len(families)
+                    report = _scaled(on_progress, before, len(families) * len(tasks))
+                    self._search(batch, task, earlier, tally, report)
             if self.prepared.restore():
-                tally.flag(Code.WEIGHTS_DRIFTED, attacked)
+                tally.flag(Code.WEIGHTS_DRIFTED, images["attacked"])
 
-        examples = tally.examples()
-        fooled = examples["example_row"].unique()
+        columns = tally.columns()
+        fooled = columns["example_row"].unique()
+        seconds = time.perf_counter() - began + (0 if earlier is None else earlier.notes["seconds"])
         shard = Shard(
             indices=given.indices,
-            labels=batch.labels.cpu(),
-            targets=torch.full_like(given.labels, -1) if batch.targets is None else batch.targets.cpu(),
-            clean_predicted=predicted,
-            clean_correct=correct,
-            attacked=attacked,
-            **tally.columns,
-            **examples,
+            **images,
+            **columns,
             example_ssim=torch.zeros(0, 2),
             clean_images=packed(clean[fooled]),
             regions=torch.zeros(0, dtype=torch.bool) if given.region is None else given.region[fooled],
             notes={
                 "sources": given.sources,
                 "findings": tally.findings(),
-                "seconds": round(time.perf_counter() - began, 3),
-                "search_seconds": seconds.tolist(),
+                "faults": tally.faults(),
+                "seconds": round(seconds, 3),
+                "search_seconds": tally.seconds.tolist(),
                 "device": self.prepared.device.type,
                 "threads": torch.get_num_threads(),
             },
         )
-        return ShardOutput(shard, tally.spent, tally.diagnostics)
+        return ShardOutput(shard, tally.diagnostics)
 
-    def _classify_clean(self, clean: Tensor, given: ShardInput) -> tuple[Batch, Tensor, Tensor]:
-        """The batch on the model's device; and on the CPU, each image's class and whether that is right."""
+    def _about_images(self, clean: Tensor, given: ShardInput) -> dict[str, Tensor]:
+        """An image that was classified before keeps that class, since its examples rest on it."""
+        parts, known = [], 0
+        if given.earlier is not None:
+            parts.append([getattr(given.earlier, name) for name in _ABOUT_IMAGES])
+            known = len(given.earlier.indices)
+        if known < len(clean):
+            new = slice(known, None)
+            parts.append(self._classify_clean(clean[new], given.labels[new], part_of(given.targets, new)))
+        return dict(zip(_ABOUT_IMAGES, map(torch.cat, zip(*parts, strict=True)), strict=True))
+
+    def _classify_clean(self, clean: Tensor, labels: Tensor, targets: Targets) -> list[Tensor]:
+        """As in `_ABOUT_IMAGES`, on the CPU."""
         device, classes = self.prepared.device, self.prepared.classes
-        images, labels = clean.to(device), given.labels.to(device) if self.labelled else None
-        predicted, correct = self.prepared.judge.classify_clean(images, labels)
+        verdict = self.prepared.judge.classify_clean(
+            clean.to(device), labels.to(device) if self.labelled else None
+        )
+        predicted, correct = (part.cpu() for part in verdict)
         # Unlabelled images take the model's prediction as their label.
-        labels = predicted.clamp(min=0) if labels is None else labels
-        targets = given.targets
-        if isinstance(targets, str):
+        labels = labels.cpu() if self.labelled else predicted.clamp(min=0)
+        if targets is None:
+            targets = torch.full_like(labels, -1)
+        elif isinstance(targets, str):
             # Any class but the label, by a stream of draws that no search uses.
-            draws = randomness.uniform(randomness.branch(randomness.image_keys(images, self.seed), -2))
+            draws = randomness.uniform(randomness.branch(randomness.image_keys(clean, self.seed), -2))
             offsets = (draws * (classes - 1)).long().clamp(max=classes - 2)
             targets = (labels + 1 + offsets) % classes
-        targets, region = (None if part is None else part.to(device) for part in (targets, given.region))
-        return Batch(images, labels, targets, region), predicted.cpu(), correct.cpu()
+        return [labels, targets, predicted, correct, correct & (targets != labels)]
 
-    def _searches(self) -> list[tuple[int, slice]]:
-        """For each search: its attack's number, and the budgets that it serves."""
-        searches = []
+    def _families(self) -> list[tuple[int, slice]]:
+        """Each attack's number, with each group of budgets that one of its searches can serve."""
+        families = []
         for number, attack in enumerate(self.attacks):
             minimising = self.minimize or can_minimise(attack, self.prepared.judge)
             shared = minimising and (self.passes is None or self.passes >= LEAST_SHARED_PASSES)
             first = 0
             for place, (budget, following) in enumerate(pairwise(self.budgets), 1):
                 if not (shared and _differ_in_k_alone(budget, following)):
-                    searches.append((number, slice(first, place)))
+                    families.append((number, slice(first, place)))
                     first = place
-            searches.append((number, slice(first, len(self.budgets))))
-        return searches
+            families.append((number, slice(first, len(self.budgets))))
+        return families
 
     def _search(
         self,
         batch: Batch,
-        wanted: Tensor,
-        attack: Attack,
-        served: slice,
+        task: Task,
+        earlier: Shard | None,
+        tally: Tally,
         on_progress: Callable[[float], None],
-    ) -> Ledger:
-        """It starts at the largest of the budgets, and lets an image go once it meets the smallest."""
-        largest, down_to = self.budgets[served][-1], self.budgets[served.start].k
-        if self.minimize and served.start:
-            down_to = (self.budgets[served.start - 1].k or 0) + 1
+    ) -> None:
+        """It starts at the widest of the budgets, and lets an image go once it meets the smallest."""
+        began, attack, served = time.perf_counter(), self.attacks[task.attack], task.served
+        widest, down_to = self.budgets[task.widest], self.budgets[served[0]].k
+        if self.minimize and served[0]:
+            down_to = (self.budgets[served[0] - 1].k or 0) + 1
+        start = start_of(task, earlier, widest, batch.images) if earlier and task.continues else None
         runner = Runner(
             batch,
-            largest,
+            widest,
             self.optimised,
             self.prepared.judge,
             attack,
@@ -187,9 +200,23 @@ class Pipeline:
             self.passes,
             self.seed,
             on_progress,
+            earlier=start,
         )
-        ks = [] if self.minimize else [budget.k for budget in self.budgets[served] if budget.k]
-        return runner.run(wanted, None if down_to == largest.k else down_to, ks)
+        ks = [] if self.minimize else [k for place in served if (k := self.budgets[place].k)]
+        ledger = runner.run(task.wanted, None if down_to == widest.k else down_to, ks)
+        tally.add(task, start, ledger, time.perf_counter() - began)
+        if is_anytime(attack):
+            tally.keep_misses(task, runner.nearest)
+
+
+def _moved(batch: Batch, device: torch.device) -> Batch:
+    targets, region = (None if part is None else part.to(device) for part in (batch.targets, batch.region))
+    return Batch(batch.images.to(device), batch.labels.to(device), targets, region)
+
+
+def _scaled(on_progress: Callable[[float], None], before: float, parts: int) -> Callable[[float], None]:
+    """For a search that is one of so many equal parts of the work."""
+    return lambda done: on_progress(before + done / parts)
 
 
 def _differ_in_k_alone(budget: Budget, other: Budget) -> bool:

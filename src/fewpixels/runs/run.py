@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fewpixels.checks.advice import for_folder
+from fewpixels.core.errors import InputError
 from fewpixels.core.files import write_atomically
 from fewpixels.core.findings import Trust
 from fewpixels.core.units import UNITS, Unit
@@ -18,6 +20,8 @@ from fewpixels.data.labels import class_name
 from fewpixels.data.loading import load_data
 from fewpixels.data.selection import Selection
 from fewpixels.runs.analysis.summary import Summary, summarise
+from fewpixels.runs.extension import made_by_this_release
+from fewpixels.runs.paths import from_any_folder
 from fewpixels.runs.store.folder import SUMMARY, TIMING, RunFolder
 from fewpixels.runs.store.shard import Shard
 
@@ -61,7 +65,7 @@ class StoredRun:
     @property
     def summary(self) -> dict[str, Any]:
         """The figures, as in summary.json. Its `results` has an entry for each attack and budget."""
-        return self.figures.to_dict()
+        return self._figures_for_any_folder.to_dict()
 
     @property
     def timing(self) -> list[dict[str, Any]]:
@@ -88,11 +92,12 @@ class StoredRun:
             indices: Only for the images at these places in the data. By default, for all.
 
         Yields:
-            One example at a time, in the order of the data.
+            One example at a time, in the order of the data. Images that an extension added come last.
         """
-        attacks = list(self.manifest.settings.attacks)
         places = None if indices is None else torch.tensor(indices, dtype=torch.long)
-        for shard in self.shards():
+        for number in self.stored_shards():
+            shard = self.folder.read_shard(self.manifest, number)
+            attacks = list(self.folder.made_under(self.manifest, number).settings.attacks)
             changed = shard.changed(self.unit)
             among = None if places is None else torch.isin(shard.indices[shard.example_row], places)
             sparsest = shard.sparsest(changed, among)
@@ -116,6 +121,14 @@ class StoredRun:
 
     @cached_property
     def figures(self) -> Summary:
+        """Their advice names this folder, or a new one if this release cannot extend it."""
+        figures, out = self._figures_for_any_folder, from_any_folder(self.path.resolve())
+        out = out if made_by_this_release(self.manifest) else f"{out}-again"
+        headline = for_folder(figures.assessment.headline, out)
+        return replace(figures, assessment=replace(figures.assessment, headline=headline))
+
+    @cached_property
+    def _figures_for_any_folder(self) -> Summary:
         return summarise(self.manifest, self.shards())
 
     @property
@@ -152,7 +165,8 @@ class StoredRun:
 
     def was_made_from(self, data: Any) -> bool:
         settings = self.manifest.settings
-        return Selection(data, settings.limit, settings.seed).scan()[0] == self.manifest.data.sha256
+        sample = Selection(data, settings.limit, settings.seed, nested=self.manifest.data.nested_sample)
+        return sample.scan()[0] == self.manifest.data.sha256
 
     def confusion(self) -> Tensor:
         """How many clean images of each label, by row, are given each class."""
@@ -164,8 +178,18 @@ class StoredRun:
             counts.index_put_(cells, torch.tensor(1), accumulate=True)
         return counts
 
-    def finished_shards(self) -> list[int]:
+    def stored_shards(self) -> list[int]:
+        """Those that an extension has yet to reach are in no figure, but their examples are good."""
+        self._check_current()
         return self.folder.stored_shards(self.manifest)
+
+    def finished_shards(self) -> list[int]:
+        self._check_current()
+        return self.folder.finished_shards(self.manifest)
+
+    def _check_current(self) -> None:
+        if self.folder.read_manifest().identity != self.manifest.identity:
+            raise InputError(f"{self.path} has changed since it was opened. Open it again with fp.open_run.")
 
     def shards(self) -> Iterator[Shard]:
         return (self.folder.read_shard(self.manifest, number) for number in self.finished_shards())

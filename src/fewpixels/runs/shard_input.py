@@ -1,5 +1,6 @@
 """What one shard is computed from. The driver reads it, so that a worker needs no access to the data."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Literal
@@ -11,6 +12,7 @@ from fewpixels.core.errors import InputError
 from fewpixels.core.images import packed
 from fewpixels.data.regions import Regions
 from fewpixels.data.selection import Selection
+from fewpixels.runs.store.shard import Shard
 
 Targets = Tensor | Literal["random"] | None
 
@@ -27,13 +29,16 @@ class ShardInput:
     region: Tensor | None
     sources: list[str]
     """Each image's name, such as its file."""
+    earlier: Shard | None = None
+    """In an extension: what is known of the first images, laid out for all the attacks and budgets."""
 
 
 def read_shard_input(
-    images: Selection, targets: Targets, regions: Regions | None, shard_size: int, number: int
+    images: Selection, targets: Targets, regions: Regions | None, by_shard: Sequence[Tensor], number: int
 ) -> ShardInput:
+    """`by_shard` has the places in the data of each shard's images."""
     # Without the clone, the slice would carry all the run's indices with it to a worker.
-    indices = images.indices[number * shard_size : (number + 1) * shard_size].clone()
+    indices = by_shard[number].clone()
     clean, labels = images.read(indices.tolist())
     region = None if regions is None else regions.masks(indices, clean)
     sources = [images.source(index) for index in indices.tolist()]

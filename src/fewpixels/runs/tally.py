@@ -7,10 +7,16 @@ from fewpixels.core.batch import Batch
 from fewpixels.core.budget import Budget
 from fewpixels.core.findings import Code
 from fewpixels.core.units import PIXEL
-from fewpixels.search.ledger import Ledger
+from fewpixels.runs.continuation import Columns, continued, still_late
+from fewpixels.runs.misses import Misses
+from fewpixels.runs.store.shard import CELLS, Shard, blank
+from fewpixels.runs.tasks import Task
+from fewpixels.search.ledger import Earlier, Ledger
 
 # With fewer passes than this, unchanged scores may be chance.
 FLAT_AFTER_PASSES = 20
+# These say how a search ended, so a later one overrules them. Any other fault stays on record.
+OVERRULED = (Code.NOT_EXHAUSTED, Code.ONE_UNIT_ONLY)
 
 
 class Tally:
@@ -21,77 +27,141 @@ class Tally:
         shape = count, attacks, len(budgets)
         self._batch, self._budgets, self._keeps_diagnostics = batch, budgets, keeps_diagnostics
         self.fooled = torch.zeros(shape, dtype=torch.bool)
-        self.columns = {"relaxed_changed": torch.full(shape, -1)}
-        """Each is images x attacks x budgets."""
-        self._examples: list[dict[str, Tensor]] = []
-        self.spent = torch.zeros(count, dtype=torch.long)
+        self._cells = {name: blank(name, shape) for name in CELLS}
+        self._faults: dict[Code, Tensor] = {}
+        """Each is images x attacks x budgets, like the cells."""
+        no_rows = torch.zeros(0, dtype=torch.long)
+        self._examples = [self._described(0, no_rows, batch.images[no_rows], no_rows)]
+        self._misses = Misses.none(batch.images.dtype)
+        self._total_passes = torch.zeros(count, dtype=torch.long)
+        self.seconds = torch.zeros(shape[1:], dtype=torch.float64)
         self.diagnostics: dict[str, Tensor] = {}
-        self._flags: dict[Code, Tensor] = {}
-        # Images x budgets, by any attack.
-        self._searched = torch.zeros(count, len(budgets), dtype=torch.bool)
-        self._proposed = torch.zeros_like(self._searched)
-        self._scores_moved = torch.zeros_like(self._searched)
 
-    def add(self, attack: int, served: slice, wanted: Tensor, ledger: Ledger) -> None:
-        """One search, for the budgets `served`."""
-        self._add_examples(attack, ledger)
-        self.spent += ledger.passes
-        measures = {
-            "passes": ledger.passes.unsqueeze(1),
-            "gradient_passes": ledger.effort["gradients"].unsqueeze(1),
-            "score_passes": ledger.effort["scores"].unsqueeze(1),
-            **ledger.convergence.measures(ledger.changed, [budget.k for budget in self._budgets[served]]),
-        }
-        for name, values in measures.items():
-            column = self.columns.setdefault(name, values.new_zeros(self.fooled.shape))
-            column[:, attack, served] = values
+    def take_over(self, earlier: Shard, limits: list[int]) -> None:
+        """Before any search: what is known of the first images. `limits` has each attack's new one."""
+        known = slice(len(earlier.indices))
+        self.fooled[known], self._total_passes[known] = earlier.fooled(), earlier.total_passes
+        for name, column in self._cells.items():
+            column[known] = getattr(earlier, name)
+        for attack, limit in enumerate(limits):
+            self._cells["fell_late"][:, attack] = still_late(self._of(attack), limit)
+        for code, cells in zip(earlier.notes["faults"], earlier.faults.unbind(3), strict=True):
+            self._fault(code)[known] = cells
+        self._examples.append({name: getattr(earlier, name) for name in self._examples[0]})
+        self._misses = Misses(earlier.miss_cells, earlier.miss_places, earlier.miss_values)
+        self.seconds += torch.tensor(earlier.notes["search_seconds"], dtype=torch.float64)
+
+    def add(self, task: Task, start: Earlier | None, ledger: Ledger, seconds: float) -> None:
+        """One search, which went on from `start` if that is given."""
+        self.seconds[task.attack, task.served] += seconds
+        self._add_examples(task.attack, start, ledger)
+        self._add_measures(task, start, ledger)
+        for code in OVERRULED:
+            self._fault(code)[:, task.attack] &= ~task.cells
+        for code, images in ledger.flags.items():
+            self._fault(code)[:, task.attack] |= task.cells & images.unsqueeze(1)
         if (relaxed := ledger.diagnostics.get("saif.relaxed_success")) is not None:
             changed = ledger.diagnostics["saif.relaxed_changed"]
-            self.columns["relaxed_changed"][relaxed, attack, served.start] = changed[relaxed]
+            self._cells["relaxed_changed"][relaxed, task.attack, task.served[0]] = changed[relaxed]
         if self._keeps_diagnostics:
             for name, values in ledger.diagnostics.items():
-                self.diagnostics.setdefault(name, values)[wanted] = values[wanted]
-        for code, images in ledger.flags.items():
-            self.flag(code, images)
-        self._searched[:, served] |= (wanted & ~ledger.flags[Code.NO_ROOM]).unsqueeze(1)
-        self._proposed[:, served] |= ledger.proposed.unsqueeze(1)
-        self._scores_moved[:, served] |= ledger.scores_moved.unsqueeze(1)
+                self.diagnostics.setdefault(name, values)[task.wanted] = values[task.wanted]
 
-    def _add_examples(self, attack: int, ledger: Ledger) -> None:
-        rows = ledger.found.nonzero().squeeze(1)
-        batch, changed = self._batch.select(rows), ledger.examples.cpu()[rows]
-        fits = torch.stack(
-            [budget.allows(batch.images, changed, batch.region) for budget in self._budgets], 1
-        )
-        self.fooled[rows, attack] |= fits
-        differs = (batch.images != changed).flatten(1)
-        columns = {
-            "example_row": rows,
-            "example_attack": torch.full_like(rows, attack),
-            "example_predicted": ledger.predicted[rows],
-            "example_pixels": PIXEL.count(batch.images, changed),
-            "example_values": differs.sum(1),
-            "example_fits": fits,
-            "edit_places": differs.nonzero()[:, 1].int(),
-            "edit_values": changed.flatten(1)[differs],
-        }
-        self._examples.append(columns)
-
-    def examples(self) -> dict[str, Tensor]:
-        """The columns that describe the examples of all the searches."""
-        return {name: torch.cat([search[name] for search in self._examples]) for name in self._examples[0]}
+    def keep_misses(self, task: Task, nearest: Tensor) -> None:
+        """After `add`, for an attack that can go on from them."""
+        replaced = torch.zeros_like(self.fooled)
+        replaced[:, task.attack] = task.cells
+        unbroken = task.cells & ~self.fooled[:, task.attack]
+        kept = self._misses.outside(replaced)
+        self._misses = kept.with_new(task.attack, unbroken, self._batch.images, nearest.cpu())
 
     def flag(self, code: Code, images: Tensor) -> None:
-        self._flags[code] = images | self._flags.get(code, False)
+        self._fault(code)[images] = True
+
+    def columns(self) -> Columns:
+        """All that the searches give a shard, but for its notes."""
+        misses = self._misses.outside(self.fooled)
+        faults = [self._faults[code].unsqueeze(3) for code in self.faults()]
+        return {
+            **self._cells,
+            # An example for one budget may also settle another, whose own search had failed.
+            **{name: self._cells[name] * ~self.fooled for name in ("closing_in", "stopped_at")},
+            **{name: torch.cat([search[name] for search in self._examples]) for name in self._examples[0]},
+            "faults": torch.cat([self.fooled.new_zeros(*self.fooled.shape, 0), *faults], 3),
+            "total_passes": self._total_passes,
+            "miss_cells": misses.cells,
+            "miss_places": misses.places,
+            "miss_values": misses.values,
+        }
+
+    def faults(self) -> list[Code]:
+        """Those that some search met, in the order of the column."""
+        return sorted(code for code, cells in self._faults.items() if cells.any())
 
     def findings(self) -> dict[Code, int]:
         """How many images met each fault."""
-        unbroken = self._searched & ~self.fooled.any(1)
-        long_enough = self.columns["passes"].sum(1) >= FLAT_AFTER_PASSES
+        cells = self._cells
+        searched = (cells["limits"] != 0) & ~self._fault(Code.NO_ROOM)
+        unbroken = searched.any(1) & ~self.fooled.any(1)
+        long_enough = cells["passes"].sum(1) >= FLAT_AFTER_PASSES
         # Where gradients work, scores that stay put only show that a filter removes every change.
-        had_gradients = self.columns["gradient_passes"].amax(1) >= FLAT_AFTER_PASSES
-        flags = self._flags | {
-            Code.NOT_SEARCHED: (unbroken & ~self._proposed).any(1),
-            Code.FLAT_SCORES: (unbroken & long_enough & ~self._scores_moved & ~had_gradients).any(1),
+        had_gradients = cells["gradient_passes"].amax(1) >= FLAT_AFTER_PASSES
+        flags = self._faults | {
+            Code.NOT_SEARCHED: unbroken & ~cells["proposed"].any(1),
+            Code.FLAT_SCORES: unbroken & long_enough & ~cells["scores_moved"].any(1) & ~had_gradients,
         }
-        return {code: int(images.sum()) for code, images in flags.items() if images.any()}
+        return {code: int(where.flatten(1).any(1).sum()) for code, where in flags.items() if where.any()}
+
+    def _add_measures(self, task: Task, start: Earlier | None, ledger: Ledger) -> None:
+        attack, served = task.attack, task.served
+        old = {name: column[:, served] for name, column in self._of(attack).items()}
+        paid = {
+            "passes": ledger.passes,
+            "gradient_passes": ledger.effort["gradients"],
+            "score_passes": ledger.effort["scores"],
+        }
+        if start is not None:
+            paid = {name: passes - getattr(start, name) for name, passes in paid.items()}
+        self._total_passes += paid["passes"]
+        new = {name: passes.unsqueeze(1) for name, passes in paid.items()}
+        new |= ledger.convergence.measures(ledger.changed, [self._budgets[place].k for place in served])
+        if start is not None:
+            new = continued(old, new, self.fooled[:, attack, served], task.limit)
+        # A search that spent nothing on an image has shown nothing new about it.
+        measured = task.cells[:, served] & ((new["passes"] > 0) | (old["limits"] == 0))
+        new["passes"] = old["passes"] + new["passes"]
+        new["proposed"] = old["proposed"] | ledger.proposed.unsqueeze(1)
+        new["scores_moved"] = old["scores_moved"] | ledger.scores_moved.unsqueeze(1)
+        for name, values in new.items():
+            self._cells[name][:, attack, served] = torch.where(measured, values, old[name]).to(CELLS[name])
+        self._cells["limits"][:, attack][task.cells] = task.limit
+
+    def _add_examples(self, attack: int, start: Earlier | None, ledger: Ledger) -> None:
+        found = ledger.found
+        if start is not None:
+            found = found & (ledger.examples != start.examples).flatten(1).any(1).cpu()
+        rows = found.nonzero().squeeze(1)
+        columns = self._described(attack, rows, ledger.examples.cpu()[rows], ledger.predicted[rows])
+        self.fooled[rows, attack] |= columns["example_fits"]
+        self._examples.append(columns)
+
+    def _described(self, attack: int, rows: Tensor, changed: Tensor, predicted: Tensor) -> Columns:
+        batch = self._batch.select(rows)
+        fits = [budget.allows(batch.images, changed, batch.region) for budget in self._budgets]
+        differs = (batch.images != changed).flatten(1)
+        return {
+            "example_row": rows,
+            "example_attack": torch.full_like(rows, attack),
+            "example_predicted": predicted,
+            "example_pixels": PIXEL.count(batch.images, changed),
+            "example_values": differs.sum(1),
+            "example_fits": torch.stack(fits, 1),
+            "edit_places": differs.nonzero()[:, 1].int(),
+            "edit_values": changed.flatten(1)[differs],
+        }
+
+    def _of(self, attack: int) -> Columns:
+        return {name: column[:, attack] for name, column in self._cells.items()}
+
+    def _fault(self, code: Code) -> Tensor:
+        return self._faults.setdefault(code, torch.zeros_like(self.fooled))

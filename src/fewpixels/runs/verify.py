@@ -75,7 +75,7 @@ def verify(
             outcome.mismatches.append("The model's weights are not the ones that the run was made with.")
         elif _has_other_code(prepared, run):
             outcome.mismatches.append("The model's code is not the one that the run was made with.")
-        for number in run.finished_shards():
+        for number in run.stored_shards():
             try:
                 shard = run.folder.read_shard(run.manifest, number)
             except DamagedShardError as error:
@@ -83,7 +83,8 @@ def verify(
                 shards_whole = False
             else:
                 outcome.examples += len(shard.example_row)
-                outcome.mismatches += _mismatches(prepared, shard, run.manifest.settings.budgets)
+                budgets = run.folder.made_under(run.manifest, number).settings.budgets
+                outcome.mismatches += _mismatches(prepared, shard, budgets)
     if shards_whole:
         _check_summary(run, outcome)
     _check_data(run, outcome)

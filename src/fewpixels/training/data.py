@@ -31,7 +31,8 @@ class TrainingData:
     def __init__(
         self, data: Any, limit: int | None, seed: int, bars: Bars, region: Any = None, model: object = None
     ) -> None:
-        self.selection = Selection(for_training(data), limit, seed, model)
+        # A stored model is known by its training images, so their sample must not change.
+        self.selection = Selection(for_training(data), limit, seed, model, nested=False)
         self.seed = seed
         self.shape = self.selection.shape
         self.regions = as_regions(region, self.selection, model)

@@ -59,7 +59,7 @@ def break_down(run: StoredRun) -> Breakdown:
         # An unlabelled image on which the model returns NaN has no class.
         has_class = shard.labels >= 0
         counts.index_add_(0, shard.labels[has_class], torch.column_stack(marks).long()[has_class])
-        passes += shard.passes_spent()
+        passes += int(shard.total_passes.sum())
         seconds += shard.notes["seconds"]
         threads.add(shard.notes["threads"])
         changed = shard.changed(run.unit)

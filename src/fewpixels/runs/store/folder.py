@@ -62,8 +62,25 @@ class RunFolder:
     def stored_shards(self, manifest: Manifest) -> list[int]:
         return [number for number in range(manifest.shards) if self.shard_path(number).exists()]
 
+    def made_under(self, manifest: Manifest, number: int) -> Manifest:
+        """The manifest that a stored shard is tied to: this one, or one that it extends."""
+        if manifest.extends is None:
+            return manifest
+        claimed = Shard.claimed_identity(self.shard_path(number))
+        return next((step for step in manifest.history if _identity(step, number) == claimed), manifest)
+
+    def finished_shards(self, manifest: Manifest) -> list[int]:
+        """The stored ones, less those that an extension has yet to reach."""
+        return [
+            number
+            for number in self.stored_shards(manifest)
+            if self.made_under(manifest, number).work_on(number) == manifest.work_on(number)
+        ]
+
     def read_shard(self, manifest: Manifest, number: int) -> Shard:
-        return Shard.read(self.shard_path(number), f"{manifest.identity}/{number}", manifest.format)
+        """It has the attacks and budgets of the manifest that it was made under."""
+        own = self.made_under(manifest, number)
+        return Shard.read(self.shard_path(number), _identity(own, number), own.format)
 
     def set_aside(self, number: int) -> Path:
         """Take a damaged shard out of the run without deleting it. Returns its new path."""
@@ -71,4 +88,8 @@ class RunFolder:
 
     def write_shard(self, manifest: Manifest, number: int, shard: Shard) -> None:
         self.shard_path(number).parent.mkdir(exist_ok=True)
-        write_atomically(self.shard_path(number), shard.to_bytes(f"{manifest.identity}/{number}"))
+        write_atomically(self.shard_path(number), shard.to_bytes(_identity(manifest, number)))
+
+
+def _identity(manifest: Manifest, number: int) -> str:
+    return f"{manifest.identity}/{number}"

@@ -18,7 +18,7 @@ from fewpixels.classifier.optimise.recipes import Recipe, Tuning
 from fewpixels.core.budget import Budget
 from fewpixels.core.files import hash_of
 from fewpixels.core.findings import Code
-from fewpixels.core.stored import migrated
+from fewpixels.core.stored import Json, migrated
 from fewpixels.data.dataset import DataSource
 from fewpixels.models.model import ModelSource
 from fewpixels.runs.store.migrations import FORMAT, MANIFEST_STEPS, identity_of
@@ -29,7 +29,7 @@ FINGERPRINT_TOLERANCE = 5e-3
 
 @dataclass(frozen=True)
 class Settings:
-    """What the user chose. A run resumes only under the same."""
+    """What the user chose. An extension may add budgets, attacks, passes and images, and changes no other."""
 
     budgets: list[Budget]
     attacks: dict[str, Any]
@@ -71,6 +71,8 @@ class DataRecord:
     shape: list[int]
     labelled: bool
     class_names: list[str] | None
+    nested_sample: bool
+    """Whether a limit is drawn by `nested_sample`, and not by `sample_across_classes`."""
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,8 @@ class Manifest:
     """A hash of the attacks' code."""
     command: list[str] | None = None
     """The words after `fewpixels evaluate` that repeat the run, less --out. None for a run from Python."""
+    extends: "Manifest | None" = None
+    """The manifest before the last extension. Some shards may still be tied to it, or to one before."""
     format: int = FORMAT
     """The format that it was stored in, which is that of its shards too."""
     identity: str = field(default="", compare=False)
@@ -98,16 +102,46 @@ class Manifest:
     def shards(self) -> int:
         return math.ceil(self.data.images / self.shard_size)
 
+    @property
+    def history(self) -> list["Manifest"]:
+        """From the run's first manifest to this one."""
+        return [self] if self.extends is None else [*self.extends.history, self]
+
+    def images_in(self, number: int) -> int:
+        """How many images a shard has."""
+        return min(self.shard_size, self.data.images - number * self.shard_size)
+
+    def work_on(self, number: int) -> object:
+        """Equal for two manifests of one run if they ask the same of this shard."""
+        return (
+            self.images_in(number),
+            self.settings.passes,
+            self.settings.budgets,
+            list(self.settings.attacks),
+        )
+
     def to_json(self) -> str:
-        stored = {"format": self.format} | asdict(self)
+        return json.dumps(self._to_stored(), indent=1) + "\n"
+
+    def _to_stored(self) -> Json:
+        stored = {"format": self.format} | asdict(replace(self, extends=None))
         del stored["identity"]
-        return json.dumps(stored, indent=1) + "\n"
+        return stored | {"extends": self.extends and self.extends._to_stored()}
 
     @staticmethod
     def from_json(text: str) -> "Manifest":
-        stored = json.loads(text)
+        return Manifest._from_stored(json.loads(text))
+
+    @staticmethod
+    def _from_stored(stored: Json) -> "Manifest":
         current = migrated(stored, stored["format"], MANIFEST_STEPS, "The run")
-        return replace(msgspec.convert(current, Manifest), identity=identity_of(stored))
+        extends = current["extends"] and Manifest._from_stored(current["extends"])
+        manifest = msgspec.convert(current | {"extends": None}, Manifest)
+        return replace(manifest, extends=extends, identity=identity_of(stored))
+
+    def as_stored(self) -> "Manifest":
+        """With its identity."""
+        return Manifest.from_json(self.to_json())
 
     def differences(self, other: "Manifest") -> list[str]:
         """What makes `other` a different run."""

@@ -18,6 +18,8 @@ def identity_of(stored: Json) -> str:
     parts = [stored["settings"], stored["model"]["sha256"], stored["data"]["sha256"], stored["shard_size"]]
     if stored["format"] >= 5:
         parts += [stored["model"]["operations"], stored["attack_code"], stored["health"]]
+    if stored["format"] >= 6:
+        parts += [stored["data"]["nested_sample"], stored["extends"] and identity_of(stored["extends"])]
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
@@ -74,12 +76,34 @@ def _shard_from_4(stored: Json) -> Json:
     }
 
 
+def _manifest_from_5(stored: Json) -> Json:
+    return stored | {"data": stored["data"] | {"nested_sample": False}, "extends": None}
+
+
 def _shard_from_5(stored: Json) -> Json:
-    """No search stopped early."""
-    zeros = torch.zeros_like(stored["passes"])
-    return stored | {"stopped_at": zeros, "audited_at": zeros, "fell_in_audit": zeros.bool()}
+    """No search stopped early, and none left anything to go on from."""
+    passes, zeros = stored["passes"].clone(), torch.zeros_like(stored["passes"])
+    # A search that served several budgets is on record under each, with the very same time.
+    seconds = torch.tensor(stored["notes"]["search_seconds"], dtype=torch.float64)
+    passes[:, :, 1:] *= seconds[:, 1:] != seconds[:, :-1]
+    return stored | {
+        "total_passes": passes.sum((1, 2)),
+        **dict.fromkeys(("stopped_at", "audited_at", "limits"), zeros),
+        **dict.fromkeys(("fell_in_audit", "proposed", "scores_moved"), zeros.bool()),
+        "faults": torch.zeros(*zeros.shape, 0, dtype=torch.bool),
+        "miss_cells": torch.zeros(0, 3, dtype=torch.int),
+        "miss_places": torch.zeros(0, dtype=torch.int),
+        "miss_values": torch.zeros(0),
+        "notes": stored["notes"] | {"faults": []},
+    }
 
 
 # By the format that each step starts from.
-MANIFEST_STEPS: Steps = {1: unchanged, 2: unchanged, 3: _manifest_from_3, 4: _manifest_from_4, 5: unchanged}
+MANIFEST_STEPS: Steps = {
+    1: unchanged,
+    2: unchanged,
+    3: _manifest_from_3,
+    4: _manifest_from_4,
+    5: _manifest_from_5,
+}
 SHARD_STEPS: Steps = {1: _shard_from_1, 2: _shard_from_2, 3: unchanged, 4: _shard_from_4, 5: _shard_from_5}

@@ -8,6 +8,7 @@ from typing import TypedDict
 
 import msgspec
 import torch
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
@@ -23,6 +24,21 @@ from fewpixels.runs.store.migrations import SHARD_STEPS
 
 # A shard's examples are rebuilt in groups, since they may be many times its images.
 EXAMPLES_AT_ONCE = 64
+# In `Shard.limits`: the attack decided for itself when to stop.
+OWN_LIMIT = -1
+# The columns of images x attacks x budgets.
+CELLS = {
+    **dict.fromkeys(("passes", "gradient_passes", "score_passes", "limits"), torch.long),
+    **dict.fromkeys(("relaxed_changed", "stopped_at", "audited_at"), torch.long),
+    **dict.fromkeys(("fell_late", "fell_to_scores", "fell_in_audit", "closing_in"), torch.bool),
+    **dict.fromkeys(("proposed", "scores_moved"), torch.bool),
+    **dict.fromkeys(("margin_closed", "closed_by_scores"), torch.float32),
+}
+
+
+def blank(name: str, shape: tuple[int, int, int]) -> Tensor:
+    """One of `CELLS`, before any search."""
+    return torch.full(shape, -1 if name == "relaxed_changed" else 0, dtype=CELLS[name])
 
 
 class DamagedShardError(InputError):
@@ -39,6 +55,8 @@ class Notes(TypedDict):
     sources: list[str]
     findings: dict[Code, int]
     """How many images met each fault."""
+    faults: list[Code]
+    """What each layer of `Shard.faults` marks."""
     seconds: float
     search_seconds: list[list[float]]
     """Attacks x budgets."""
@@ -56,8 +74,10 @@ class Shard:
     clean_predicted: Tensor
     clean_correct: Tensor
     attacked: Tensor
+    total_passes: Tensor
+    """Over all searches."""
     passes: Tensor
-    """images x attacks x budgets."""
+    """images x attacks x budgets. A search that served several budgets is on record under each."""
     relaxed_changed: Tensor
     """images x attacks x budgets: the units that SAIF's raw iterate changed to fool the image, or -1."""
     # images x attacks x budgets, as in `Measured`.
@@ -71,6 +91,18 @@ class Shard:
     stopped_at: Tensor
     audited_at: Tensor
     fell_in_audit: Tensor
+
+    # What an extension needs, as images x attacks x budgets.
+    limits: Tensor
+    """The passes that the last search was allowed: 0 if there was none, or `OWN_LIMIT`."""
+    proposed: Tensor
+    scores_moved: Tensor
+    faults: Tensor
+    """With a further axis for the notes' `faults`."""
+    # And as in `Misses`.
+    miss_cells: Tensor
+    miss_places: Tensor
+    miss_values: Tensor
 
     # One row per example. An image has several if several attacks fooled it.
     example_row: Tensor
@@ -114,13 +146,6 @@ class Shard:
         """How many such units each example changes."""
         return unit.pick(pixels=self.example_pixels, values=self.example_values)
 
-    def passes_spent(self) -> int:
-        """A search that served several budgets is on record under each, with the very same time."""
-        seconds, passes = torch.tensor(self.notes["search_seconds"], dtype=torch.float64), self.passes.sum(0)
-        same_search = seconds[:, 1:] == seconds[:, :-1]
-        passes[:, 1:][same_search] = 0
-        return int(passes.sum())
-
     def edits(self, examples: Tensor) -> tuple[Tensor, Tensor]:
         """For each value that these examples change: which of them does, and its row among the edits."""
         counts = self.example_values[examples]
@@ -156,7 +181,17 @@ class Shard:
         """The checksum covers `identity`, so the file is valid only at its own place in its own run."""
         tensors = {name: getattr(self, name).contiguous().clone() for name in _TENSORS}
         notes = json.dumps(self.notes)
-        return save(tensors, {"notes": notes, "sha256": checksum(identity + notes, tensors)})
+        sha256 = checksum(identity + notes, tensors)
+        return save(tensors, {"notes": notes, "identity": identity, "sha256": sha256})
+
+    @staticmethod
+    def claimed_identity(path: Path) -> str | None:
+        """From the header alone, which `read` then checks. None if that is damaged."""
+        try:
+            with safe_open(path, "pt") as file:
+                return (file.metadata() or {}).get("identity")
+        except (SafetensorError, OSError):
+            return None
 
     def with_ssim(self) -> "Shard":
         groups = torch.arange(len(self.example_row)).split(EXAMPLES_AT_ONCE)
