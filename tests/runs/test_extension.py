@@ -179,7 +179,7 @@ def test_a_fixed_schedule_is_not_run_again_with_fewer_passes_than_its_default(tm
 
 
 @pytest.mark.parametrize(
-    ("passes", "late", "closing"), [(31, [3], [4, 5, 6, 7]), (40, [3, 4], [5, 6, 7]), (60, [], [])]
+    ("passes", "late", "closing"), [(31, [3], [4, 5, 6, 7]), (40, [3, 4], [5, 6, 7]), (144, [], [])]
 )
 def test_only_a_much_longer_search_lifts_the_doubt(tmp_path, passes, late, closing):
     first, _ = walk(tmp_path, 30)
