@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fewpixels.runs.store.shard import OWN_LIMIT
-from fewpixels.search.runner import DEFAULT_PASSES
+from fewpixels.search.pacing import DEFAULT_PASSES
 
 # What was late in a search is early in one so many times as long. A few more passes settle nothing.
 OUTGROWN = 2

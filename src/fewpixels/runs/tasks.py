@@ -13,7 +13,7 @@ from fewpixels.core.budget import Budget
 from fewpixels.runs.misses import Misses, last_true
 from fewpixels.runs.store.shard import OWN_LIMIT, Shard
 from fewpixels.search.ledger import Earlier
-from fewpixels.search.runner import DEFAULT_PASSES
+from fewpixels.search.pacing import DEFAULT_PASSES
 from fewpixels.search.search import is_anytime
 
 
