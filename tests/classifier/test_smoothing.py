@@ -5,7 +5,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import fewpixels as fp
-from fewpixels.classifier.gradients.smoothing import SHARPNESS, smooth_slopes
+from fewpixels.classifier.gradients.smoothing import ATTENTION_SHARE, SHARPNESS, WIDTH, smooth_slopes
 from tests import toys
 
 
@@ -76,3 +76,25 @@ def test_the_default_attack_takes_other_precisions(dtype):
     assert (
         fp.attack(toys.convnet().to(dtype), toys.images(8), None, fp.Budget(2), passes=60).success.sum() >= 7
     )
+
+
+@pytest.mark.parametrize("curve", [nn.GELU(), nn.GELU("tanh"), nn.SiLU(), nn.SiLU(inplace=True)])
+def test_another_activations_slope_is_its_mean_slope_nearby(curve):
+    z = (torch.randn(2, 30) * torch.tensor([[0.5], [4]])).requires_grad_()
+    with smooth_slopes():
+        output = curve(z.clone())
+    output.sum().backward()
+    offsets = torch.linspace(-WIDTH, WIDTH, 2001).view(-1, 1, 1) * z.std(1, correction=0, keepdim=True)
+    around = (z + offsets).detach().requires_grad_()
+    curve(around.clone()).sum().backward()
+    assert torch.equal(output, curve(z.clone())) and torch.allclose(z.grad, around.grad.mean(0), atol=1e-3)
+
+
+@pytest.mark.parametrize("attend", [F.scaled_dot_product_attention, nn.MultiheadAttention(4, 2).eval()])
+def test_attention_passes_on_a_share_of_the_gradient_of_its_queries_and_keys(attend):
+    parts = [torch.randn(2, 5, 4, requires_grad=True) for _ in range(3)]
+    exact = torch.autograd.grad(attend(*parts)[0].square().sum(), parts)
+    with smooth_slopes():
+        ours = torch.autograd.grad(attend(*parts)[0].square().sum(), parts)
+    for share, before, after in zip((ATTENTION_SHARE, ATTENTION_SHARE, 1), exact, ours, strict=True):
+        assert before.any() and torch.allclose(after, share * before, atol=1e-6)

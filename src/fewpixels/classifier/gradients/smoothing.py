@@ -54,7 +54,7 @@ class _SmoothSlope(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.slope * gradient, None, None
+        return ctx.slope.mul_(gradient), None, None
 
 
 def _deviation(z: Tensor) -> Tensor:
