@@ -20,7 +20,7 @@ def test_gradients_that_lie_cost_little_and_are_reported():
     model, budget = toys.linear(classes=2), fp.Budget(3, 64 / 255, "value")
     clean, labels = labelled(model, 64)
     possible = toys.breakable(model, clean, labels, budget)
-    honest, misled = (fp.attack(each, clean, labels, budget) for each in (model, lying(model)))
+    honest, misled = (fp.attack(each, clean, labels, budget, passes=1000) for each in (model, lying(model)))
     assert torch.equal(honest.success, possible) and not honest.warnings
     assert misled.success.sum() >= 0.9 * possible.sum() > 5 and "gradients-mislead" in toys.codes(misled)
 
@@ -82,7 +82,7 @@ def test_smaller_budgets_in_a_run_do_not_weaken_the_largest_on_a_random_model(tm
 @pytest.mark.slow
 def test_without_gradients_a_dense_budget_comes_close_to_the_closed_form():
     model, budget = toys.linear(classes=2), fp.Budget(None, 8 / 255)
-    ours = fp.attack(toys.Then(model, torch.Tensor.detach), *labelled(model), budget)
+    ours = fp.attack(toys.Then(model, torch.Tensor.detach), *labelled(model), budget, passes=2000)
     assert ours.success.sum() >= toys.breakable(model, *labelled(model), budget).sum() - 1 > 10
 
 
@@ -97,7 +97,7 @@ def test_gradients_that_point_at_the_wrong_pixels_give_no_sound_figure():
         return (x.detach().flatten(1) - 0.5) @ weight + wrong - wrong.detach()
 
     clean = (0.5 + toys.images(6, (1, 64, 64)) / 100).mul(255).round() / 255
-    result = fp.attack(toys.binary(score, 2.1), clean, [0] * 6, fp.Budget(5))
+    result = fp.attack(toys.binary(score, 2.1), clean, [0] * 6, fp.Budget(5), passes=2000)
     assert not result.success.all() and result.trust == "doubtful"
 
 

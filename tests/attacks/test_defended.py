@@ -65,7 +65,9 @@ def gated(stops):
 def test_a_larger_eps_finds_as_much_as_the_smaller_that_the_filter_lets_through(levels, after):
     model, k = toys.Then(gated(lambda change: change > (levels + 0.5) / 255), after), 300 // levels
     smaller = fooled(model, fp.Budget(k, levels / 255))
-    assert 8 <= smaller < COUNT and fooled(model, fp.Budget(k)) >= smaller - 2
+    # With no gradients, many steps go on blocks and sizes before the search learns that they do not help.
+    slack = 4 if after is torch.Tensor.detach else 2
+    assert 8 <= smaller < COUNT and fooled(model, fp.Budget(k)) >= smaller - slack
 
 
 @pytest.mark.slow
@@ -118,8 +120,8 @@ def test_a_model_that_a_filter_really_makes_robust_is_sound():
 
 @pytest.mark.slow
 def test_a_search_that_was_closing_in_is_doubtful_before_any_image_has_fallen():
-    """Each image needs 560 of its 576 values raised, and the gradient points the other way."""
-    total = toys.binary(lambda x: 2 * x.detach().sum((1, 2, 3)) - x.sum((1, 2, 3)), 560 / 255)
+    """Each image needs 573 of its 576 values raised, and the gradient points the other way."""
+    total = toys.binary(lambda x: 2 * x.detach().sum((1, 2, 3)) - x.sum((1, 2, 3)), 572.5 / 255)
     short, long = (
         fp.attack(total, torch.zeros(3, *SHAPE), [0] * 3, fp.Budget(None, 1 / 255), passes=passes)
         for passes in (1000, 4000)

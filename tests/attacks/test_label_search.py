@@ -31,6 +31,8 @@ def test_it_starts_from_an_image_of_the_target_class():
 def test_a_label_that_flips_does_not_pass_for_scores_that_move():
     """The health check meets no other class here, so only the search can tell that there are no scores."""
     clean = torch.full((1, 1, 8, 8), 128 / 255)
-    model = toys.binary(lambda x: ((x[:, 0, :, 1:] - x[:, 0, :, :-1]).abs() > 0.9).sum((1, 2)).gt(9).float(), 0.5)
+    model = toys.binary(
+        lambda x: ((x[:, 0, :, 1:] - x[:, 0, :, :-1]).abs() > 0.9).sum((1, 2)).gt(9).float(), 0.5
+    )
     result = fp.attack(model, clean, [0], fp.Budget(2), passes=200)
     assert "flat-scores" in toys.codes(result) and "scores-jump" not in toys.codes(result)

@@ -8,7 +8,16 @@ from fewpixels.checks.evidence import Measured
 
 
 def part(
-    images=100, fooled=50, effort=(1000, 1000), late=0, by_scores=0, closing=0, closed=(0.5, 0), flagged=()
+    images=100,
+    fooled=50,
+    effort=(1000, 1000),
+    late=0,
+    by_scores=0,
+    closing=0,
+    closed=(0.5, 0),
+    flagged=(),
+    stopped_at=0,
+    audited_at=0,
 ):
     """One attack and one budget. The fooled images come first, and those about to fall come last.
 
@@ -31,9 +40,9 @@ def part(
         closing_in=first(closing).flip(0),
         margin_closed=everywhere(float(closed[0])),
         closed_by_scores=everywhere(float(closed[1])),
-        stopped_at=everywhere(0),
-        audited_at=everywhere(0),
-        fell_in_audit=everywhere(False),
+        stopped_at=stopped_at * ~first(fooled),
+        audited_at=everywhere(audited_at),
+        fell_in_audit=first(fooled) & (audited_at > 0),
         flagged=Counter(dict(flagged)),
     )
 

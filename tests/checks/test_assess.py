@@ -22,7 +22,7 @@ EXPLAINING = {
 # These follow from what the search spent and found, and have tests of their own.
 DERIVED = {
     *("partial", "earlier-search", "no-full-search", "short-search", "short-without-gradients"),
-    *("still-rising", "gradients-mislead", "misled"),
+    *("still-rising", "gradients-mislead", "misled", "stopped-early"),
 }
 
 
@@ -183,6 +183,21 @@ def test_doubt_about_a_few_images_is_left_to_the_gate_but_a_failed_attack_is_not
     assert assessed(part(late=7, closing=3)).unsettled == [7]
     assert outcome(part(197, 99), part(3, 0, effort=(6, 1994)))[0] == "doubtful"
     assert outcome(part(2000, flagged={Code.UNSTABLE: 1}))[0] == "void"
+
+
+def test_stopped_images_fall_at_the_rate_that_the_audit_found():
+    stopped = part(200, 80, effort=(90, 64), stopped_at=1)
+    assert outcome(stopped, part(10, 0, audited_at=1)) == ("sound", {})
+    few, many = (assessed(stopped, part(20, fell, audited_at=1)) for fell in (1, 5))
+    assert (few.trust, few.unsettled) == ("sound", [6])
+    assert (many.trust, many.unsettled) == ("doubtful", [30]) and "passes=2000" in many.headline
+
+
+def test_a_stop_counts_only_with_an_audit_at_its_own_level():
+    stopped = part(effort=(90, 64), stopped_at=2)
+    assert outcome(stopped, part(5, 0, audited_at=1)) == ("doubtful", {"stopped-early": 50})
+    assert outcome(stopped, part(5, 5, audited_at=1), part(5, 0, audited_at=2)) == ("sound", {})
+    assert outcome(attacks(stopped, part())) == ("sound", {})
 
 
 def test_misled_images_that_are_too_few_for_a_finding_are_left_to_the_gate():

@@ -67,7 +67,7 @@ def test_a_model_that_raises_on_one_batch(tmp_path, undisturbed, capsys):
     assert run.finished_shards() == [0, 1, 2, 4, 5] and not (run.path / "summary.json").exists()
     # The crashed images are in no figure, so they cannot pass for unbroken.
     assert (run.summary["images"], run.summary["attacked"], run.summary["complete"]) == (10, 10, False)
-    assert "2 images: Not attacked yet" in fp.write_report(run).read_text()
+    assert "2 images: Not finished yet" in fp.write_report(run).read_text()
     jobs.assert_same(jobs.evaluate(tmp_path / "run"), undisturbed)
 
 

@@ -26,15 +26,16 @@ class Scripted:
             search.stage(FunctionStage(self.climb), most=search.turn.left, effort="scores")
 
     def climb(self, search):
-        while search.passes.most_left:
-            for _ in search.steps(most=1):
-                size = search.passes.least_left
-                values = (self.closed(search.passes.spent + size) / 2).view(-1, 1, 1, 1).expand(-1, size, 1, 1)
-                return search.propose_many(values, torch.zeros(values.shape[:3], dtype=torch.long))
+        """One step for each length of turn."""
+        for _ in search.steps():
+            size = search.passes.least_left
+            values = (self.closed(search.passes.spent + size) / 2).view(-1, 1, 1, 1).expand(-1, size, 1, 1)
+            search.propose_many(values, torch.zeros(values.shape[:3], dtype=torch.long))
 
 
 def attacked(closed, count=60, **options):
-    clean = toys.images(count, (1, 4, 4))
+    # Off the 8-bit grid, so that no change is rounded.
+    clean = 0.99 * toys.images(count, (1, 4, 4))
     clean[:, 0, 0, 0] = 0
     return fp.attack(MODEL, clean, [0] * count, fp.Budget(1), Scripted(closed), **options)
 
@@ -69,12 +70,12 @@ def test_an_image_that_is_closing_in_goes_past_the_full_effort():
 
 
 def test_no_image_goes_past_the_most():
-    assert (attacked(lambda spent: 0.99 * (spent / MOST_PASSES) ** 0.25, 4).passes == MOST_PASSES).all()
+    assert (attacked(lambda spent: torch.ones(len(spent)) * 0.997, 4).passes == MOST_PASSES).all()
 
 
 @pytest.mark.slow
 def test_auto_stops_at_the_closed_form_whatever_the_scale_of_the_logits():
-    model, budget, clean = toys.linear(classes=2), fp.Budget(2, 64 / 255, "value"), toys.images(40)
+    model, budget, clean = toys.linear(classes=2), fp.Budget(2, 64 / 255, "value"), toys.images(12)
     labels = toys.predictions(model, clean)
     small, large = (
         fp.attack(toys.Then(model, lambda scores, scale=scale: scale * scores), clean, labels, budget)

@@ -19,6 +19,7 @@ from fewpixels.core.batch import Batch
 from fewpixels.search import search as search_module
 from fewpixels.search.job import Handover, Job
 from fewpixels.search.ledger import Ledger
+from fewpixels.search.pacing import Pacing
 from fewpixels.search.runner import Runner
 from fewpixels.search.search import minimises
 from fewpixels.search.top_k import top
@@ -153,6 +154,8 @@ def test_judging_every_few_steps_as_on_a_gpu_fools_the_same_images(method, monke
         ("sigma-zero", 2),
         ("sparse-pgd", 2),
         ("local-search", 1),
+        ("label-search", 1),
+        (fp.attacks.Vertex(surplus=3), 3),
         ("pgd0", 2),
         ("sa-moo", 2),
         ("one-pixel", 12),
@@ -184,7 +187,8 @@ def test_no_step_reads_a_value_from_the_device(method, cost, targeted, monkeypat
     attack = fp.attacks.resolve(method)
     attack = replace(attack, variant="projected") if method == "sparse-pgd" else attack
     budget, down_to = fp.Budget(20), 1 if minimises(attack) else None
-    job = Job(budget, down_to, optimised, Ledger(batch, judge=None), Handover(batch, budget))
+    ledger = Ledger(batch, judge=None)
+    job = Job(budget, down_to, optimised, ledger, Handover(batch, budget), Pacing(ledger, [20], labels, 99))
     with pytest.raises(StopAsyncIteration):
         search_module.run_stage(attack, job, torch.arange(4), torch.full((4,), 99), torch.arange(4))
     assert len(steps) == 1 and min(8 * cost, 32) <= steps[0] < min(8 * cost, 32) + cost

@@ -19,15 +19,15 @@ class Measured:
     score_passes: Tensor
     """The passes that `auto` spent in its gradient-free stages. 0 for any other attack."""
     fell_late: Tensor
-    """Fooled only in the late part of a stage."""
+    """Fooled only in the late part of the search."""
     fell_to_scores: Tensor
-    """Fooled only by the last, gradient-free stage."""
+    """Fooled by a gradient-free stage, after such stages had closed most of its margin."""
     closing_in: Tensor
     """Unbroken, but late in the search the margin shrank by more than is left of it."""
     margin_closed: Tensor
     """The share of the clean image's margin that the search closed: 1 is the decision boundary."""
     closed_by_scores: Tensor
-    """The share of that same margin that the last, gradient-free stage closed."""
+    """The share of that same margin that the gradient-free stages closed."""
     stopped_at: Tensor
     """0, unless the search stopped early there as hopeless. Then it is the level of caution, from 1 up."""
     audited_at: Tensor

@@ -9,6 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from fewpixels.attacks.auto.cascade import OPENING_PASSES
 from fewpixels.checks.evidence import Evidence, Measured
 from fewpixels.core.findings import Code
 from fewpixels.search.pacing import FULL_PASSES, FULL_PASSES_EACH_WAY
@@ -92,7 +93,7 @@ def misled(part: Measured, evidence: Evidence) -> Tensor:
 
 
 def fell_despite_gradients(part: Measured, _: Evidence) -> Tensor:
-    return _fell_only(part, part.fell_to_scores & _had_gradients(part))
+    return _fell_only(part, part.fell_to_scores & (part.gradient_passes >= OPENING_PASSES))
 
 
 def fell_late(part: Measured, _: Evidence) -> Tensor:

@@ -37,7 +37,7 @@ _ADD_AUTO = "Add the attack 'auto'."
 TABLE: dict[Code, Row] = {
     # Void: some images are missing, or count as unbroken although the attack on them is known to have failed.
     Code.PARTIAL: Row(
-        "Not attacked yet, and so left out of the figures.",
+        "Not finished yet, and so left out of the figures.",
         "Repeat the run's command to resume it.",
         Trust.VOID,
         "the run is partial",
@@ -182,10 +182,8 @@ TABLE: dict[Code, Row] = {
         "Look for a square root, logarithm or division at zero in the model.",
     ),
     Code.GRADIENTS_MISLEAD: Row(
-        "The gradients mislead, as on many hardened models: a long search with them failed where the "
-        "gradient-free search then succeeded.",
+        "The gradients mislead, as on many hardened models: the search without them did most of the work.",
         "Trust no figure from a gradient attack alone.",
-        # On ordinary models, that is so for up to 6% of the images.
         threshold=Threshold(share=0.1, lower_end=0.08),
     ),
     Code.DENSE_METHOD_CUT: Row(

@@ -29,6 +29,8 @@ from fewpixels.search.search import is_anytime
 
 # With fewer passes, one search may end before it has come down to the small k, so each k gets its own.
 LEAST_SHARED_PASSES = 60
+# The seeded share of a small run may hold no image, so the shards of so many first images audit at least one.
+ALWAYS_AUDITED = 16
 # The columns of a shard that the clean images decide.
 _ABOUT_IMAGES = ("labels", "targets", "clean_predicted", "clean_correct", "attacked")
 
@@ -107,7 +109,7 @@ class Pipeline:
                 for turn, task in enumerate(tasks):
                     before = len(clean) * (finished + turn / len(tasks)) / len(families)
                     report = _scaled(on_progress, before, len(families) * len(tasks))
-                    self._search(batch, task, earlier, tally, report)
+                    self._search(batch, task, given, tally, report)
             if self.prepared.restore():
                 tally.flag(Code.WEIGHTS_DRIFTED, images["attacked"])
 
@@ -180,7 +182,7 @@ class Pipeline:
         self,
         batch: Batch,
         task: Task,
-        earlier: Shard | None,
+        given: ShardInput,
         tally: Tally,
         on_progress: Callable[[float], None],
     ) -> None:
@@ -189,6 +191,7 @@ class Pipeline:
         widest, down_to = self.budgets[task.widest], self.budgets[served[0]].k
         if self.minimize and served[0]:
             down_to = (self.budgets[served[0] - 1].k or 0) + 1
+        earlier = given.earlier
         start = start_of(task, earlier, widest, batch.images) if earlier and task.continues else None
         runner = Runner(
             batch,
@@ -201,6 +204,7 @@ class Pipeline:
             self.seed,
             on_progress,
             earlier=start,
+            must_audit=given.number * len(batch) < ALWAYS_AUDITED,
         )
         ks = [] if self.minimize else [k for place in served if (k := self.budgets[place].k)]
         ledger = runner.run(task.wanted, None if down_to == widest.k else down_to, ks)

@@ -59,7 +59,7 @@ class Convergence:
 
     @property
     def margin_closed(self) -> Tensor:
-        """The share of the clean image's margin that the nearest miss closed. It is 1 where that is unknown."""
+        """The share of the clean margin that the nearest miss closed, or 1 where that is unknown."""
         return (1 - self.nearest_margin / self._clean_margin).nan_to_num(1, 1, 1)
 
     @contextmanager
@@ -82,6 +82,12 @@ class Convergence:
 
     def note_success(self, rows: Tensor, passes: Tensor, before: Tensor, after: Tensor) -> None:
         watched = {code: passes > start[rows] for code, start in self._watched_from.items()}
+        if Code.GRADIENTS_MISLEAD in watched:
+            # A search without gradients often takes the last step. That says little unless it took most.
+            by_scores = self._gain[Code.GRADIENTS_MISLEAD][rows] - self.nearest_margin[rows].nan_to_num(
+                neginf=0
+            )
+            watched[Code.GRADIENTS_MISLEAD] &= by_scores > -self._clean_margin[rows] / 2
         self._successes.append(_Success(rows, before, after, watched))
         for gain in self._gain.values():
             gain[rows] = 0

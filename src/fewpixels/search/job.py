@@ -25,6 +25,7 @@ class Handover:
         self._nearest = self._clean.clone()
         self._drafts: Tensor | None = None
         self._ends: tuple[Tensor, Tensor] | None = None
+        self._notes: dict[str, Tensor] = {}
 
     def nearest(self, rows: Tensor) -> Tensor:
         return self._nearest[rows]
@@ -35,6 +36,13 @@ class Handover:
     def ends(self, rows: Tensor) -> tuple[Tensor, Tensor] | None:
         """None until a stage has narrowed them."""
         return None if self._ends is None else (self._ends[0][rows], self._ends[1][rows])
+
+    def notes(self, rows: Tensor) -> dict[str, Tensor]:
+        return {name: values[rows] for name, values in self._notes.items()}
+
+    def keep_notes(self, rows: Tensor, notes: dict[str, Tensor]) -> None:
+        for name, values in notes.items():
+            self._notes.setdefault(name, values.new_zeros(len(self._clean), *values.shape[1:]))[rows] = values
 
     def keep_nearest(self, rows: Tensor, nearest: Tensor) -> None:
         self._nearest[rows] = nearest
@@ -59,8 +67,6 @@ class Job:
     ledger: Ledger
     handover: Handover
     pacing: Pacing
-    late_from: int
-    """The pass from which a gain suggests that a longer search would gain more."""
     on_sync: Callable[[Tensor], None] = lambda done: None
     keeps_diagnostics: bool = True
 

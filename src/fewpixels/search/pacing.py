@@ -30,9 +30,12 @@ LEAST_TURN = 60
 POWER_OF_K = 0.6
 # An image is hopeless if its reach stays under 1 after it is given two things: a rise by this share, which
 # shrinks as the passes grow,
-RISE, AT_PASSES, DECAY = 0.5, 200, 0.7
+RISE, AT_PASSES, DECAY = 0.55, 200, 1.4
 # and so many times what it gained in its last two turns.
 MOMENTUM = 2.0
+# More units take longer to settle. Before the full effort, each so many add the time of the fewest, up to a
+# most.
+UNITS_PER_SLOWDOWN, MOST_SLOWDOWN = 32, 4
 
 AUDITED_SHARE = 0.04
 # Each fall in the audit makes the rule wait so many times as long.
@@ -43,12 +46,15 @@ class Pacing:
     """One row for each image of a batch, on the CPU. `rows` are the unfinished images' places in it."""
 
     def __init__(
-        self, ledger: Ledger, ks: Sequence[int], keys: Tensor, may_stop: bool, must_audit: bool
+        self, ledger: Ledger, ks: Sequence[int], keys: Tensor, limit: int | None, must_audit: bool = True
     ) -> None:
+        """With a `limit`, no image stops before it."""
         self._ledger, self._stops, self._keys = ledger, ledger.convergence.stops, keys
         self._ks = torch.tensor(sorted(ks))
-        self._may_stop, self._must_audit = may_stop, must_audit
+        self._may_stop, self._must_audit = limit is None, must_audit
         self._level = 1
+        self.late_from = (limit or DEFAULT_PASSES) // 2
+        """The pass from which a gain suggests that a longer search would gain more."""
         self.exempt = torch.zeros(len(keys), dtype=torch.bool)
         """Images that get the full effort, since their reach says little."""
         self.turn_ends = ledger.passes.clone()
@@ -79,7 +85,9 @@ class Pacing:
         spent = ledger.passes[rows]
         early = spent < DEFAULT_PASSES
         owed = early & (self.exempt[rows] | ledger.gradients_failed[rows] | (stops.audited_at[rows] > 0))
-        promising = self._is_promising(rows, spent / torch.where(early, CAUTION ** (self._level - 1), 1))
+        slowdown = (1 + self._aims[rows] / UNITS_PER_SLOWDOWN).clamp(max=MOST_SLOWDOWN)
+        patience = slowdown * CAUTION ** (self._level - 1)
+        promising = self._is_promising(rows, spent / patience.where(early, 1))
         stopped = able & early & ~owed & ~promising
 
         draws = randomness.uniform(randomness.branch(self._keys[rows], -2 - self._level))

@@ -79,12 +79,13 @@ class Runner:
 
         most = self.budget.most_units(self.batch.images.shape[1:])
         ks = [most] if down_to is None else [min(k, most) for k in ks] or _ladder(down_to, most)
-        self._pacing = Pacing(self.ledger, ks, self._keys, self._may_stop, self.must_audit)
+        limit = None if self._may_stop else self._limit
+        self._pacing = Pacing(self.ledger, ks, self._keys, limit, self.must_audit)
 
         if down_to is None:
             self._search(wanted, self.budget)
         elif can_minimise(self.attack, self.judge):
-            second_half = torch.full((len(wanted),), self._full_effort // 2)
+            second_half = torch.full((len(wanted),), self._pacing.late_from)
             with self.ledger.convergence.watching({Code.STILL_RISING: second_half}):
                 self._search(wanted, self.budget, down_to)
         else:
@@ -103,7 +104,6 @@ class Runner:
             ledger,
             self.handover,
             self._pacing,
-            self._full_effort // 2,
             self._report,
             keeps_diagnostics=is_first,
         )
@@ -137,6 +137,6 @@ class Runner:
 
 
 def _ladder(least: int, most: int) -> list[int]:
-    """Counts that are worth reaching, where none is asked about: 1 to 8, then 12, 16, 24, 32 and so on."""
-    rungs = {*range(1, 8), *(first << doublings for first in (8, 12) for doublings in range(most.bit_length()))}
+    """Counts that are worth reaching, where none is asked about: the small ones, and the powers of two."""
+    rungs = {*range(1, 8), *(2**power for power in range(most.bit_length()))}
     return [least, *(rung for rung in rungs if least < rung < most), most]

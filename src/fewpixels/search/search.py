@@ -119,6 +119,8 @@ class Search:
         image_shape: C, H and W.
         tolerance: The margin on the optimised model from which the judge can be expected to agree.
         passes: What each image has spent, and has left.
+        notes: Tensors by name, with one row for each image, that later stages get too. An image that no
+            stage has made a note on has zeros.
     """
 
     def __init__(self, job: Job, rows: Tensor, limit: Tensor, keys: Tensor) -> None:
@@ -303,7 +305,7 @@ class Search:
             for code, late in (watch or {}).items()
         }
         if effort is not None:
-            watched_from[Code.STILL_RISING] = torch.full_like(ledger.passes, self._job.late_from)
+            watched_from[Code.STILL_RISING] = torch.full_like(ledger.passes, self._job.pacing.late_from)
         changed, closed = ledger.changed[rows], ledger.convergence.margin_closed[rows]
         self._hand_over(torch.ones_like(rows, dtype=torch.bool))
         with ledger.convergence.watching(watched_from):
@@ -639,18 +641,21 @@ class Search:
         """Start from where the last stage left off."""
         self._candidates = Candidates(self._job, self._rows, self.k)
         self._draft = None
+        self.notes = self._job.handover.notes(self._rows)
         if (ends := self._job.handover.ends(self._rows)) is not None:
             self._box.narrow(*ends)
 
     def _hand_over(self, images: Tensor) -> None:
         self._job.handover.keep_nearest(self._rows[images], self.nearest[images])
+        notes = {name: values[images] for name, values in self.notes.items()}
+        self._job.handover.keep_notes(self._rows[images], notes)
         if self._draft is not None:
             self._job.handover.keep_drafts(self._rows[images], self._draft[images])
 
     def _drop(self, leaving: Tensor) -> None:
         if leaving.any():
             self._hand_over(leaving)
-            keep_rows([self, self.passes, self._box, self._readings, self._candidates], ~leaving)
+            keep_rows([self, self.notes, self.passes, self._box, self._readings, self._candidates], ~leaving)
 
     def _next_keys(self) -> Tensor:
         self._draws += 1

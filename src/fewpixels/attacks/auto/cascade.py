@@ -28,7 +28,9 @@ SURPLUS = 3.0
 # Each search gets at least this share of a turn.
 LEAST_SHARE = 0.15
 # Earnings are lumpy, so each search is credited with closing this share of the margin beyond what it did.
-CREDIT = {"gradients": 0.06, "scores": 0.015}
+CREDIT = 0.015
+# Gradients that delivered in the opening get so many times that.
+TRUSTED = 4
 
 BY_SCORES = {Code.GRADIENTS_MISLEAD: 0.0}
 
@@ -76,16 +78,20 @@ class Auto:
 
     def _for_gradients(self, turn: Turn) -> Tensor:
         """Vertex's passes in this turn."""
-        if self.gradient_share is None:
-            rates = {guide: rate + CREDIT[guide] / turn.spent[guide].clamp(min=1) for guide, rate in turn.earning.items()}
-            share = (rates["gradients"] / sum(rates.values())).clamp(LEAST_SHARE, 1 - LEAST_SHARE)
-            # A defence can blind either search, so each is brought up to what a full search needs.
-            total = turn.left + turn.spent["gradients"] + turn.spent["scores"]
-            due = (FULL_PASSES_EACH_WAY + STEP_PASSES) * (total / FULL_PASSES).clamp(max=1) ** 2
-            passes = (share * turn.left).clamp(due - turn.spent["gradients"], turn.left - due + turn.spent["scores"])
-        else:
-            passes = self.gradient_share * turn.left
+        passes = _by_earnings(turn) if self.gradient_share is None else self.gradient_share * turn.left
         return passes.ceil().long().clamp(min=0).minimum(turn.left) * ~turn.gradients_failed
+
+
+def _by_earnings(turn: Turn) -> Tensor:
+    with_gradients, without = turn.spent["gradients"], turn.spent["scores"]
+    credit = CREDIT * torch.where(turn.owed_full_effort, 1, TRUSTED)
+    rate = turn.earning["gradients"] + credit / with_gradients.clamp(min=1)
+    other_rate = turn.earning["scores"] + CREDIT / without.clamp(min=1)
+    share = (rate / (rate + other_rate)).clamp(LEAST_SHARE, 1 - LEAST_SHARE)
+    # A defence can blind either search, so each is brought up in time to what a full search needs.
+    progress = ((with_gradients + without + turn.left) / FULL_PASSES).clamp(max=1)
+    due = (FULL_PASSES_EACH_WAY + STEP_PASSES) * progress**2
+    return (share * turn.left).clamp(due - with_gradients, turn.left - (due - without))
 
 
 def _gave_up(turn: Turn) -> Tensor:

@@ -33,7 +33,7 @@ PREFERENCE = 1.5
 
 @dataclass(frozen=True)
 class LabelSearch:
-    """This project's own search for a model that returns only a label, at one pass a step. It has no settings."""
+    """This project's own search on the predicted class alone, at one pass a step. It has no settings."""
 
     minimises = True
 
@@ -100,7 +100,9 @@ def _dropped(search: Search, known: _Known, weakest: Tensor) -> Tensor:
     """Without the weakest move, or a share of them all. The rest get stronger, to make up for it."""
     change = known.example - search.clean
     several = known.drop * change.any(1).sum(1) > 1
-    gone = (search.random(change.shape[2]) < known.drop.where(several, 0).unsqueeze(1)).scatter(1, weakest, True)
+    gone = (search.random(change.shape[2]) < known.drop.where(several, 0).unsqueeze(1)).scatter(
+        1, weakest, True
+    )
     stronger = torch.where(several, 1 + known.drop, 4).view(-1, 1, 1)
     return (search.clean + stronger * change * ~gone.unsqueeze(1)).clamp(search.lower, search.upper)
 
@@ -120,7 +122,9 @@ def _moved(search: Search, example: Tensor, held: Tensor, weakest: Tensor) -> Te
 
     shade = uniform[:, 3:].unsqueeze(2)
     lower, clean, upper = (at(part, unit) for part in (search.lower, search.clean, search.upper))
-    parents_way = (at(change, parent) > 0) ^ (recoloured.unsqueeze(1) & (shade == shade.amax(1, keepdim=True)))
+    parents_way = (at(change, parent) > 0) ^ (
+        recoloured.unsqueeze(1) & (shade == shade.amax(1, keepdim=True))
+    )
     up = torch.where((recoloured | is_near).unsqueeze(1), parents_way, lower.lerp(upper, shade) > clean)
     values = clean.lerp(torch.where(up, upper, lower), strength.view(-1, 1, 1))
     return edited(edited(example, weakest, at(search.clean, weakest)), unit, values)

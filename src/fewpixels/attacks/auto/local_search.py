@@ -86,7 +86,7 @@ class LocalSearch:
             loss = search.propose(step.values, step.units, loss_name, used=best.held | step.chosen)
             changes = step.chosen.sum(1, keepdim=True).clamp(min=1)
             rise = (loss - best.loss).nan_to_num(0, 0, 0).unsqueeze(1) / changes
-            odds.update(kind, won=rise < 0)
+            odds.update(search, kind, won=rise < 0)
             best.update(search, step, loss, rise, replaced=step.chosen & (kind >= CLONED))
 
 
@@ -116,7 +116,7 @@ class _Best:
         """Which columns are in use."""
         self.count = self.held.sum(1)
         self.loss = torch.full_like(search.margin, torch.inf)
-        self._worth = torch.zeros_like(size)
+        self._worth = search.notes.get("worth", torch.zeros_like(search.clean[:, 0])).gather(1, self.units)
         """By how much the loss rose, on average, when the move gave way to another."""
         self._most = search.goal
 
@@ -144,6 +144,11 @@ class _Best:
         self.values = torch.where(accepted.unsqueeze(1), step.values, self.values)
         self.held = self.held | (accepted & step.chosen)
         self.loss = torch.minimum(loss, self.loss)
+        # For the next turn. By adding, since a spare column may name a held unit.
+        by_unit = torch.zeros_like(search.clean[:, 0])
+        search.notes["worth"] = by_unit.scatter_add_(
+            1, self.units, self._worth.where(self.held, 0).to(by_unit)
+        )
         self._most = torch.where(search.succeeded, (self.held.sum(1) * KEPT_AFTER_SUCCESS).long(), search.k)
 
 
@@ -157,17 +162,19 @@ class _Odds:
 
     def __init__(self, search: Search) -> None:
         self._priors = search.clean.new_tensor([PRIORS, PRIORS_IF_FILTERED])[is_narrowed(search).long()]
-        self._tries = torch.zeros_like(self._priors)
-        self._wins = torch.zeros_like(self._priors)
+        # Kept from turn to turn.
+        for name in ("tries", "wins"):
+            search.notes.setdefault(name, torch.zeros_like(self._priors))
 
     def draw(self, search: Search) -> Tensor:
-        cumulative = (self._priors * (self._wins + 1) / (self._tries + PRIOR_TRIES)).cumsum(1)
+        rates = (search.notes["wins"] + 1) / (search.notes["tries"] + PRIOR_TRIES)
+        cumulative = (self._priors * rates).cumsum(1)
         return (cumulative[:, :-1] < search.random(1) * cumulative[:, -1:]).sum(1, keepdim=True)
 
-    def update(self, kind: Tensor, won: Tensor) -> None:
-        tried = torch.zeros_like(self._tries).scatter_(1, kind, 1)
-        self._tries = MEMORY * self._tries + tried
-        self._wins = MEMORY * self._wins + tried.where(won, 0)
+    def update(self, search: Search, kind: Tensor, won: Tensor) -> None:
+        tried = torch.zeros_like(self._priors).scatter_(1, kind, 1)
+        search.notes["tries"] = MEMORY * search.notes["tries"] + tried
+        search.notes["wins"] = MEMORY * search.notes["wins"] + tried.where(won, 0)
 
 
 class _Space:
@@ -177,9 +184,10 @@ class _Space:
         movable = (search.lower < search.upper).any(1)
         self._movable_first = (~movable).byte().argsort(dim=1, stable=True)
         self._movable = movable.sum(1, keepdim=True)
-        within_ends = (search.nearest.clamp(*search.ends) - search.nearest).abs().amax((1, 2)) < 1 / LEVELS
+        beyond = (search.nearest.clamp(*search.ends) - search.nearest).abs() >= 1 / LEVELS
+        within_ends = 2 * beyond.sum((1, 2)) <= (search.nearest != search.clean).sum((1, 2))
         self.keeps_to_ends = (is_narrowed(search) & within_ends).view(-1, 1, 1)
-        """Whether values go to `search.ends`. They do unless the best so far came from beyond them."""
+        """Whether values go to `search.ends`. They do unless the best so far lies mostly beyond them."""
 
     def any_unit(self, uniform: Tensor) -> Tensor:
         return self._movable_first.gather(1, (uniform * self._movable).long())

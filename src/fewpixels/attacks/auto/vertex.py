@@ -37,12 +37,13 @@ SCOUT_STRENGTH = 0.45
 HELD_STRENGTH = 0.65
 # As a surplus is shed, the held moves go from the first of these to the second.
 HELD_STRENGTHS_WITH_SURPLUS = 0.55, 0.9
-# Under this eps the model is close to linear: held moves are measured nearer their end, and slopes are exact.
+# Under this eps the model is close to linear: held moves are measured nearer their end, slopes are exact,
+# and a surplus of moves shows nothing new.
 SMALL_EPS = 0.25
 HELD_STRENGTH_AT_SMALL_EPS = 0.9
 
 # Moves near a held one pay on small images. On a large one, the shortlist has better to offer.
-NEARBY_SHARE, NEARBY_SHARE_IF_LARGE = 0.5, 0.15
+NEARBY_SHARE, NEARBY_SHARE_IF_LARGE = 0.5, 0.05
 LARGE_SIDE = 160
 # A large image has room for more scouts before they disturb each other.
 VALUES_PER_SCOUT = 1536
@@ -88,10 +89,10 @@ class Vertex(CheckedSettings):
 
     def run(self, search: Search) -> None:
         held, trend = _Held(search), _Trend(search)
-        surplus, delivery = Surplus(search, self.surplus), Delivery(search)
+        small_eps = search.budget.eps < SMALL_EPS
+        surplus, delivery = Surplus(search, 1 if small_eps else self.surplus), Delivery(search)
         move_count = MoveCount(search, goes_on=self.surplus > 1)
         restarts = Restarts(search, self.restart_after, aims_at_once=~surplus.applies & (self.surplus > 1))
-        small_eps = search.budget.eps < SMALL_EPS
 
         for step in search.steps([held, trend, surplus, move_count, restarts, delivery], cost=STEP_PASSES):
             # Images hold different numbers of moves, so their tensors are padded to one number of columns.

@@ -26,9 +26,9 @@ TRIAL_STEPS = 12
 LEAST_DELIVERED = 0.25
 
 
-# With few moves, a new start aimed at another class gains more than a surplus. The odds of a surplus rise
-# from 0 to 1 between these counts.
-FEW_MOVES, MANY_MOVES = 2, 8
+# With few moves, a new start aimed at another class gains more than a surplus. So the odds of a surplus rise
+# from 0 between these counts, and leave room for new starts even then.
+FEW_MOVES, MANY_MOVES, MOST_ODDS = 2, 8, 0.8
 # The surplus is gone after this share of the stage.
 SHED_BY = 0.8
 # An image that has spent so many passes before has tried one more class.
@@ -36,14 +36,15 @@ PASSES_PER_RIVAL = 100
 
 
 class Surplus:
-    """More moves than may be proposed, shed one by one. Those that last are chosen with the others in view."""
+    """More moves than may be proposed, shed slowly. The survivors are chosen with the rest in view."""
 
     def __init__(self, search: Search, factor: float) -> None:
         self._factor = factor
         self.applies = torch.zeros_like(search.succeeded)
         """These images go on from their nearest miss."""
         if factor > 1:
-            self.applies = search.goal > FEW_MOVES + (MANY_MOVES - FEW_MOVES) * search.random()
+            odds = (search.goal - FEW_MOVES) / (MANY_MOVES - FEW_MOVES)
+            self.applies = search.random() < odds.clamp(max=MOST_ODDS)
 
     def add_to(self, search: Search, count: Tensor, bound: int) -> tuple[Tensor, int]:
         """As `MoveCount.next`, with the surplus."""
