@@ -190,13 +190,14 @@ def test_stopped_images_fall_at_the_rate_that_the_audit_found():
     assert outcome(stopped, part(10, 0, audited_at=1)) == ("sound", {})
     few, many = (assessed(stopped, part(20, fell, audited_at=1)) for fell in (1, 5))
     assert (few.trust, few.unsettled) == ("sound", [6])
+    assert re.search("on 120 images .* to 20 more .* 1 fell", few.headline)
     assert (many.trust, many.unsettled) == ("doubtful", [30]) and "passes=2000" in many.headline
 
 
-def test_a_stop_counts_only_with_an_audit_at_its_own_level():
+def test_a_stop_counts_only_with_an_audit_or_a_full_search_beside_it():
     stopped = part(effort=(90, 64), stopped_at=2)
-    assert outcome(stopped, part(5, 0, audited_at=1)) == ("doubtful", {"stopped-early": 50})
-    assert outcome(stopped, part(5, 5, audited_at=1), part(5, 0, audited_at=2)) == ("sound", {})
+    assert outcome(stopped) == ("doubtful", {"stopped-early": 50})
+    assert outcome(stopped, part(5, 5, audited_at=1), part(5, 0, audited_at=2))[0] == "doubtful"
     assert outcome(attacks(stopped, part())) == ("sound", {})
 
 

@@ -33,11 +33,11 @@ class Scripted:
             search.propose_many(values, torch.zeros(values.shape[:3], dtype=torch.long))
 
 
-def attacked(closed, count=60, **options):
+def attacked(closed, count=60, kind=Scripted, **options):
     # Off the 8-bit grid, so that no change is rounded.
     clean = 0.99 * toys.images(count, (1, 4, 4))
     clean[:, 0, 0, 0] = 0
-    return fp.attack(MODEL, clean, [0] * count, fp.Budget(1), Scripted(closed), **options)
+    return fp.attack(MODEL, clean, [0] * count, fp.Budget(1), kind(closed), **options)
 
 
 def jumps_at(passes):
@@ -60,17 +60,30 @@ def test_a_fall_in_the_audit_sends_the_others_on(passes):
     assert attacked(jumps_at(passes)).success.all()
 
 
+@pytest.mark.parametrize(("failing", "least"), [(3, 152), (30, DEFAULT_PASSES)])
+def test_gradients_that_fail_on_many_images_are_trusted_on_none(failing, least):
+    class Doubting(Scripted):
+        minimises = anytime = True
+
+        def run(self, search):
+            search.owe_full_effort(torch.arange(60) < failing)
+            super().run(search)
+
+    passes = attacked(jumps_at(10**6), kind=Doubting).passes
+    assert (passes[:failing] == DEFAULT_PASSES).all() and passes.min() == least
+
+
 def test_a_given_limit_stops_no_image_early():
     assert (attacked(jumps_at(10**6), passes=1234).passes == 1234).all()
 
 
 def test_an_image_that_is_closing_in_goes_past_the_full_effort():
-    result = attacked(lambda spent: (spent / 5000) ** 0.25, 4)
+    result = attacked(lambda spent: (spent / 5000) ** 0.12, 4)
     assert result.success.all() and (result.passes > 5000).all()
 
 
 def test_no_image_goes_past_the_most():
-    assert (attacked(lambda spent: torch.ones(len(spent)) * 0.997, 4).passes == MOST_PASSES).all()
+    assert (attacked(lambda spent: 1 - 30 / spent, 4).passes == MOST_PASSES).all()
 
 
 @pytest.mark.slow

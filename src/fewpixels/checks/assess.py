@@ -71,17 +71,35 @@ def _finding(code: Code, images: int | None, varies: bool, trust: Trust) -> Find
     row = TABLE[code]
     if images is None:
         return Finding(code, None, row.message, row.remedy, trust)
-    count = "1 image" if images == 1 else f"{images:,} images"
+    count = _images(images)
     scope = f"Up to {count}, depending on the budget" if varies else count
     return Finding(code, images, f"{scope}: {row.message}", row.remedy, trust)
 
 
 def _all_clear(evidence: Evidence, any_unbroken: bool) -> str:
     if any_unbroken:
-        return "The figures are sound: a search of full strength had nearly stopped finding new examples."
+        settled = "The figures are sound: a search of full strength had nearly stopped finding new examples."
+        return settled + _audit(evidence)
     if evidence.attacked:
         return "The figures are sound: every attacked image was fooled."
     return "The figures are sound: no image was attacked."
+
+
+def _audit(evidence: Evidence) -> str:
+    stopped, audited, fell = (
+        sum(int(rule(part, evidence).any(1).sum()) for part in evidence.parts)
+        for rule in (rules.stopped, rules.audited, rules.fell_in_audit)
+    )
+    if not stopped:
+        return ""
+    return (
+        f" It stopped early on {_images(stopped)} that seemed hopeless. As an audit, it gave the full effort to "
+        f"{audited:,} more of that kind, of which {fell or 'none'} fell."
+    )
+
+
+def _images(count: int) -> str:
+    return "1 image" if count == 1 else f"{count:,} images"
 
 
 def _objection(findings: list[Finding], evidence: Evidence) -> str:

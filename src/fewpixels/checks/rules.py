@@ -4,7 +4,6 @@ Only `auto` counts as a search of full strength, since every other attack has a 
 """
 
 from collections.abc import Callable
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -41,15 +40,10 @@ def count_by_rule(evidence: Evidence) -> dict[Code, Tensor]:
 def stopped_too_early(evidence: Evidence) -> Tensor:
     """At each budget: how many of the stopped images would have fallen, at the rate that the audit found.
 
-    Each level of caution has its own rate. Where a level had no audit, all of its images count.
+    That rate includes the falls which made a shard more cautious, so it errs high. With no audit, all count.
     """
-    expected = torch.zeros(evidence.budgets)
-    for level in {int(level) for part in evidence.parts for level in part.stopped_at.unique()} - {0}:
-        stopped, audited, fell = (
-            count(partial(rule, level), evidence) for rule in (_stopped, _audited, _fell_in_audit)
-        )
-        expected += stopped * (fell / audited.clamp(min=1) if audited.any() else 1)
-    return expected.ceil().long()
+    left, tried, fell = (count(rule, evidence) for rule in (stopped, audited, fell_in_audit))
+    return (left * fell / tried.clamp(min=1)).ceil().long() if tried.any() else left
 
 
 def count(rule: Rule, evidence: Evidence) -> Tensor:
@@ -104,17 +98,17 @@ def about_to_fall(part: Measured, _: Evidence) -> Tensor:
     return part.unbroken & part.closing_in.any(1)
 
 
-def _stopped(level: int, part: Measured, _: Evidence) -> Tensor:
+def stopped(part: Measured, _: Evidence) -> Tensor:
     """Unbroken, and given the full effort by no attack."""
-    return part.unbroken & (part.stopped_at == level).any(1) & ~_had_full_effort(part).any(1)
+    return part.unbroken & part.stopped_at.bool().any(1) & ~_had_full_effort(part).any(1)
 
 
-def _audited(level: int, part: Measured, _: Evidence) -> Tensor:
-    return (part.audited_at == level).any(1)
+def audited(part: Measured, _: Evidence) -> Tensor:
+    return part.audited_at.bool().any(1)
 
 
-def _fell_in_audit(level: int, part: Measured, _: Evidence) -> Tensor:
-    return (part.fell_in_audit & (part.audited_at == level)).any(1)
+def fell_in_audit(part: Measured, _: Evidence) -> Tensor:
+    return part.fell_in_audit.any(1)
 
 
 def _had_full_effort(part: Measured) -> Tensor:

@@ -51,6 +51,8 @@ class Ledger:
         count = len(batch)
         self.batch, self.judge = batch, judge
         self.found = torch.zeros(count, dtype=torch.bool)
+        self.found_at = torch.zeros(count, dtype=torch.long)
+        """The pass of the last success."""
         self.examples = batch.images.clone()
         self.changed = torch.zeros(count, dtype=torch.long)
         self.predicted = torch.full((count,), -1)
@@ -96,6 +98,7 @@ class Ledger:
         self.convergence.note_success(rows, self.passes[rows], before=self.changed[rows], after=changed)
         self._previous.copy_rows(self._sparsest, rows)
         self.found[rows] = True
+        self.found_at[rows] = self.passes[rows]
         self.examples[rows] = candidates[success]
         self.changed[rows] = changed
         self.predicted[rows] = predicted[success].cpu()

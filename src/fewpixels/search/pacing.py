@@ -28,18 +28,20 @@ LEAST_TURN = 60
 
 # The margin that k units close grows about as this power of k. A low guess stops images later.
 POWER_OF_K = 0.6
-# An image is hopeless if its reach stays under 1 after it is given two things: a rise by this share, which
-# shrinks as the passes grow,
-RISE, AT_PASSES, DECAY = 0.55, 200, 1.4
-# and so many times what it gained in its last two turns.
+# An image is hopeless if its reach stays under 1 after it is given so many times what it gained in its last
+# two turns, and a rise by a share that shrinks as the passes grow.
 MOMENTUM = 2.0
-# More units take longer to settle. Before the full effort, each so many add the time of the fewest, up to a
-# most.
+RISE, AT_PASSES, DECAY = 0.35, 200, 1.4
+# Gradients that fail on this share of the images are not trusted on the others either.
+WIDESPREAD = 0.2
+# A success within so many passes is part of the first descent.
+EARLY_SUCCESS = 45
+# More units take longer to settle: each so many add the time of the fewest, up to a most.
 UNITS_PER_SLOWDOWN, MOST_SLOWDOWN = 32, 4
 
+# Each fall in the audit adds this share again, and makes the rule wait so many times as long.
 AUDITED_SHARE = 0.04
-# Each fall in the audit makes the rule wait so many times as long.
-CAUTION = 4
+CAUTION = 3
 
 
 class Pacing:
@@ -84,14 +86,14 @@ class Pacing:
             self._must_audit = True
         spent = ledger.passes[rows]
         early = spent < DEFAULT_PASSES
-        owed = early & (self.exempt[rows] | ledger.gradients_failed[rows] | (stops.audited_at[rows] > 0))
-        slowdown = (1 + self._aims[rows] / UNITS_PER_SLOWDOWN).clamp(max=MOST_SLOWDOWN)
-        patience = slowdown * CAUTION ** (self._level - 1)
-        promising = self._is_promising(rows, spent / patience.where(early, 1))
+        hard = self.exempt | ledger.gradients_failed
+        hard = hard[rows] | (hard.sum() > WIDESPREAD * ledger.passes.count_nonzero())
+        owed = early & (hard | (stops.audited_at[rows] > 0))
+        promising = self._is_promising(rows, hard)
         stopped = able & early & ~owed & ~promising
 
         draws = randomness.uniform(randomness.branch(self._keys[rows], -2 - self._level))
-        audited = stopped & (draws < AUDITED_SHARE)
+        audited = stopped & (draws < AUDITED_SHARE * self._level)
         all_stopped = not (able & (owed | promising)).any()
         if self._must_audit and all_stopped and stopped.any() and not (stops.audited_at == self._level).any():
             audited[draws.where(stopped, 1).argmin()] = True
@@ -109,7 +111,17 @@ class Pacing:
         self._reaches[rows] = torch.cat([reach, earlier], 1)
         self._aims[rows], self._noted_at[rows] = aim, ledger.passes[rows]
 
-    def _is_promising(self, rows: Tensor, passes: Tensor) -> Tensor:
-        reach, gained = self._reaches[rows, 0], self._reaches[rows, 0] - self._reaches[rows, -1]
-        rise = RISE * (AT_PASSES / passes) ** DECAY
-        return reach * (1 + rise) + MOMENTUM * gained.clamp(min=0) >= 1
+    def _is_promising(self, rows: Tensor, hard: Tensor) -> Tensor:
+        reach, gained = (
+            self._reaches[rows, 0],
+            (self._reaches[rows, 0] - self._reaches[rows, -1]).clamp(min=0),
+        )
+        spent = self._ledger.passes[rows]
+        # The nearest miss dates from the last success, so a late one sets the clock back.
+        passes = spent - (self._ledger.found_at[rows] - EARLY_SUCCESS).clamp(min=0)
+        slowdown = (1 + self._aims[rows] / UNITS_PER_SLOWDOWN).clamp(max=MOST_SLOWDOWN)
+        patience = AT_PASSES * slowdown * CAUTION ** (self._level - 1)
+        early_hope = reach * RISE * (patience / passes) ** DECAY + MOMENTUM * gained
+        # Past the full effort it must be closing in. But where gradients fail, gains come late.
+        late_hope = gained + hard * reach * RISE * (DEFAULT_PASSES / spent) ** DECAY
+        return reach + early_hope.where(spent < DEFAULT_PASSES, late_hope) >= 1
