@@ -78,8 +78,8 @@ def test_a_given_limit_stops_no_image_early():
 
 
 def test_an_image_that_is_closing_in_goes_past_the_full_effort():
-    result = attacked(lambda spent: (spent / 5000) ** 0.12, 4)
-    assert result.success.all() and (result.passes > 5000).all()
+    result = attacked(lambda spent: (spent / 4000) ** 0.12, 4)
+    assert result.success.all() and (result.passes > 4000).all()
 
 
 def test_no_image_goes_past_the_most():

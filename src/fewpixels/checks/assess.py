@@ -93,8 +93,8 @@ def _audit(evidence: Evidence) -> str:
     if not stopped:
         return ""
     return (
-        f" It stopped early on {_images(stopped)} that seemed hopeless. As an audit, it gave the full effort to "
-        f"{audited:,} more of that kind, of which {fell or 'none'} fell."
+        f" It stopped early on {_images(stopped)} that seemed hopeless. As an audit, it gave the full "
+        f"effort to {audited:,} more of that kind, of which {fell or 'none'} fell."
     )
 
 

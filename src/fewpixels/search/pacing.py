@@ -124,4 +124,4 @@ class Pacing:
         early_hope = reach * RISE * (patience / passes) ** DECAY + MOMENTUM * gained
         # Past the full effort it must be closing in. But where gradients fail, gains come late.
         late_hope = gained + hard * reach * RISE * (DEFAULT_PASSES / spent) ** DECAY
-        return reach + early_hope.where(spent < DEFAULT_PASSES, late_hope) >= 1
+        return reach + torch.where(spent < DEFAULT_PASSES, early_hope, late_hope) >= 1
