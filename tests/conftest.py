@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -16,6 +17,11 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("quick")
+
+
+def pytest_collection_finish():
+    # Or every full collection walks all that torch and the other libraries have imported.
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

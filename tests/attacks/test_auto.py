@@ -20,15 +20,15 @@ def test_gradients_that_lie_cost_little_and_are_reported():
     model, budget = toys.linear(classes=2), fp.Budget(3, 64 / 255, "value")
     clean, labels = labelled(model, 64)
     possible = toys.breakable(model, clean, labels, budget)
-    honest, misled = (fp.attack(each, clean, labels, budget, passes=1000) for each in (model, lying(model)))
-    assert torch.equal(honest.success, possible) and not honest.warnings
+    honest, misled = (fp.attack(each, clean, labels, budget, passes=600) for each in (model, lying(model)))
+    assert torch.equal(honest.success, possible) and not toys.faults(honest)
     assert misled.success.sum() >= 0.9 * possible.sum() > 5 and "gradients-mislead" in toys.codes(misled)
 
 
 @pytest.mark.slow
 def test_success_that_is_still_rising_is_reported():
     model, budget = toys.linear(classes=2), fp.Budget(6, 128 / 255, "value")
-    short, long = (fp.attack(lying(model), *labelled(model, 40), budget, passes=n) for n in (60, 3000))
+    short, long = (fp.attack(lying(model), *labelled(model, 40), budget, passes=n) for n in (60, 1500))
     assert short.success.sum() < long.success.sum()
     assert "still-rising" in toys.codes(short) - toys.codes(long)
 

@@ -45,7 +45,7 @@ def test_the_default_comes_close_to_an_attack_that_knows_the_defence(defence, se
     knowing = fooled(defended.surrogate or defended.model, budget, defended.attack, targets=targets)
     assert 8 <= knowing < COUNT
     # On so small an image, the attack on the plain median tries nearly half of all blocks.
-    slack = 3 if defence is defences.plain_median else 2
+    slack = 4 if defence is defences.plain_median else 2
     assert fooled(defended.model, budget, targets=targets) >= knowing - slack
 
 

@@ -129,7 +129,7 @@ def test_fail_under_passes_a_robust_model_by_default_and_fails_a_weak_one():
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ("--passes 12 --shard-size 5", "the search was too short"),
+        ("--passes 12 --shard-size 9", "the search was too short"),
         ("--attack pgd0 --passes 10", "no search of full strength"),
         ("--attack sparse-rs --attack vertex --passes 1000", "no search of full strength"),
     ],

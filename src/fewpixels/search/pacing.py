@@ -32,8 +32,8 @@ POWER_OF_K = 0.6
 # two turns, and a rise by a share that shrinks as the passes grow.
 MOMENTUM = 2.0
 RISE, AT_PASSES, DECAY = 0.35, 200, 1.4
-# Gradients that fail on this share of the images are not trusted on the others either.
-WIDESPREAD = 0.2
+# Gradients that fail on several images, and on over this share, are not trusted on the others either.
+WIDESPREAD = 0.1
 # A success within so many passes is part of the first descent.
 EARLY_SUCCESS = 45
 # More units take longer to settle: each so many add the time of the fewest, up to a most.
@@ -87,7 +87,7 @@ class Pacing:
         spent = ledger.passes[rows]
         early = spent < DEFAULT_PASSES
         hard = self.exempt | ledger.gradients_failed
-        hard = hard[rows] | (hard.sum() > WIDESPREAD * ledger.passes.count_nonzero())
+        hard = hard[rows] | (hard.sum() > (WIDESPREAD * ledger.passes.count_nonzero()).clamp(min=1))
         owed = early & (hard | (stops.audited_at[rows] > 0))
         promising = self._is_promising(rows, hard)
         stopped = able & early & ~owed & ~promising

@@ -119,6 +119,8 @@ class _Best:
         self._worth = search.notes.get("worth", torch.zeros_like(search.clean[:, 0])).gather(1, self.units)
         """By how much the loss rose, on average, when the move gave way to another."""
         self._most = search.goal
+        self.last_pass = search.passes.spent + search.passes.left
+        """Steps get smaller towards it, so a late turn starts with small ones."""
 
     @property
     def columns(self) -> int:
@@ -204,7 +206,7 @@ def _choose_columns(search: Search, best: _Best, room: Tensor, weakest_first: Te
     priority = search.random(columns) - weakness.where(weakest_first, 0)
     order = priority.masked_fill(~best.held, torch.inf).argsort(dim=1, stable=True)
     most = CHANGED_SHARE * count + CHANGED_SHARE_OF_MANY * (count - MANY_MOVES).clamp(min=0)
-    changes = 1 + (most * amount * (1 - search.progress)).long()
+    changes = 1 + (most * amount * search.passes.left / best.last_pass).long()
     changed = torch.zeros_like(best.held).scatter_(1, order, first_columns(changes, columns))
 
     more = (ADDED_SHARE * room * amount).long().where(amount < 1 - SINGLE_SHARE, 0)
