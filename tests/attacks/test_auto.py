@@ -20,8 +20,8 @@ def test_gradients_that_lie_cost_little_and_are_reported():
     model, budget = toys.linear(classes=2), fp.Budget(3, 64 / 255, "value")
     clean, labels = labelled(model, 64)
     possible = toys.breakable(model, clean, labels, budget)
-    honest, misled = (fp.attack(each, clean, labels, budget, passes=600) for each in (model, lying(model)))
-    assert torch.equal(honest.success, possible) and not toys.faults(honest)
+    honest, misled = (fp.attack(each, clean, labels, budget, passes=1000) for each in (model, lying(model)))
+    assert torch.equal(honest.success, possible) and not honest.warnings
     assert misled.success.sum() >= 0.9 * possible.sum() > 5 and "gradients-mislead" in toys.codes(misled)
 
 

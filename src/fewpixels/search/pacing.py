@@ -112,10 +112,8 @@ class Pacing:
         self._aims[rows], self._noted_at[rows] = aim, ledger.passes[rows]
 
     def _is_promising(self, rows: Tensor, hard: Tensor) -> Tensor:
-        reach, gained = (
-            self._reaches[rows, 0],
-            (self._reaches[rows, 0] - self._reaches[rows, -1]).clamp(min=0),
-        )
+        reach = self._reaches[rows, 0]
+        gained = (reach - self._reaches[rows, -1]).clamp(min=0)
         spent = self._ledger.passes[rows]
         # The nearest miss dates from the last success, so a late one sets the clock back.
         passes = spent - (self._ledger.found_at[rows] - EARLY_SUCCESS).clamp(min=0)
