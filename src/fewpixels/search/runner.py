@@ -70,7 +70,7 @@ class Runner:
         """Attack the images in the CPU mask `wanted`.
 
         With `down_to`, a success is followed by a search for sparser ones, until one changes that few units.
-        If only some counts are asked about, `ks` names them, and the passes go to those.
+        If only some counts are asked about, `ks` names them: an image stops once those seem out of reach.
         """
         lower, upper = self.budget.box(self.batch.images, self.batch.region)
         has_room = (lower < upper).flatten(1).any(1).cpu()
