@@ -121,7 +121,7 @@ FAULTS = {
     ("gate", "checks/rules.py"): [
         ("only one shard is counted", "part in evidence.parts)", "part in evidence.parts[:1])"),
         ("999 passes are enough", "part.passes >= FULL_PASSES)", "part.passes >= FULL_PASSES - 1)"),
-        ("stops need no audit", "if tried.any() else left", "if tried.any() else 0 * left"),
+        ("stops need no audit", "        return left\n", "        return 0 * left\n"),
         ("a fall in the audit is ignored", "left * fell /", "0 * fell /"),
         ("gradients alone are enough", " & (part.score_passes >= FULL_PASSES_EACH_WAY)", ""),
         ("299 passes each way are enough", "score_passes >= FULL_PASSES_EACH_WAY", "score_passes >= 299"),

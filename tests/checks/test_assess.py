@@ -194,6 +194,12 @@ def test_stopped_images_fall_at_the_rate_that_the_audit_found():
     assert (many.trust, many.unsettled) == ("doubtful", [30]) and "passes=2000" in many.headline
 
 
+def test_a_budget_with_no_audit_of_its_own_takes_the_worst_rate():
+    stopped = budgets(*(part(100, fooled, effort=(90, 64), stopped_at=1) for fooled in (20, 60)))
+    audited = budgets(part(10, 5, audited_at=1), part(10, 10))
+    assert assessed(stopped, audited, budgets=2).unsettled == [40, 20]
+
+
 def test_a_stop_counts_only_with_an_audit_or_a_full_search_beside_it():
     stopped = part(effort=(90, 64), stopped_at=2)
     assert outcome(stopped) == ("doubtful", {"stopped-early": 50})

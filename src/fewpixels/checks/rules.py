@@ -43,7 +43,12 @@ def stopped_too_early(evidence: Evidence) -> Tensor:
     That rate includes the falls which made a shard more cautious, so it errs high. With no audit, all count.
     """
     left, tried, fell = (count(rule, evidence) for rule in (stopped, audited, fell_in_audit))
-    return (left * fell / tried.clamp(min=1)).ceil().long() if tried.any() else left
+    if not tried.any():
+        return left
+    # A budget at which no audited image was unbroken takes the highest rate of the others.
+    worst = (fell / tried.clamp(min=1)).argmax()
+    fell, tried = fell.where(tried > 0, fell[worst]), tried.where(tried > 0, tried[worst]).clamp(min=1)
+    return (left * fell / tried).ceil().long()
 
 
 def count(rule: Rule, evidence: Evidence) -> Tensor:
