@@ -57,7 +57,7 @@ class Pacing:
         self._level = 1
         self.late_from = (limit or DEFAULT_PASSES) // 2
         """The pass from which a gain suggests that a longer search would gain more."""
-        self.exempt = torch.zeros(len(keys), dtype=torch.bool)
+        self.owed_full_effort = torch.zeros(len(keys), dtype=torch.bool)
         """Images that get the full effort, since their reach says little."""
         self.turn_ends = ledger.passes.clone()
         self._reaches = torch.zeros(len(keys), 3)
@@ -86,7 +86,7 @@ class Pacing:
             self._must_audit = True
         spent = ledger.passes[rows]
         early = spent < DEFAULT_PASSES
-        hard = self.exempt | ledger.gradients_failed
+        hard = self.owed_full_effort | ledger.gradients_failed
         hard = hard[rows] | (hard.sum() > (WIDESPREAD * ledger.passes.count_nonzero()).clamp(min=1))
         owed = early & (hard | (stops.audited_at[rows] > 0))
         promising = self._is_promising(rows, hard)

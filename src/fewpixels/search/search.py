@@ -336,7 +336,7 @@ class Search:
             earning={guide: rate[rows] for guide, rate in ledger.earning.items()},
             gradients_failed=ledger.gradients_failed[rows],
             scores_moved=ledger.scores_moved[rows],
-            owed_full_effort=self._job.pacing.exempt[rows],
+            owed_full_effort=self._job.pacing.owed_full_effort[rows],
         )
 
     def owe_full_effort(self, where: Tensor) -> None:
@@ -345,7 +345,7 @@ class Search:
         Args:
             where: One bool for each image.
         """
-        self._job.pacing.exempt[self._rows] |= where.cpu()
+        self._job.pacing.owed_full_effort[self._rows] |= where.cpu()
 
     # Calling the model.
 
