@@ -50,6 +50,7 @@ nav:
       - how-to/ci-gate.md
       - how-to/radar-chips.md
       - how-to/hardening.md
+      - how-to/certify.md
       - how-to/extend-a-run.md
       - how-to/large-runs.md
       - how-to/own-attack.md
@@ -59,6 +60,7 @@ nav:
       - concepts/threat-model.md
       - concepts/verdict.md
       - concepts/search.md
+      - concepts/certificate.md
       - concepts/optimised-model.md
   - Reference:
       - reference/command-line.md

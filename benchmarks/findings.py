@@ -26,7 +26,8 @@ SUBSETS = 1000
 def finding_rates(run: fp.Run, size: int) -> str:
     """Of random subsets of so many images, the percentage with each finding."""
     (shard,) = run.shards()
-    measured, manifest = shard.measured(), run.manifest
+    manifest = run.manifest
+    measured = shard.measured(manifest.settings.budgets)
     columns = {name: column for name, column in vars(measured).items() if name != "flagged"}
     generator = torch.Generator().manual_seed(0)
     fired = Counter()

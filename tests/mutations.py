@@ -1,6 +1,6 @@
-"""Break the judge, the budget and the gate on purpose, and see that their own quick tests notice.
+"""Break the judge, the budget, the certificate and the gate on purpose, and see that their tests notice.
 
-    python -m tests.mutations [judge] [budget] [gate]
+    python -m tests.mutations [judge] [budget] [certificate] [gate]
 
 Each fault is made in a temporary copy of the source. The script fails if a fault survives, if its text is no
 longer in the source, or if the tests fail with no fault. It needs `fork`, and is not part of CI.
@@ -24,7 +24,8 @@ SLOW_IMPORTS = ("torch", "torchvision", "scipy.stats", "hypothesis.strategies")
 TESTS = {
     "judge": ["tests/core/test_judge.py"],
     "budget": ["tests/core/test_budget.py"],
-    "gate": ["tests/checks/test_assess.py", "tests/runs/test_gate.py"],
+    "certificate": ["tests/voting/test_radius.py", "tests/voting/test_refusals.py"],
+    "gate": ["tests/checks/test_assess.py", "tests/runs/test_gate.py", "tests/voting/test_gate.py"],
 }
 # For each part and file: what goes wrong, the right text, and the wrong text that replaces it.
 FAULTS = {
@@ -52,6 +53,28 @@ FAULTS = {
         ("a clean image gets one vote", "VOTES if self.random else 1", "1"),
         ("half the votes make a clean image right", "> len(votes) / 2", ">= len(votes) / 2"),
     ],
+    ("certificate", "voting/radius.py"): [
+        ("a changed view costs one vote", "spare // 2", "spare"),
+        ("the radius is rounded up", "spare // 2", "(spare + 1) // 2"),
+        ("every tie is won", "others + ~wins_a_tie", "others + 0 * wins_a_tie"),
+        ("a tie goes to the higher class", "> classes.unsqueeze(1)", "< classes.unsqueeze(1)"),
+        ("an unsure view only abstains", " - (~sure).sum(1)", ""),
+        ("rounding is ignored", "allow_for_rounding * rounding_of", "0 * rounding_of"),
+        ("rounding ignores the scores' size", " * scores.abs().amax(2)", ""),
+        ("one more pixel is proved", "radius.unsqueeze(1) >=", "radius.unsqueeze(1) + 1 >="),
+    ],
+    ("certificate", "voting/model.py"): [
+        ("NaN has a vote", "scores.isfinite().all(2)", "(scores == scores).any(2)")
+    ],
+    ("certificate", "voting/views.py"): [("views are blocks", "0, 3, 5, 1, 2, 4", "0, 2, 4, 1, 3, 5")],
+    ("certificate", "checks/certificate.py"): [
+        ("a subclass is trusted", "type(voting) is Voting", "isinstance(voting, Voting)"),
+        ("views are not tried apart", "    _check_views_apart(certifier, health.probe[:1])", ""),
+        ("no NaN is tried", "image.where(pixels, torch.nan), ", "image, "),
+        ("no noise is tried", "image.where(pixels, noise)", "image"),
+        ("other images are not spoilt", "image * torch.nan", "image"),
+    ],
+    ("certificate", "core/judge.py"): [("a disproof is ignored", "if disproves.any():", "if False:")],
     ("judge", "core/batch.py"): [
         ("NaN is a success", " & (predicted >= 0)", ""),
         ("class 0 is no success", "predicted >= 0", "predicted > 0"),
@@ -101,7 +124,8 @@ FAULTS = {
         ("void passes", "is not Trust.SOUND", "is Trust.DOUBTFUL"),
         ("unsettled images are robust", "count - unsettled", "count"),
         ("unsettled images are left out", "row.robust.total)", "row.robust.total - unsettled)"),
-        ("unsettled images need no interval", "may_be_under(Rate(", "is_under(Rate("),
+        ("unsettled images need no interval", "_may_be_under(run, Rate(", "_is_under(Rate("),
+        ("a certified sample needs no interval", "_may_be_under(run, certified,", "_is_under(certified,"),
         ("the budgets are mixed up", "assessment.unsettled,", "assessment.unsettled[::-1],"),
     ],
     ("gate", "checks/assess.py"): [

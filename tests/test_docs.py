@@ -90,7 +90,9 @@ def run_command(line):
         typer.main.get_command(app).commands["reproduce"].commands[words[1]].make_context(words[1], words[2:])
     else:
         # One epoch teaches nothing.
-        untrained = ["--allow-low-accuracy"] if "net.safetensors" in words[1:3] else []
+        untrained = (
+            ["--allow-low-accuracy"] if {"net.safetensors", "certified.safetensors"} & set(words[1:3]) else []
+        )
         # The gate passes no shorter search than this.
         shorter = ["--passes", "1000"] if "--fail-under" in words else SHORTER.get(words[0], [])
         outcome = CliRunner().invoke(app, words + shorter + untrained, catch_exceptions=False)
@@ -109,6 +111,7 @@ def test_the_examples_run(page, project, tmp_path, monkeypatch):
         "attack": {"passes": 6},
         "evaluate": {"passes": 6},
         "harden": {"epochs": 1, "passes": 6},
+        "train_certified": {"epochs": 1},
         "train_classifier": {"epochs": 1},
         "train_generator": {"epochs": 1, "allow_low_accuracy": True},
     }.items():

@@ -18,8 +18,9 @@ def part(
     flagged=(),
     stopped_at=0,
     audited_at=0,
+    proved=0,
 ):
-    """One attack and one budget. The fooled images come first, and those about to fall come last.
+    """One attack and one budget. The fooled images come first, and those about to fall or proved come last.
 
     `effort` is the passes with gradients and without. `closed` is the share of the margin that was closed
     in all, and by the gradient-free stage.
@@ -33,6 +34,7 @@ def part(
 
     return Measured(
         fooled=first(fooled),
+        proved=first(proved).flip(0)[:, 0],
         gradient_passes=everywhere(effort[0]),
         score_passes=everywhere(effort[1]),
         fell_late=first(late),
@@ -58,6 +60,7 @@ def budgets(*parts):
 
 
 def _joined(parts, axis):
-    names = [name for name in vars(parts[0]) if name != "flagged"]
+    names = [name for name in vars(parts[0]) if name not in ("flagged", "proved")]
     columns = {name: torch.cat([getattr(part, name) for part in parts], axis) for name in names}
-    return Measured(**columns, flagged=sum((part.flagged for part in parts), Counter()))
+    proved = torch.cat([part.proved for part in parts], 1) if axis == 2 else parts[0].proved
+    return Measured(**columns, proved=proved, flagged=sum((part.flagged for part in parts), Counter()))

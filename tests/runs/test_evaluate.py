@@ -255,7 +255,7 @@ def test_format_1_still_opens(tmp_path):
 
 
 def test_a_later_format_is_refused(tmp_path):
-    (tmp_path / "manifest.json").write_text('{"format": 7}')
+    (tmp_path / "manifest.json").write_text('{"format": 8}')
     with pytest.raises(fp.InputError, match="Upgrade"):
         fp.open_run(tmp_path)
 

@@ -42,6 +42,7 @@ def job():
     model = fp.train_classifier(
         "chip", data, "chip.safetensors", epochs=5, batch_size=8, device="cpu", augment="none"
     )
+    fp.train_certified(data, 2, "certified.safetensors", epochs=2, batch_size=8, device="cpu")
     fit = generators.fit
 
     def fit_and_tell(task, *arguments):
@@ -96,3 +97,8 @@ def test_a_generator_and_its_loss_weights_stay_the_same_in_both(launched):
     first, second = (path.read_text() for path in launched[0].glob("state-*"))
     assert first == second and fp.attacks.FSAA(launched[0] / "g.safetensors").record["processes"] == 2
     assert fp.load_model(launched[0] / "chip.safetensors").record["accuracy_by_epoch"][-1] > 0.8
+
+
+def test_a_certified_model_trains_on_both(launched):
+    model = fp.load_model(launched[0] / "certified.safetensors")
+    assert model.record["processes"] == 2 and model.network.views.largest_radius >= 2

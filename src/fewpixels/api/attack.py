@@ -10,6 +10,7 @@ from torch import Tensor
 from fewpixels.api.result import Result
 from fewpixels.attacks import Attack, check_supported, resolve
 from fewpixels.checks.assess import assess
+from fewpixels.checks.certificate import certifier_if_any
 from fewpixels.checks.evidence import Evidence
 from fewpixels.classifier.batch_sizes import group_size
 from fewpixels.classifier.health import PROBE_IMAGES
@@ -83,7 +84,7 @@ def attack(
     check_budget(budget)
     method, seed = resolve(method), whole_number("seed", seed, 0)
     passes = None if passes is None else whole_number("passes", passes)
-    given = _channels_first(images, labels, model)
+    given = channels_first(images, labels, model)
     clean = as_images(given).cpu()
     count, values_per_image, labelled = len(clean), clean[0].numel(), labels is not None
     check_supported(method, clean.shape[1:], targets is not None)
@@ -101,6 +102,7 @@ def attack(
             prepared, [method], None, None if regions is None else regions.identity
         )
         optimised = optimise(prepared.health, recipes_for(prepared.health, tuning))
+        certifier = certifier_if_any(prepared)
         pipeline = Pipeline(
             prepared,
             optimised,
@@ -109,6 +111,7 @@ def attack(
             passes,
             seed,
             labelled,
+            certifier,
             minimize=minimize,
             keeps_diagnostics=True,
         )
@@ -123,7 +126,7 @@ def attack(
             output = pipeline.compute(
                 ShardInput(number, rows, clean[rows], labels[rows], part_of(targets, rows), masks, [])
             )
-            measured.append(output.shard.measured())
+            measured.append(output.shard.measured(budgets))
             _write_rows(columns, rows, _result_columns(output.shard, clean[rows], budget, given.dtype), given)
             _write_rows(diagnostics, rows, output.diagnostics, given)
 
@@ -135,12 +138,13 @@ def attack(
     assessment = assess(Evidence(measured, len(budgets), values_per_image, passes, frozenset(health)))
     announce(assessment)
 
-    target_classes = columns.pop("targets")
+    target_classes, radius = columns.pop("targets"), columns.pop("radius")
     return Result(
         budget=budget,
         clean=(to_uint8(clean) if given.dtype == torch.uint8 else clean).to(given.device),
         class_names=model.classes if isinstance(model, LoadedModel) else None,
         targets=None if targets is None else target_classes,
+        radius=None if certifier is None else radius,
         labelled=labelled,
         tuning=str(optimised.recipe),
         assessment=assessment,
@@ -149,7 +153,7 @@ def attack(
     )
 
 
-def _channels_first(images: Any, labels: Any, model: Model) -> Tensor:
+def channels_first(images: Any, labels: Any, model: Model) -> Tensor:
     """N x C x H x W, in their own type and on their own device."""
     if isinstance(images, list | tuple) and images and isinstance(images[0], Image):
         selection = Selection([(image,) for image in images], None, 0, model)
@@ -182,6 +186,7 @@ def _result_columns(shard: Shard, clean: Tensor, budget: Budget, dtype: torch.dt
         "passes": shard.total_passes,
         "labels": shard.labels,
         "targets": shard.targets,
+        "radius": shard.radius,
     }
 
 

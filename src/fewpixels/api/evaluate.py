@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fewpixels.api.run import Run
 from fewpixels.attacks import Attack, check_supported, name_of, resolve
+from fewpixels.checks.certificate import Certifier, certifier_for, certifier_if_any, voting_of
 from fewpixels.checks.labels import check_labels
 from fewpixels.classifier.batch_sizes import group_size
 from fewpixels.classifier.graphs.packaged import Packaged
@@ -82,7 +83,7 @@ def evaluate(
         budgets: One `fp.Budget` or several. Each gets its own figures.
         out: The run folder. It must be new, empty, or hold this same run or a smaller form of it.
         method: One attack or several, each a name from `fp.attacks.names()` or an attack object. The worst
-            case over them is always reported too.
+            case over them is always reported too. With `[]` a certified model is only certified.
         passes: The most forward plus backward passes for each image and attack. Each budget gets as many
             again, unless one search serves every k. By default `auto` decides for itself: it stops on a
             hopeless image, and goes on for longer with a promising one. Any other attack gets 2,000.
@@ -122,6 +123,8 @@ def evaluate(
     seed = whole_number("seed", seed, 0)
     shard_size = None if shard_size is None else whole_number("shard_size", shard_size)
     check_tuning(tuning)
+    if not attacks:
+        voting_of(model)
     folder = RunFolder(Path(out).expanduser())
     folder.check_usable()
     images = Selection(data, limit, seed, model)
@@ -135,6 +138,8 @@ def evaluate(
         prepare(model, probe, seed, placement.driver_device) as prepared,
         Bars(progress) as bars,
     ):
+        certifier = certifier_if_any(prepared) if attacks else certifier_for(prepared)
+
         # Read every image once, and see whether the model and the data suit each other.
         targets = as_targets(targets, images.available, prepared.classes)
         data_hash, labels = images.scan(bars.add("Reading images", len(images)))
@@ -156,7 +161,7 @@ def evaluate(
                 limit=len(images) if len(images) < images.available else None,
                 tuning=tuning,
             ),
-            model=_model_record(model, prepared),
+            model=_model_record(model, prepared, certifier),
             data=_data_record(images, data_hash, model, labelled=Code.UNLABELLED not in health),
             shard_size=shard_size or group_size(math.prod(images.shape), torch.device(device_type)),
             recipe=Recipe(),  # The driver has the workers choose it.
@@ -204,8 +209,6 @@ def _by_name(methods: str | Attack | Sequence[str | Attack]) -> dict[str, Attack
         namesakes = [other for other in named.values() if name_of(other) == name]
         if attack not in namesakes:
             named[f"{name}-{len(namesakes) + 1}" if namesakes else name] = attack
-    if not named:
-        raise InputError("Name at least one attack.")
     return named
 
 
@@ -226,7 +229,7 @@ def _targets_record(targets: Targets) -> str | None:
     return str(int(targets[0])) if (targets == targets[0]).all() else hash_of([targets])
 
 
-def _model_record(model: Model, prepared: PreparedModel) -> ModelRecord:
+def _model_record(model: Model, prepared: PreparedModel, certifier: Certifier | None) -> ModelRecord:
     loaded = model if isinstance(model, LoadedModel) else None
     return ModelRecord(
         name=Path(loaded.source.spec).name if loaded else getattr(model, "__name__", type(model).__name__),
@@ -237,6 +240,7 @@ def _model_record(model: Model, prepared: PreparedModel) -> ModelRecord:
         operations=prepared.operations(),
         code=loaded.code if loaded else None,
         standardisation=loaded.standardisation if loaded else None,
+        views=None if certifier is None else certifier.voting.views,
     )
 
 

@@ -38,6 +38,8 @@ class Result:
     """The labels that were given, or else the model's predictions on the clean images."""
     targets: Tensor | None
     """The class that each image was to reach. None if the attack was untargeted."""
+    radius: Tensor | None
+    """As from `fp.certify`. No passes are spent on what it proves. None if the model has no certificate."""
     labelled: bool
     """Whether labels were given."""
     tuning: str

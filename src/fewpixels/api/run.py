@@ -8,8 +8,8 @@ from fewpixels.runs.run import StoredRun
 class Run(StoredRun):
     """A run folder, finished or not, from `fp.evaluate` or `fp.open_run`. It needs no model and no data.
 
-    Its public members are `path`, `summary`, `timing`, `trust`, `warnings` and `examples`. The others serve
-    the report and the commands, and may change.
+    Its public members are `path`, `summary`, `timing`, `trust`, `warnings`, `examples` and `certificate`.
+    The others serve the report and the commands, and may change.
     """
 
     def _repr_html_(self) -> str:

@@ -80,6 +80,8 @@ def _all_clear(evidence: Evidence, any_unbroken: bool) -> str:
     if any_unbroken:
         settled = "The figures are sound: a search of full strength had nearly stopped finding new examples."
         return settled + _audit(evidence)
+    if any(part.proved.any() for part in evidence.parts):
+        return "The figures are sound: at each budget, every attacked image was either fooled or proved safe."
     if evidence.attacked:
         return "The figures are sound: every attacked image was fooled."
     return "The figures are sound: no image was attacked."

@@ -11,9 +11,11 @@ from fewpixels.core.findings import Code
 
 @dataclass(frozen=True)
 class Measured:
-    """For some attacked images. Each tensor is images x attacks x budgets. Shards store them by name."""
+    """For some attacked images. Most tensors are images x attacks x budgets. Shards store them by name."""
 
     fooled: Tensor
+    proved: Tensor
+    """Images x budgets: a certificate shows that no example exists."""
     gradient_passes: Tensor
     """The passes that `auto` spent following gradients. 0 for any other attack."""
     score_passes: Tensor
@@ -39,8 +41,8 @@ class Measured:
 
     @property
     def unbroken(self) -> Tensor:
-        """Images x budgets: fooled by no attack."""
-        return ~self.fooled.any(1)
+        """Images x budgets: fooled by no attack, though an example may exist."""
+        return ~self.fooled.any(1) & ~self.proved
 
     @property
     def passes(self) -> Tensor:

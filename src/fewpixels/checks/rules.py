@@ -132,7 +132,7 @@ def _had_gradients(part: Measured) -> Tensor:
 
 def _fell_only(part: Measured, way: Tensor) -> Tensor:
     """Fooled, and in this way by every attack that fooled it."""
-    return ~part.unbroken & (way | ~part.fooled).all(1)
+    return part.fooled.any(1) & (way | ~part.fooled).all(1)
 
 
 RULES: dict[Code, Rule] = {

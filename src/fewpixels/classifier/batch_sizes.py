@@ -12,6 +12,11 @@ def chunk_size(values: int, device: torch.device) -> int:
     return _fitting(2**25 if device.type == "cuda" else 2**22, values, most=2048)
 
 
+def voting_chunk_size(pixels: int, device: torch.device) -> int:
+    """The same for a model that votes. Each image is a batch of views, and a CPU's cache holds few."""
+    return _fitting(2**15 if device.type == "cpu" else 2**22, pixels, most=2048)
+
+
 def call_size(images: int, device: torch.device) -> int:
     """The batch that so many images are padded to: 1, 2, 3, 4, 6, 8, 12, ... on an accelerator.
 

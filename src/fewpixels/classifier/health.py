@@ -43,7 +43,7 @@ class Health:
     gradient: Tensor
     """Of `probe_loss` on the probe, for each image's top class."""
     surrogate: "Health | None" = None
-    """Of the surrogate, where the model is a graph that the search cannot work on."""
+    """Of the surrogate, where the search cannot work on the model itself: a graph, or a vote."""
     error: float = 0.0
     """A surrogate's largest gap from the model's own logits on the probe."""
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from fewpixels.classifier.batch_sizes import chunk_size
+from fewpixels.classifier.batch_sizes import chunk_size, voting_chunk_size
 from fewpixels.classifier.graphs.packaged import Packaged
 from fewpixels.classifier.graphs.surrogate import with_surrogate
 from fewpixels.classifier.health import Health, agree, check_health, probe_loss, scores_of
@@ -18,10 +18,12 @@ from fewpixels.classifier.isolation import Borrowed, seeded
 from fewpixels.classifier.maite import FromSequences, follows_maite
 from fewpixels.classifier.outputs import Model
 from fewpixels.classifier.precision import true_float32
+from fewpixels.classifier.soft_votes import with_soft_votes
 from fewpixels.classifier.wrapper import Chunks
 from fewpixels.core.errors import InputError, as_input_error, notes
 from fewpixels.core.findings import Code
 from fewpixels.core.judge import Judge
+from fewpixels.voting.model import votings_in
 
 FINGERPRINT_LOGITS = 16
 
@@ -114,9 +116,11 @@ def _prepared_on(model: Model, images: Tensor, seed: int, where: torch.device) -
         # A graph runs on the CPU wherever its images are.
         pinned = any(isinstance(each, Packaged) for root in borrowed.roots for each in root.modules())
         size = chunk_size(images[0].numel(), torch.device("cpu") if pinned else where)
+        if votings_in(model):
+            size = voting_chunk_size(images[0, 0].numel(), where)
         try:
             health = check_health(model, borrowed, images, where, size)
-            health = with_surrogate(health, images)
+            health = with_soft_votes(with_surrogate(health, images), images)
             judge = Judge(health.classifier.scores, Code.RANDOM_OUTPUTS in health.codes)
             yield PreparedModel(health, judge, borrowed.tensors(), borrowed.restore)
         finally:

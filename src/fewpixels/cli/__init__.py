@@ -16,6 +16,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 for verb in (
     evaluate.demo,
     evaluate.evaluate,
+    evaluate.certify,
     runs.report,
     runs.export,
     runs.verify,

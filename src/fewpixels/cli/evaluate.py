@@ -1,4 +1,4 @@
-"""`fewpixels evaluate`, and `demo`, which is one in miniature."""
+"""The verbs that make a run: `evaluate`; `certify`, which has no attack; and `demo`, one in miniature."""
 
 import json
 import shlex
@@ -19,15 +19,34 @@ DEFAULT_KS = "1,2,4,8,16,32,64"
 # These change no figure. And a report is handed on, so it should not give a cluster's address away.
 NOT_RECORDED = {"out", "fail_under", "as_json", "ray"}
 
+Out = Annotated[
+    Path, Option(help="The run folder. Repeat the command to resume it, or ask for more to extend it.")
+]
+ShardSize = Annotated[int | None, option("Scale", "Images worked on and saved together.")]
+Limit = Annotated[int | None, option("Data", "Take a seeded sample of so many, across all classes.")]
+Workers = Annotated[int | None, option("Scale", "Processes; one for each GPU where there are GPUs.")]
+Ray = Annotated[str | None, option("Scale", "Compute on the Ray cluster at HOST:PORT, or 'auto'.")]
+Threads = Annotated[
+    int | None, option("Scale", "For each worker. By default they share the machine's; with Ray, 1.")
+]
+FailUnder = Annotated[
+    float | None,
+    Option(
+        metavar="PERCENT",
+        min=0,
+        max=100,
+        help="Exit 1 unless a proof or sound figures show so much robust accuracy.",
+    ),
+]
+AsJson = Annotated[bool, Option("--json", help="Print the summary as one JSON object.")]
+
 
 @options.with_option_groups
 def evaluate(
     context: typer.Context,
     model: options.Model,
     data: options.Data,
-    out: Annotated[
-        Path, Option(help="The run folder. Repeat the command to resume it, or ask for more to extend it.")
-    ],
+    out: Out,
     k: Annotated[
         str | None, option("Threat", f"The most units changed, or 'all'. By default {DEFAULT_KS}.", "--k")
     ] = None,
@@ -54,32 +73,18 @@ def evaluate(
     tuning: Annotated[
         str, option("Search", "How to optimise the model: auto, float32, bfloat16, compiled or off.")
     ] = "auto",
-    shard_size: Annotated[int | None, option("Scale", "Images searched and saved together.")] = None,
+    shard_size: ShardSize = None,
     *,
     model_options: options.ModelOptions,
     data_options: options.DataOptions,
-    limit: Annotated[
-        int | None, option("Data", "Attack a seeded sample of so many, across all classes.")
-    ] = None,
+    limit: Limit = None,
     allow_low_accuracy: options.AllowLowAccuracy = False,
     device: options.Device = "auto",
-    workers: Annotated[
-        int | None, option("Scale", "Processes; one for each GPU where there are GPUs.")
-    ] = None,
-    ray: Annotated[str | None, option("Scale", "Compute on the Ray cluster at HOST:PORT, or 'auto'.")] = None,
-    threads: Annotated[
-        int | None, option("Scale", "For each worker. By default they share the machine's; with Ray, 1.")
-    ] = None,
-    fail_under: Annotated[
-        float | None,
-        Option(
-            metavar="PERCENT",
-            min=0,
-            max=100,
-            help="Exit 1 unless sound figures show so much robust accuracy.",
-        ),
-    ] = None,
-    as_json: Annotated[bool, Option("--json", help="Print the summary as one JSON object.")] = False,
+    workers: Workers = None,
+    ray: Ray = None,
+    threads: Threads = None,
+    fail_under: FailUnder = None,
+    as_json: AsJson = False,
 ) -> None:
     """Attack a model on a data set, and store the verified results."""
     with handling_errors():
@@ -115,14 +120,55 @@ def evaluate(
             # The default attack and k depend on the other options. Naming them lets the advice add an attack.
             command=_command(context, classifier.source.spec, attack=names, k=k),
         )
-    say_warnings(run)
-    if as_json:
-        print(json.dumps(run.summary, indent=1))
-    else:
-        print_figures(run)
-    say(f"Saved in {out}. For a page to hand on: fewpixels report {shlex.quote(str(out))}")
-    if fail_under is not None:
-        _gate(run, fail_under)
+    _conclude(run, out, as_json, fail_under)
+
+
+@options.with_option_groups
+def certify(
+    context: typer.Context,
+    model: Annotated[str, typer.Argument(metavar="FILE", help="From `fewpixels train certified`.")],
+    data: options.Data,
+    out: Out,
+    k: Annotated[
+        str | None,
+        option(
+            "Threat",
+            "The pixels changed. By default the k it was trained for, and the powers of two below.",
+            "--k",
+        ),
+    ] = None,
+    shard_size: ShardSize = None,
+    *,
+    model_options: options.ModelOptions,
+    data_options: options.DataOptions,
+    limit: Limit = None,
+    seed: Annotated[int, option("Data", "For --limit.")] = 0,
+    allow_low_accuracy: options.AllowLowAccuracy = False,
+    device: options.Device = "auto",
+    workers: Workers = None,
+    ray: Ray = None,
+    threads: Threads = None,
+    fail_under: FailUnder = None,
+    as_json: AsJson = False,
+) -> None:
+    """Prove for each image how many changed pixels a certified model withstands. It needs no search."""
+    with handling_errors():
+        from fewpixels.checks.certificate import voting_of
+
+        classifier = model_options.load(model)
+        views = voting_of(classifier).views
+        if k is None:
+            most = min(int((classifier.record or {}).get("k", views.largest_radius)), views.largest_radius)
+            k = ",".join(map(str, sorted({max(most, 1), *(2**power for power in range(most.bit_length()))})))
+        run = options.pass_options(context, fp.evaluate)(
+            classifier,
+            data_options.load(data, classifier),
+            [fp.Budget(count) for count in options.parse_ks(k)],
+            out,
+            method=[],
+            command=_command(context, classifier.source.spec, k=k),
+        )
+    _conclude(run, out, as_json, fail_under)
 
 
 def demo(
@@ -148,7 +194,7 @@ def _default_k(attacks: list[str]) -> str:
 
 
 def _command(context: typer.Context, model_spec: str, **filled_in: Any) -> list[str]:
-    """What the user typed after `fewpixels evaluate`, in a fixed order, and valid from any folder."""
+    """What the user typed after the verb, in a fixed order, and valid from any folder."""
     words = [without_home(model_spec), from_any_folder(context.params["data"])]
     for parameter in context.command.params:
         name, flag = str(parameter.name), parameter.opts[0]
@@ -176,15 +222,29 @@ def _is_path(option_name: str, value: Any) -> bool:
     return option_name in ("weights", "generator")
 
 
+def _conclude(run: "fp.Run", out: Path, as_json: bool, fail_under: float | None) -> None:
+    say_warnings(run)
+    if as_json:
+        print(json.dumps(run.summary, indent=1))
+    else:
+        print_figures(run)
+    say(f"Saved in {out}. For a page to hand on: fewpixels report {shlex.quote(str(out))}")
+    if fail_under is not None:
+        _gate(run, fail_under)
+
+
 def _gate(run: "fp.Run", percent: float) -> None:
-    from fewpixels.runs.analysis.gate import why_it_fails
+    from fewpixels.runs.analysis.gate import proves, why_it_fails
 
     if reason := why_it_fails(run, percent):
         say(f"Failed: {reason}")
         raise typer.Exit(CHECK_FAILED)
-    robust = run.figures.weakest.robust
+    summary = run.figures
+    kind, rate = (
+        ("certified", summary.least_certified) if proves(run, percent) else ("robust", summary.weakest.robust)
+    )
     # Someone who wrote 0.9 for 90% must not be told that a figure of 50% has passed.
-    if robust and percent < 1 and (robust.value or 0) < percent:
-        say(f"Error: --fail-under is a percentage; did you mean {100 * percent:g}? The figure is {robust}.")
+    if rate and percent < 1 and (rate.value or 0) < percent:
+        say(f"Error: --fail-under is a percentage; did you mean {100 * percent:g}? The figure is {rate}.")
         raise typer.Exit(BAD_INPUT)
-    say(f"Passed: robust accuracy is {robust}, at least {percent:g}%.")
+    say(f"Passed: {kind} accuracy is {rate}, at least {percent:g}%.")

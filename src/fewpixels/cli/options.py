@@ -71,9 +71,9 @@ class ModelOptions:
         std = None if self.std is None else parse_numbers(self.std, "--std")
         return fp.load_model(spec, weights=self.weights, mean=mean, std=std, trust=self.trust)
 
-    def load_if_named(self, spec: str | None) -> "LoadedModel | None":
+    def load_if_named(self, spec: str | None, flag: str = "--model") -> "LoadedModel | None":
         if spec is None and (self.weights or self.mean or self.std):
-            raise InputError("--weights, --mean and --std go with --model.")
+            raise InputError(f"--weights, --mean and --std go with {flag}.")
         return None if spec is None else self.load(spec)
 
 
@@ -169,10 +169,10 @@ def parse_ks(text: str) -> list[int | None]:
     return [int(part) if part.isdigit() else None for part in parts]
 
 
-def parse_size(text: str) -> tuple[int, int]:
+def parse_size(text: str, option: str = "--size") -> tuple[int, int]:
     match = re.fullmatch(r"([0-9]{1,9})(?:\s*[xX,]\s*([0-9]{1,9}))?", text.strip())
     if match is None:
-        raise InputError(f"--size takes one side or HEIGHTxWIDTH, such as 224 or 96x128, not {text!r}.")
+        raise InputError(f"{option} takes one side or HEIGHTxWIDTH, such as 224 or 96x128, not {text!r}.")
     return int(match[1]), int(match[2] or match[1])
 
 

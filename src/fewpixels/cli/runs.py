@@ -60,7 +60,8 @@ def verify(
         say(f"Note: {note}")
     for mismatch in outcome.mismatches[:MISMATCHES_SHOWN]:
         say(f"Mismatch: {mismatch}")
-    print(f"Judged {outcome.examples} examples again: {len(outcome.mismatches)} mismatches.")
+    radii = f" and {outcome.radii} radii" if outcome.radii else ""
+    print(f"Judged {outcome.examples} examples{radii} again: {len(outcome.mismatches)} mismatches.")
     if not outcome.ok:
         raise typer.Exit(CHECK_FAILED)
 

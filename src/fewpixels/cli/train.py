@@ -1,4 +1,4 @@
-"""The verbs that train: `train classifier`, `train generator` and `harden`."""
+"""The verbs that train: `train classifier`, `train certified`, `train generator` and `harden`."""
 
 import json
 from dataclasses import replace
@@ -14,7 +14,10 @@ from fewpixels.cli.options import option
 from fewpixels.cli.output import handling_errors, print_table, say, say_warnings
 from fewpixels.core.errors import InputError
 
-train = typer.Typer(no_args_is_help=True, help="Train a classifier, or a generator that attacks one.")
+train = typer.Typer(
+    no_args_is_help=True,
+    help="Train a classifier, one that can be certified, or a generator that attacks one.",
+)
 
 Out = Annotated[Path, Option(help="The safetensors file to write. Repeat the command to resume.")]
 Eps = Annotated[str, option("Threat", "The largest change of a value in 0..1, such as 10/255.")]
@@ -27,6 +30,11 @@ Augment = Annotated[
 ]
 Seed = Annotated[int, option("Training", "For the weights, the held-out tenth and the order.")]
 Limit = Annotated[int | None, option("Data", "Use a seeded sample of so many, across all classes.")]
+Pretrained = Annotated[bool, option("Training", "Start from timm's published weights.", "--pretrained")]
+Bfloat16 = Annotated[
+    bool,
+    option("Training", "Mixed precision: faster for large networks, on devices that have it.", "--bfloat16"),
+]
 AsJson = Annotated[bool, Option("--json", help="Print the training's record as one JSON object.")]
 
 
@@ -58,15 +66,8 @@ def classifier(
     paper: Annotated[
         bool, option("Training", "The FSAA paper's recipe: resize to 128, 50 epochs at 0.001.", "--paper")
     ] = False,
-    pretrained: Annotated[
-        bool, option("Training", "Start from timm's published weights.", "--pretrained")
-    ] = False,
-    bfloat16: Annotated[
-        bool,
-        option(
-            "Training", "Mixed precision: faster for large networks, on devices that have it.", "--bfloat16"
-        ),
-    ] = False,
+    pretrained: Pretrained = False,
+    bfloat16: Bfloat16 = False,
     seed: Seed = 0,
     test: Annotated[
         Path | None,
@@ -104,6 +105,70 @@ def classifier(
         print_table(confusion_table("Held-out", record["confusion"], model.classes))
     else:
         print_table(confusion_table("Test", record["test_confusion"], model.classes))
+
+
+@train.command()
+@options.with_option_groups
+def certified(
+    context: typer.Context,
+    data: options.Data,
+    out: Out,
+    k: Annotated[int, option("Threat", "The changed pixels that it should provably withstand.", "--k")] = 7,
+    teacher: Annotated[
+        str | None, option("Model", f"Learn from this classifier too: {options.MODEL_HELP}")
+    ] = None,
+    architecture: Annotated[
+        str, option("Views", "The network for each view: view, or a name as in `train classifier`.")
+    ] = "view",
+    stride: Annotated[
+        str | None,
+        option("Views", "6, or 5x6: that gives 36 or 30 views. By default, up to three are tried."),
+    ] = None,
+    window: Annotated[
+        float | None, option("Views", "The central share of each side that they cover: 0.75 for chips, or 1.")
+    ] = None,
+    epochs: Epochs = None,
+    batch_size: BatchSize = 64,
+    learning_rate: LearningRate = None,
+    augment: Augment = None,
+    pretrained: Pretrained = False,
+    bfloat16: Bfloat16 = False,
+    seed: Seed = 0,
+    *,
+    model_options: options.ModelOptions,
+    data_options: options.DataOptions,
+    limit: Limit = None,
+    allow_low_accuracy: options.AllowLowAccuracy = False,
+    device: options.Device = "auto",
+    as_json: AsJson = False,
+) -> None:
+    """Train a classifier that votes over disjoint views of an image, which `certify` can prove robust."""
+    with handling_errors():
+        from fewpixels.training import distributed
+        from fewpixels.training.certified.task import describe_metrics
+        from fewpixels.training.loop import kept_metrics
+
+        original = model_options.load_if_named(teacher, "--teacher")
+        size = None if data_options.size is None else options.parse_size(data_options.size)
+        # With no teacher to say what the input is, the size and fit are chosen in training.
+        loading = data_options if original else replace(data_options, size=None, fit=None)
+        model = options.pass_options(context, fp.train_certified)(
+            loading.load_for_training(data, original),
+            k,
+            out,
+            teacher=original,
+            stride=None if stride is None else options.parse_size(stride, "--stride"),
+            size=size,
+            classes=None,
+        )
+    if distributed.is_main_process():
+        record = model.record or {}
+        print(
+            json.dumps(record, indent=1)
+            if as_json
+            else f"Trained: {describe_metrics(kept_metrics(record), k)}."
+        )
+        say(f"Saved in {out}. It is a MODEL by itself. Prove it on test images with `fewpixels certify`.")
 
 
 @train.command()

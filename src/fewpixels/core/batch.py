@@ -1,6 +1,7 @@
 """The images under attack, with their goals and regions."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -20,15 +21,21 @@ class Batch:
     """The class that each image should reach; None if any class but its label will do."""
     region: Tensor | None = None
     """Bool, N x 1 x H x W: where changes may fall."""
+    radius: Tensor | None = None
+    """It is proved that no example changes so few pixels. None if the model has no certificate."""
 
     def __len__(self) -> int:
         return len(self.images)
 
     def select(self, rows: Tensor) -> Self:
         rows = rows.to(self.images.device)
-        targets = None if self.targets is None else self.targets[rows]
-        region = None if self.region is None else self.region[rows]
-        return type(self)(self.images[rows], self.labels[rows], targets, region)
+        return self._each(lambda column: column[rows])
+
+    def to(self, device: torch.device) -> Self:
+        return self._each(lambda column: column.to(device))
+
+    def _each(self, change: Callable[[Tensor], Tensor]) -> Self:
+        return replace(self, **{name: change(each) for name, each in vars(self).items() if each is not None})
 
     @property
     def goal_classes(self) -> Tensor:

@@ -28,6 +28,13 @@ class BudgetError(RuntimeError):
     """
 
 
+class CertificateError(RuntimeError):
+    """An example lies within a certified radius, so the certificate is false. The run stops.
+
+    Either the model mixes its views in a way that the checks missed, or fewpixels has a bug.
+    """
+
+
 class WorkerDiedError(OSError):
     """A worker's process ended while it had a shard, and so did those that took its place."""
 

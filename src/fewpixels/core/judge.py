@@ -8,7 +8,8 @@ from torch import Tensor
 
 from fewpixels.core.batch import Batch
 from fewpixels.core.budget import Budget
-from fewpixels.core.errors import BudgetError
+from fewpixels.core.errors import BudgetError, CertificateError
+from fewpixels.core.units import PIXEL
 
 # A model with random outputs is asked VOTES times. A fair coin reaches VOTES_TO_FOOL once in a thousand.
 VOTES = 32
@@ -43,7 +44,7 @@ class Judge:
         return predicted, right_votes > len(votes) / 2
 
     def decide(self, batch: Batch, examples: Tensor, budget: Budget) -> tuple[Tensor, Tensor]:
-        """Which examples succeed, and their predictions. Raises if one is over budget."""
+        """Which examples succeed, and their predictions. Raises if one breaks its budget or a proof."""
         for rule, broken in budget.breaches(batch.images, examples, batch.region).items():
             if broken.any():
                 raise BudgetError(f"The attack returned an example that {rule}.")
@@ -51,6 +52,7 @@ class Judge:
             return self._decide_by_vote(batch, examples)
         scores = self.scores(examples)
         predicted = _top_class(scores)
+        _check_radius(batch, examples, predicted)
         margin = margin_of(scores, batch.goal_classes, batch.targets is not None)
         rounding_error = (ROUNDING * magnitude(scores)).clamp(max=ROUNDING_CAP)
         # An exact tie comes from quantised scores, where it does repeat.
@@ -73,6 +75,18 @@ class Judge:
         # Those lie above every class, since a tie goes to the lowest.
         distinct = 2**32 + torch.arange(VOTES, device=votes.device).unsqueeze(1)
         return can_win, _commonest(torch.where(batch.is_goal(votes), votes, distinct))
+
+
+def _check_radius(batch: Batch, examples: Tensor, predicted: Tensor) -> None:
+    if batch.radius is None:
+        return
+    pixels = PIXEL.count(batch.images, examples)
+    disproves = (predicted != batch.labels) & (pixels <= batch.radius)
+    if disproves.any():
+        raise CertificateError(
+            f"An example changes the class with {int(pixels[disproves][0])} pixels, but the image was "
+            f"certified for {int(batch.radius[disproves][0])}. Trust no certificate of this model."
+        )
 
 
 def own_and_others(scores: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:

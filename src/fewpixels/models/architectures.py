@@ -3,11 +3,12 @@
 import re
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from fewpixels.core.errors import InputError, as_input_error
 
 CHIP = "chip"
+VIEW = "view"
 VGG16 = "vgg16-cifar"
 SHORT_NAMES = {
     "chip": CHIP,
@@ -18,6 +19,7 @@ SHORT_NAMES = {
     "shufflenet": "torchvision:shufflenet_v2_x1_0",
     "vgg16": VGG16,
     "vgg16cifar": VGG16,
+    "view": VIEW,
 }
 
 
@@ -53,6 +55,8 @@ def build(name: str, shape: tuple[int, ...], classes: int, pretrained: bool = Fa
             return _from_timm(name_in_zoo, shape, classes, pretrained)
         if name == CHIP:
             return _chip(shape, classes)
+        if name == VIEW:
+            return _view(shape[0], classes)
         network = _vgg16(classes) if name == VGG16 else _from_torchvision(name_in_zoo, classes)
         return _with_input_channels(network, shape[0])
 
@@ -72,6 +76,26 @@ def _chip(shape: tuple[int, ...], classes: int) -> nn.Module:
         layers += [conv_block(inputs, width), conv_block(width, width), nn.MaxPool2d(2, ceil_mode=True)]
     layers += [conv_block(64, 96), conv_block(96, 96), nn.AdaptiveAvgPool2d(1), nn.Flatten()]
     return nn.Sequential(*layers, nn.Linear(96, classes))
+
+
+class _Compress(nn.Module):
+    """Radar returns span decades, and a target's shadow lies in the lowest of them."""
+
+    def forward(self, values: Tensor) -> Tensor:
+        return values.asinh()
+
+
+def _view(channels: int, classes: int) -> nn.Module:
+    """For the views of a certified model, which have some 6 to 20 pixels a side. Photos need more width."""
+    width = 64 if channels == 3 else 32
+    layers: list[nn.Module] = [_Compress(), conv_block(channels, width), conv_block(width, width)]
+    for inputs in (width, 2 * width):
+        layers += [
+            nn.MaxPool2d(2, ceil_mode=True),
+            conv_block(inputs, 2 * inputs),
+            conv_block(2 * inputs, 2 * inputs),
+        ]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4 * width, classes))
 
 
 def _from_timm(name: str, shape: tuple[int, ...], classes: int, pretrained: bool) -> nn.Module:

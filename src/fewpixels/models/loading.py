@@ -5,12 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 from torch import Tensor, nn
 
 from fewpixels.classifier.graphs.packaged import Packaged
 from fewpixels.classifier.isolation import seeded
-from fewpixels.core.errors import InputError
+from fewpixels.core.errors import InputError, as_input_error
 from fewpixels.models.architectures import build, canonical_architecture
 from fewpixels.models.checkpoints import Checkpoint, entries_of, is_averaged
 from fewpixels.models.code import absolute_spec, from_function
@@ -22,6 +23,8 @@ from fewpixels.models.model import Model, ModelSource, Network, per_channel
 from fewpixels.models.model_file import Card, has_card, read_card, read_model_file
 from fewpixels.models.weights import load_weights
 from fewpixels.models.zoo import from_timm, from_torchvision
+from fewpixels.voting.model import Voting
+from fewpixels.voting.views import Views
 
 ZOOS = {"timm": from_timm, "torchvision": from_torchvision, "hf": from_hugging_face}
 _MODELS = (
@@ -108,6 +111,10 @@ def _network(source: ModelSource, checkpoint: Checkpoint | None) -> Network:
     card = None
     if checkpoint is not None and has_card(checkpoint.path):
         card, _ = read_model_file(checkpoint.path, "classifier")
+        if "views" in card.settings:
+            raise InputError(
+                f"{checkpoint.path} holds a certified model. Give it as the MODEL, not as weights."
+            )
 
     if zoo not in ZOOS:
         network = from_function(spec) if runs_code(spec) else _from_file(spec, source.trusted)
@@ -215,9 +222,21 @@ def _from_model_file(path: Path, named: str | None = None) -> Network:
         )
     if named and named.partition(".")[0] != card.architecture.partition(".")[0]:
         raise InputError(f"{path} holds {card.architecture}, not {named}. It is a MODEL by itself.")
-    network = build(card.architecture, card.shape, card.outputs)
+    views = _views_on(card, path)
+    shape = card.shape if views is None else (card.shape[0], *views.size)
+    network = build(card.architecture, shape, card.outputs)
     load_weights(network, state, Checkpoint(path))
+    if views is not None:
+        # A certificate comes from this very network, with no optimised copy, and this is a quarter faster.
+        network = Voting(views, network).to(memory_format=torch.channels_last)
     return _as_trained(network, card)
+
+
+def _views_on(card: Card, path: Path) -> Views | None:
+    if "views" not in card.settings:
+        return None
+    with as_input_error(f"{path} is damaged"):
+        return msgspec.convert(card.settings["views"] | {"image": card.shape[1:]}, Views)
 
 
 def _as_trained(function: Callable[[Tensor], Any], card: Card) -> Network:

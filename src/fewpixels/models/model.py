@@ -103,9 +103,15 @@ class Model(nn.Module):
         Returns:
             What the network returns, usually N x classes logits.
         """
-        if self.standardises:
-            images = (images - self.mean) / self.std
-        return self.network(images)
+        return self.network(self.standardised(images))
+
+    def standardised(self, images: Tensor) -> Tensor:
+        """What `network` takes.
+
+        Args:
+            images: Float N x C x H x W, in [0, 1].
+        """
+        return (images - self.mean) / self.std if self.standardises else images
 
 
 def per_channel(name: str, values: float | Sequence[float] | None) -> tuple[float, ...] | None:

@@ -19,7 +19,7 @@ from fewpixels.core.images import check_size
 from fewpixels.core.preprocessing import Preprocessing
 from fewpixels.core.stored import Json, Steps, migrated, unchanged
 
-FORMAT = 3
+FORMAT = 4
 MAX_CHANNELS = 4096
 MAX_CLASSES = 100_000
 _CARD = "fewpixels"
@@ -37,7 +37,7 @@ class Card:
     classes: list[str] | None
     preprocessing: Preprocessing
     settings: dict[str, Any]
-    """A classifier's `mean` and `std`; a generator's `budget`, `threshold` and `method`."""
+    """A classifier's `mean`, `std` and any `views`; a generator's `budget`, `threshold` and `method`."""
     training: dict[str, Any]
     """How it was trained and how it did. Loading depends on none of it."""
     mode: Literal["train", "eval"] = field(default="train", repr=False)
@@ -53,7 +53,7 @@ def _with_method(stored: Json) -> Json:
 
 
 # By the format that each step starts from.
-_STEPS: Steps = {1: unchanged, 2: lambda stored: _with_method(stored) | {"mode": "eval"}}
+_STEPS: Steps = {1: unchanged, 2: lambda stored: _with_method(stored) | {"mode": "eval"}, 3: unchanged}
 
 
 def write_model_file(path: Path, card: Card, state: dict[str, Tensor]) -> None:

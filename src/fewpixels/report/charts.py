@@ -29,6 +29,7 @@ class Style(NamedTuple):
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#b07800", "#56b4e9", "#6f4cb3")
 _SYMBOLS = {"o": "●", "s": "■", "^": "▲", "D": "◆", "v": "▼", "P": "✚"}
 _WORST_CASE_STYLE = Style("#1c2128", "x", "✕", "--")
+_CERTIFIED_STYLE = Style("", "o", "○", "-.")
 _CLEAN_STYLE = Style("#57606a", "", "┄", ":")
 
 
@@ -80,6 +81,17 @@ def _chart(measure: str, eps: str, units: str, curves: list[Curve]) -> Chart:
         low, high = zip(*(rate.interval for rate in rates), strict=True)
         axes.vlines(ks, low, high, color=style.colour, alpha=0.4)
         legend.append((curve.name, style))
+        # Only robust accuracy has the certified one as its lower bound.
+        proved = [
+            row.certified.count / row.certified.total for row in curve.rows if row.certified and row.robust
+        ]
+        if proved:
+            lower = _CERTIFIED_STYLE._replace(colour=style.colour)
+            axes.plot(
+                ks, proved, lower.dashes, c=lower.colour, marker=lower.marker, fillstyle="none", clip_on=False
+            )
+            axes.fill_between(ks, proved, values, color=style.colour, alpha=0.15, linewidth=0)
+            legend.append(("certified" if len(curves) == 1 else f"{curve.name}, certified", lower))
         if curve.clean_accuracy is not None:
             clean_colours[curve.clean_accuracy] = style.colour
     for accuracy, curve_colour in clean_colours.items():

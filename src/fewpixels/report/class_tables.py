@@ -6,11 +6,13 @@ from typing import NamedTuple
 import torch
 
 from fewpixels.metrics.rates import Rate
+from fewpixels.report.tables import certified_name
 from fewpixels.runs.analysis.breakdown import Breakdown
 from fewpixels.runs.run import StoredRun
 
 LARGEST_MATRIX = 16
 MOST_PAIRS = 20
+_WORST_CASE = ", in the worst case over the attacks"
 
 
 class Cell(NamedTuple):
@@ -30,11 +32,13 @@ class ShadedTable:
 def rates_by_class(run: StoredRun, breakdown: Breakdown, most_cells: int) -> ShadedTable:
     """A column for each budget, and a row for each class, the weakest first."""
     summary, budgets = run.figures, run.manifest.settings.budgets
-    if summary.targeted:
-        measure = "The share of each class's attacked images that reached the target"
+    if not summary.searched:
+        measure, counts, totals = certified_name(summary), breakdown.certified, breakdown.images
+    elif summary.targeted:
+        measure = f"The share of each class's attacked images that reached the target{_WORST_CASE}"
         counts, totals = breakdown.fooled, breakdown.attacked
     else:
-        measure = "Robust accuracy" if summary.labelled else "The share of predictions kept"
+        measure = ("Robust accuracy" if summary.labelled else "The share of predictions kept") + _WORST_CASE
         counts, totals = breakdown.correct[:, None] - breakdown.fooled, breakdown.images
     shares = counts / totals[:, None].clamp(min=1)
     harms = shares if summary.targeted else 1 - shares
@@ -55,8 +59,8 @@ def rates_by_class(run: StoredRun, breakdown: Breakdown, most_cells: int) -> Sha
     one_eps = len({budget.eps for budget in budgets}) == 1
     header += [budget.k_text if one_eps else str(budget) for budget in budgets]
     note = (
-        f"{measure}, in the worst case over the attacks. The weakest classes come first, and darker is "
-        "worse. A class with few images gives a rough figure."
+        f"{measure}. The weakest classes come first, and darker is worse. "
+        "A class with few images gives a rough figure."
     )
     if len(rows) < len(present):
         note += f" These are the {len(rows):,} weakest of {len(present):,} classes."

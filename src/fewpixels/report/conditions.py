@@ -12,14 +12,18 @@ NAMED_REGIONS = {"otsu": "the Otsu region", "gabor": "the Gabor region", "box": 
 
 
 def conditions_of(run: StoredRun) -> dict[str, str]:
-    settings = run.manifest.settings
-    attacks = ", ".join(map(label, settings.attacks))
-    return {
+    attacks, views = ", ".join(map(label, run.manifest.settings.attacks)), run.manifest.model.views
+    conditions = {
         "Model": _model(run),
         "Data": _data(run),
         "Threat model": _threat_model(run),
-        "Attacks": f"{attacks}; {_passes(run)}",
+        "Attacks": f"{attacks}; {_passes(run)}" if attacks else "none",
     }
+    if views is not None:
+        conditions["Certificate"] = (
+            f"A vote of {views}. It covers changes to the model's input, after any resizing or scaling."
+        )
+    return conditions
 
 
 def file_name(path: str) -> str:

@@ -84,18 +84,20 @@ def _comparison(runs: dict[str, StoredRun]) -> dict[str, object]:
 def _section(name: str, run: StoredRun, runs_on_page: int) -> dict[str, object]:
     summary, breakdown = run.figures, break_down(run)
     attacks = list(run.manifest.settings.attacks)
-    if len(attacks) > 1:
-        attacks.append(WORST_CASE)
+    curves = [(label(attack), summary, attack) for attack in attacks]
+    if len(attacks) != 1:
+        curves.append((WORST_CASE if attacks else "certified", summary, WORST_CASE))
     most_cards = max(1, MOST_EXAMPLES // runs_on_page)
     cards = gallery_of(run, breakdown, most_cards, GALLERY_BYTES // runs_on_page - SECTION_BYTES)
     fooled = len(breakdown.examples)
     return {
         "name": name,
         "model": run.manifest.model.name,
+        "searched": summary.searched,
         "verdict": verdict_of(summary),
         "assessment": summary.assessment,
         "conditions": conditions_of(run),
-        "charts": charts_against_k((label(attack), summary, attack) for attack in attacks),
+        "charts": charts_against_k(curves),
         "tables": run_tables(summary),
         "by_class": rates_by_class(run, breakdown, CLASS_CELLS // runs_on_page),
         "fooled": fooled,

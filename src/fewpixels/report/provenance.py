@@ -34,7 +34,8 @@ def how_to_repeat(run: StoredRun) -> tuple[str, str]:
             "This run was extended, so one made in one go may differ a little. manifest.json has each step."
         )
     if run.manifest.command:
-        return shlex.join(["fewpixels", "evaluate", *run.manifest.command, "--out", out]), note
+        verb = "evaluate" if run.manifest.settings.attacks else "certify"
+        return shlex.join(["fewpixels", verb, *run.manifest.command, "--out", out]), note
     return _evaluate_call(run, out), (
         "No command line is on record. Give the same model and data, and the attacks' settings from "
         f"manifest.json. {note}"

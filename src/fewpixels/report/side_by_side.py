@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 
 from fewpixels.core.budget import Budget
 from fewpixels.report.conditions import conditions_of, passes_in_turn
-from fewpixels.report.tables import Table, headline_name, headline_rate
+from fewpixels.report.tables import Table, certified_name, headline_name, headline_rate
 from fewpixels.runs.run import StoredRun
 
 # A gap between two runs says something about their models only where these are the same.
@@ -22,13 +22,18 @@ def side_by_side(runs: Mapping[str, StoredRun], figures_only: bool = False) -> T
     rows = [["Trust", *map(_trust, runs.values())]]
     if not figures_only:
         conditions, shared = [conditions_of(run) for run in runs.values()], shared_conditions(runs)
-        differing = [name for name in conditions[0] if name not in shared]
-        rows += [[name, *(column[name] for column in conditions)] for name in differing]
+        differing = dict.fromkeys(name for column in conditions for name in column if name not in shared)
+        rows += [[name, *(column.get(name, "none") for column in conditions)] for name in differing]
     summaries = [run.figures for run in runs.values()]
     clean = [str(summary.clean) if summary.labelled else "unlabelled" for summary in summaries]
     rows.append(["Clean accuracy", *clean])
     columns = [
         {(headline_name(summary), row.budget): str(headline_rate(row)) for row in summary.worst_case}
+        | {
+            (certified_name(summary), row.budget): str(row.certified)
+            for row in summary.worst_case
+            if row.certified
+        }
         for summary in summaries
     ]
     for name, budget in sorted({key for column in columns for key in column}, key=_row_order):
@@ -42,7 +47,7 @@ def side_by_side(runs: Mapping[str, StoredRun], figures_only: bool = False) -> T
 
 def shared_conditions(runs: Mapping[str, StoredRun]) -> dict[str, str]:
     first, *others = map(conditions_of, runs.values())
-    return {name: text for name, text in first.items() if all(other[name] == text for other in others)}
+    return {name: text for name, text in first.items() if all(other.get(name) == text for other in others)}
 
 
 def confounders(runs: Mapping[str, StoredRun]) -> list[str]:

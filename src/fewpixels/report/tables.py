@@ -4,12 +4,16 @@ from collections import Counter
 from dataclasses import dataclass
 
 from fewpixels import attacks
+from fewpixels.core.budget import Budget
 from fewpixels.data.labels import class_name
 from fewpixels.metrics.rates import Rate
 from fewpixels.runs.analysis.localise import Localisation
 from fewpixels.runs.analysis.summary import WORST_CASE, Row, Summary
 
 MOST_CLASSES = 20
+CERTIFIED_NOTE = (
+    "A certified image is proved to keep its class, whatever values k pixels of the model's input take."
+)
 
 
 @dataclass(frozen=True)
@@ -21,15 +25,21 @@ class Table:
 
 
 def headline_rate(row: Row) -> Rate:
-    """Robust accuracy, or success where the run is targeted."""
-    return row.robust or row.success
+    """Robust accuracy; success where the run is targeted; or certified accuracy where it has no attack."""
+    return row.robust or (None if row.searched else row.certified) or row.success
 
 
 def headline_name(summary: Summary) -> str:
     """What `headline_rate` is called in this run."""
+    if not summary.searched:
+        return certified_name(summary)
     if summary.targeted:
         return "Reached the target"
     return "Robust accuracy" if summary.labelled else "Predictions kept"
+
+
+def certified_name(summary: Summary) -> str:
+    return "Certified accuracy" if summary.labelled else "Predictions certified"
 
 
 def clean_line(summary: Summary) -> str:
@@ -40,6 +50,8 @@ def clean_line(summary: Summary) -> str:
 
 def run_tables(summary: Summary) -> list[Table]:
     """The verified results, and then the further tables that have rows."""
+    if not summary.searched:
+        return [_certified(summary)]
     tables = _results(summary), _changes(summary), _predictions(summary), _relaxed(summary)
     return [table for table in tables if table.rows]
 
@@ -69,12 +81,25 @@ def _results(summary: Summary) -> Table:
     else:
         columns = ["Success rate", "Predictions kept"]
         note = "Success is a changed prediction."
+    if summary.least_certified is not None:
+        columns.insert(1, certified_name(summary))
+        note += f" {CERTIFIED_NOTE}"
+        if not summary.targeted:
+            note += " The true figure lies between the last two columns."
     rows = [
-        _attack_and_budget(row) + [str(rate) for rate in (row.success, row.robust) if rate is not None]
+        _attack_and_budget(row) + [str(rate) for rate in (row.success, row.certified, row.robust) if rate]
         for row in _shown_rows(summary)
     ]
     note += " In brackets: the count, and the 95% interval."
     return Table("Results, with every success verified", ["Attack", "k", "eps", *columns], rows, note)
+
+
+def _certified(summary: Summary) -> Table:
+    rows = [[row.budget.k_text, str(row.certified)] for row in summary.rows]
+    note = f"{CERTIFIED_NOTE} In brackets: the count, and the 95% interval."
+    if summary.median_radius:
+        note = f"Half of the images are certified for {Budget(summary.median_radius).k_text} or more. {note}"
+    return Table("Proved, with no search", ["k", certified_name(summary)], rows, note)
 
 
 def _changes(summary: Summary) -> Table:

@@ -5,13 +5,16 @@ from dataclasses import dataclass
 
 from fewpixels.core.budget import Budget
 from fewpixels.metrics.rates import Rate
-from fewpixels.report.tables import headline_name, headline_rate
+from fewpixels.report.tables import certified_name, headline_name, headline_rate
 from fewpixels.runs.analysis.summary import Summary
 
 FEW_IMAGES = 100
 _HEADLINE_TERMS = {
     "Robust accuracy": "The share of all images that the model gets right and that no attack fooled. "
     "It is an upper bound, since a stronger attack might fool more.",
+    "Certified accuracy": "The share of all images that the model gets right, and is proved to get right "
+    "under any such change. It is a lower bound: no attack can go under it.",
+    "Predictions certified": "The share of the images whose class is proved to stay the same.",
     "Predictions kept": "The share of the images whose class no attack changed.",
     "Reached the target": "The share of the attacked images that an attack sent to the target class.",
 }
@@ -37,10 +40,14 @@ def verdict_of(summary: Summary) -> Verdict:
     rates = {row.budget: headline_rate(row) for row in (summary.worst_case[0], summary.weakest)}
     for budget, rate in rates.items():
         figures.append((f"{headline_name(summary)} at {budget.k_text if budget.eps == 1 else budget}", rate))
+    if summary.searched and summary.weakest.certified is not None:
+        figures.append(
+            (f"{certified_name(summary)} at {summary.weakest.budget.k_text}", summary.weakest.certified)
+        )
     caution = None
     if 1 < summary.planned < FEW_IMAGES:
         caution = f"This is a first look: {summary.planned} images give wide intervals."
-    return Verdict(_sentence(summary), caution, figures)
+    return Verdict(" ".join(filter(None, (_attacked(summary), _proved(summary)))), caution, figures)
 
 
 def glossary(summaries: Sequence[Summary]) -> dict[str, str]:
@@ -48,12 +55,30 @@ def glossary(summaries: Sequence[Summary]) -> dict[str, str]:
     terms = {}
     if any(summary.labelled for summary in summaries):
         terms["Clean accuracy"] = "The share of the unchanged images that the model gets right."
-    return terms | {name: _HEADLINE_TERMS[name] for name in map(headline_name, summaries)} | _GENERAL_TERMS
+    names = [
+        *map(headline_name, summaries),
+        *(certified_name(each) for each in summaries if each.least_certified),
+    ]
+    return terms | {name: _HEADLINE_TERMS[name] for name in names} | _GENERAL_TERMS
 
 
-def _sentence(summary: Summary) -> str:
+def _proved(summary: Summary) -> str:
+    """At the largest k for which the certificate covers half of the images, or else the smallest."""
+    rates = {row.budget.k: row.certified for row in summary.worst_case if row.budget.k and row.certified}
+    if not rates or not summary.clean.total:
+        return ""
+    k = max((k for k, rate in rates.items() if 2 * rate.count >= rate.total), default=min(rates))
+    kept = "be classified correctly" if summary.labelled else "keep their class"
+    return (
+        f"{rates[k].value:.1%} of the images are proved to {kept} under any change of {_change(Budget(k))}."
+    )
+
+
+def _attacked(summary: Summary) -> str:
     """The first budget that fools any image, and then the one that fools the most."""
     weakest = summary.weakest
+    if not summary.searched:
+        return ""
     if not summary.attacked:
         return "No image was attacked."
     if not weakest.success.count:

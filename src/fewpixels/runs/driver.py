@@ -40,7 +40,9 @@ class Driver:
         self._prepare_folder(executor)
         images = self.manifest.data.images
         images_done = images - sum(map(self.manifest.images_in, self.missing))
-        move_bar = self._bars.add("Attacking", images, images_done)
+        move_bar = self._bars.add(
+            "Attacking" if self.manifest.settings.attacks else "Certifying", images, images_done
+        )
         queue = ShardQueue(self.missing, lambda number: self._with_earlier(read(number)))
         last_reported: dict[int, float] = {}
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fewpixels.attacks import Attack, Trained, fallback_for
+from fewpixels.checks.certificate import Certifier
 from fewpixels.classifier.isolation import seeded
 from fewpixels.classifier.optimise.recipes import OptimisedModel
 from fewpixels.classifier.prepared import PreparedModel
@@ -26,13 +27,22 @@ from fewpixels.runs.tally import Tally
 from fewpixels.runs.tasks import Task, limit_for, start_of, tasks_for
 from fewpixels.search.runner import Runner, can_minimise
 from fewpixels.search.search import is_anytime
+from fewpixels.voting.radius import proved_at
 
 # With fewer passes, one search may end before it has come down to the small k, so each k gets its own.
 LEAST_SHARED_PASSES = 60
 # The seeded share of a small run may hold no image, so the shards of so many first images audit at least one.
 ALWAYS_AUDITED = 16
 # The columns of a shard that the clean images decide.
-_ABOUT_IMAGES = ("labels", "targets", "clean_predicted", "clean_correct", "attacked")
+_ABOUT_IMAGES = (
+    "labels",
+    "targets",
+    "clean_predicted",
+    "clean_correct",
+    "attacked",
+    "radius",
+    "radius_with_ties",
+)
 
 logger = logging.getLogger("fewpixels")
 
@@ -50,7 +60,7 @@ def findings_before_search(
     own_steps = getattr(prepared.health.classifier.model, "preprocessing", None)
     if steps is None and getattr(own_steps, "bgr", False):
         codes.add(Code.TAKES_BGR)
-    if len(generators) == len(attacks):
+    if generators and len(generators) == len(attacks):
         codes.add(Code.GENERATOR_ONLY)
     return codes
 
@@ -80,6 +90,7 @@ class Pipeline:
     passes: int | None
     seed: int
     labelled: bool
+    certifier: Certifier | None
     minimize: bool = False
     """As in `fp.attack`: look for each image's sparsest example, and not just one within each budget."""
     keeps_diagnostics: bool = False
@@ -92,10 +103,13 @@ class Pipeline:
         began, clean, earlier = time.perf_counter(), unpacked(given.images), given.earlier
         with seeded(self.seed + given.number, self.prepared.device):
             images = self._about_images(clean, given)
-            on_cpu = Batch(
-                clean, images["labels"], None if given.targets is None else images["targets"], given.region
+            targets = None if given.targets is None else images["targets"]
+            radius = None if self.certifier is None else images["radius_with_ties"]
+            on_cpu = Batch(clean, images["labels"], targets, given.region, radius)
+            batch, proved = (
+                on_cpu.to(self.prepared.device),
+                proved_at(images["radius_with_ties"], self.budgets),
             )
-            batch = _moved(on_cpu, self.prepared.device)
             tally = Tally(on_cpu, len(self.attacks), self.budgets, self.keeps_diagnostics)
             if earlier is not None:
                 tally.take_over(earlier, [limit_for(attack, self.passes) for attack in self.attacks])
@@ -105,7 +119,7 @@ class Pipeline:
             for finished, (number, family) in enumerate(families):
                 # An example counts for every budget that allows it, so its image is not searched again.
                 wanted = images["attacked"].unsqueeze(1) & ~tally.fooled[:, number]
-                tasks = tasks_for(self.attacks[number], number, self.passes, family, wanted, earlier)
+                tasks = tasks_for(self.attacks[number], number, self.passes, family, wanted, proved, earlier)
                 for turn, task in enumerate(tasks):
                     before = len(clean) * (finished + turn / len(tasks)) / len(families)
                     report = _scaled(on_progress, before, len(families) * len(tasks))
@@ -149,10 +163,15 @@ class Pipeline:
     def _classify_clean(self, clean: Tensor, labels: Tensor, targets: Targets) -> list[Tensor]:
         """As in `_ABOUT_IMAGES`, on the CPU."""
         device, classes = self.prepared.device, self.prepared.classes
-        verdict = self.prepared.judge.classify_clean(
-            clean.to(device), labels.to(device) if self.labelled else None
-        )
-        predicted, correct = (part.cpu() for part in verdict)
+        if self.certifier is None:
+            verdict = self.prepared.judge.classify_clean(
+                clean.to(device), labels.to(device) if self.labelled else None
+            )
+            predicted, correct = (part.cpu() for part in verdict)
+            radii = [torch.full_like(predicted, -1)] * 2
+        else:
+            predicted, *radii = self.certifier.certify(clean)
+            correct = predicted == (labels.cpu() if self.labelled else predicted)
         # Unlabelled images take the model's prediction as their label.
         labels = labels.cpu() if self.labelled else predicted.clamp(min=0)
         if targets is None:
@@ -162,7 +181,8 @@ class Pipeline:
             draws = randomness.uniform(randomness.branch(randomness.image_keys(clean, self.seed), -2))
             offsets = (draws * (classes - 1)).long().clamp(max=classes - 2)
             targets = (labels + 1 + offsets) % classes
-        return [labels, targets, predicted, correct, correct & (targets != labels)]
+        radii = [radius.where(correct, -1) for radius in radii]
+        return [labels, targets, predicted, correct, correct & (targets != labels), *radii]
 
     def _families(self) -> list[tuple[int, slice]]:
         """Each attack's number, with each group of budgets that one of its searches can serve."""
@@ -205,17 +225,13 @@ class Pipeline:
             on_progress,
             earlier=start,
             must_audit=given.number * len(batch) < ALWAYS_AUDITED,
+            by_view=None if self.certifier is None else self.certifier.by_view,
         )
         ks = [] if self.minimize else [k for place in served if (k := self.budgets[place].k)]
         ledger = runner.run(task.wanted, None if down_to == widest.k else down_to, ks)
         tally.add(task, start, ledger, time.perf_counter() - began)
         if is_anytime(attack):
             tally.keep_misses(task, runner.nearest)
-
-
-def _moved(batch: Batch, device: torch.device) -> Batch:
-    targets, region = (None if part is None else part.to(device) for part in (batch.targets, batch.region))
-    return Batch(batch.images.to(device), batch.labels.to(device), targets, region)
 
 
 def _scaled(on_progress: Callable[[float], None], before: float, parts: int) -> Callable[[float], None]:

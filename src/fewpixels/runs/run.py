@@ -24,6 +24,7 @@ from fewpixels.runs.extension import made_by_this_release
 from fewpixels.runs.paths import from_any_folder
 from fewpixels.runs.store.folder import SUMMARY, TIMING, RunFolder
 from fewpixels.runs.store.shard import Shard
+from fewpixels.voting.radius import Certificate
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,6 +117,18 @@ class StoredRun:
                     clean=clean[position].clone(),
                     adversarial=adversarial[position].clone(),
                 )
+
+    def certificate(self) -> Certificate:
+        """What was proved for each of the run's images, in the order of the data.
+
+        Raises:
+            InputError: If the model had no certificate.
+        """
+        if self.manifest.model.views is None:
+            raise InputError(f"The model of {self.path} has no certificate.")
+        columns = [torch.stack([each.indices, each.clean_predicted, each.radius]) for each in self.shards()]
+        indices, predicted, radius = torch.cat([torch.zeros(3, 0, dtype=torch.long), *columns], 1)
+        return Certificate(predicted[indices.argsort()], radius[indices.argsort()])
 
     # All that follows is internal, as are `folder` and `manifest`. It serves the report and the commands.
 

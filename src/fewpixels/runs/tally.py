@@ -49,7 +49,7 @@ class Tally:
             self._fault(code)[known] = cells
         self._examples.append({name: getattr(earlier, name) for name in self._examples[0]})
         self._misses = Misses(earlier.miss_cells, earlier.miss_places, earlier.miss_values)
-        self.seconds += torch.tensor(earlier.notes["search_seconds"], dtype=torch.float64)
+        self.seconds += earlier.search_seconds()
 
     def add(self, task: Task, start: Earlier | None, ledger: Ledger, seconds: float) -> None:
         """One search, which went on from `start` if that is given."""
@@ -105,7 +105,7 @@ class Tally:
         unbroken = searched.any(1) & ~self.fooled.any(1)
         long_enough = cells["passes"].sum(1) >= FLAT_AFTER_PASSES
         # Where gradients work, scores that stay put only show that a filter removes every change.
-        had_gradients = cells["gradient_passes"].amax(1) >= FLAT_AFTER_PASSES
+        had_gradients = (cells["gradient_passes"] >= FLAT_AFTER_PASSES).any(1)
         flags = self._faults | {
             Code.NOT_SEARCHED: unbroken & ~cells["proposed"].any(1),
             Code.FLAT_SCORES: unbroken & long_enough & ~cells["scores_moved"].any(1) & ~had_gradients,

@@ -47,12 +47,21 @@ def limit_for(attack: Attack, passes: int | None) -> int:
 
 
 def tasks_for(
-    attack: Attack, number: int, passes: int | None, family: slice, wanted: Tensor, earlier: Shard | None
+    attack: Attack,
+    number: int,
+    passes: int | None,
+    family: slice,
+    wanted: Tensor,
+    proved: Tensor,
+    earlier: Shard | None,
 ) -> list[Task]:
-    """What one attack has left to do in one family. `wanted` marks its unbroken images x budgets."""
+    """What one attack has left to do in one family.
+
+    The masks are images x budgets: `wanted` where it has not fooled an image, and `proved` where nothing can.
+    """
     limit, anytime = limit_for(attack, passes), is_anytime(attack)
     due = torch.zeros_like(wanted)
-    due[:, family] = True
+    due[:, family] = ~proved[:, family]
     continues, has_example = torch.zeros(2, len(wanted), dtype=torch.bool)
     if earlier is not None:
         known = slice(len(earlier.indices))

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from fewpixels.checks.certificate import certifier_for
 from fewpixels.classifier.outputs import Model
 from fewpixels.classifier.prepared import PreparedModel, prepare
 from fewpixels.core.batch import Batch
@@ -15,6 +16,8 @@ from fewpixels.core.budget import Budget
 from fewpixels.core.errors import InputError
 from fewpixels.core.files import hash_of
 from fewpixels.core.units import PIXEL, VALUE
+from fewpixels.data.dataset import ImageData
+from fewpixels.data.selection import Selection
 from fewpixels.models.code import named_before
 from fewpixels.models.loading import load_model, runs_code
 from fewpixels.runs.run import StoredRun
@@ -29,6 +32,8 @@ class Verification:
 
     examples: int = 0
     """How many examples were judged again."""
+    radii: int = 0
+    """How many certified radii were computed again."""
     mismatches: list[str] = field(default_factory=list)
     """A sentence for each thing that is not as the run says."""
     skipped: list[str] = field(default_factory=list)
@@ -51,7 +56,7 @@ def verify(
     trust: bool = False,
     device: str | torch.device | None = None,
 ) -> Verification:
-    """Recount and classify each example again, and check the weights, the data and the stored summary.
+    """Judge each example again, and check the weights, the data, any radii and the stored summary.
 
     Args:
         run: A run, or its folder.
@@ -85,9 +90,11 @@ def verify(
                 outcome.examples += len(shard.example_row)
                 budgets = run.folder.made_under(run.manifest, number).settings.budgets
                 outcome.mismatches += _mismatches(prepared, shard, budgets)
-    if shards_whole:
-        _check_summary(run, outcome)
-    _check_data(run, outcome)
+        if shards_whole:
+            _check_summary(run, outcome)
+        data = _checked_data(run, outcome)
+        if run.manifest.model.views is not None and data is not None and shards_whole:
+            _check_radii(run, prepared, data, outcome)
     return outcome
 
 
@@ -161,19 +168,42 @@ def _stable_figures(summary: dict[str, list[dict[str, object]]]) -> list[object]
     """The part of a summary that is the same in every release."""
     keys = ("attack", "k", "eps", "unit", "fooled", "success_rate", "robust_accuracy")
     results = [[row[key] for key in keys] for row in summary["results"]]
-    return [summary["images"], summary["clean_correct"], results]
+    certified = [row.get("certified_accuracy") for row in summary["results"]]
+    return [summary["images"], summary["clean_correct"], results, certified]
 
 
-def _check_data(run: StoredRun, outcome: Verification) -> None:
+def _checked_data(run: StoredRun, outcome: Verification) -> ImageData | None:
+    """The data, if it is at hand and unchanged."""
     try:
         data = run.load_data()
         if data is None:
+            unchecked = "" if run.manifest.model.views is None else ", and no radius was computed again"
             outcome.skipped.append(
-                "The data is not at hand, so only the run's own copies of the images were used."
+                f"The data is not at hand, so only the run's own copies of the images were used{unchecked}."
             )
-        elif not run.was_made_from(data):
+        elif run.was_made_from(data):
+            return data
+        else:
             outcome.mismatches.append(
                 f"The images or labels in {data.origin.path} have changed since the run."
             )
     except InputError as error:
         outcome.mismatches.append(f"The data no longer loads: {error}")
+    return None
+
+
+def _check_radii(run: StoredRun, prepared: PreparedModel, data: ImageData, outcome: Verification) -> None:
+    """The stored ones allowed for rounding, so they must hold for the votes as they fall here."""
+    try:
+        certifier = certifier_for(prepared)
+    except InputError as error:
+        outcome.mismatches.append(str(error))
+        return
+    images = Selection(data, None, 0)
+    for shard in run.shards():
+        proof = certifier.certify(images.read(shard.indices.tolist())[0], allow_for_rounding=False)
+        shrunk = (proof.radius < shard.radius) | (proof.radius_with_ties < shard.radius_with_ties)
+        false = (shard.radius_with_ties > 0) & (shrunk | (proof.predicted != shard.labels))
+        outcome.radii += int((shard.radius > 0).sum())
+        names = (shard.notes["sources"][row] for row in false.nonzero().flatten().tolist())
+        outcome.mismatches += [f"{name}: the vote does not prove the stored radius." for name in names]

@@ -12,6 +12,7 @@ from fewpixels.core.budget import Budget
 from fewpixels.core.judge import ROUNDING_CAP
 from fewpixels.search.ledger import Ledger
 from fewpixels.search.pacing import Pacing
+from fewpixels.voting.model import ByView
 
 
 class Handover:
@@ -69,6 +70,7 @@ class Job:
     pacing: Pacing
     on_sync: Callable[[Tensor], None] = lambda done: None
     keeps_diagnostics: bool = True
+    by_view: ByView | None = None
 
     @property
     def minimising(self) -> bool:
@@ -76,8 +78,10 @@ class Job:
 
     @property
     def done(self) -> Tensor:
-        """For each image of the batch: whether it needs no better example."""
-        return self.ledger.meets(self.down_to or self.budget.k)
+        """For each image of the batch: whether it needs no better example, or is proved to have none."""
+        ledger, most = self.ledger, self.budget.k or torch.inf
+        at_fewest = ledger.found & (ledger.changed <= ledger.fewest)
+        return ledger.meets(self.down_to or self.budget.k) | at_fewest | (ledger.fewest > most)
 
     @property
     def tolerance(self) -> float:

@@ -70,6 +70,8 @@ class Ledger:
         self.flags: defaultdict[Code, Tensor] = defaultdict(lambda: torch.zeros(count, dtype=torch.bool))
         self.diagnostics: dict[str, Tensor] = {}
         self.convergence = Convergence(count)
+        self.fewest = torch.ones(count, dtype=torch.long) if batch.radius is None else batch.radius.cpu() + 1
+        """No example changes fewer units."""
 
     def resume(self, earlier: Earlier, budget: Budget) -> None:
         """Before the search. The examples go to the judge again."""

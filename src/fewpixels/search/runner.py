@@ -17,6 +17,7 @@ from fewpixels.search.job import Handover, Job
 from fewpixels.search.ledger import Earlier, Ledger
 from fewpixels.search.pacing import DEFAULT_PASSES, MOST_PASSES, Pacing
 from fewpixels.search.search import Attack, is_anytime, minimises, run_stage
+from fewpixels.voting.model import ByView
 
 
 def can_minimise(attack: Attack, judge: Judge) -> bool:
@@ -44,6 +45,7 @@ class Runner:
     """What an earlier search by this attack left, to go on from."""
     must_audit: bool = True
     """Whether to audit one of the images that stop early, if the seeded share holds none."""
+    by_view: ByView | None = None
 
     def __post_init__(self) -> None:
         # On a random model, how near an image has come is mostly luck.
@@ -106,6 +108,7 @@ class Runner:
             self._pacing,
             self._report,
             keeps_diagnostics=is_first,
+            by_view=self.by_view,
         )
         last_pass = ledger.passes + ((self._limit - ledger.passes) * share).long()
         ledger.convergence.forget_misses()

@@ -118,6 +118,7 @@ class Search:
         minimising: Whether an image stays after a success, for a sparser one.
         image_shape: C, H and W.
         tolerance: The margin on the optimised model from which the judge can be expected to agree.
+        views: How a certified model splits an image. None for any other model.
         passes: What each image has spent, and has left.
         notes: Tensors by name, with one row for each image, that later stages get too. An image that no
             stage has made a note on has zeros.
@@ -132,6 +133,7 @@ class Search:
         self.targeted = batch.targets is not None
         self.minimising = job.minimising
         self.tolerance = job.tolerance
+        self.views = None if job.by_view is None else job.by_view.views
         self.passes = Passes(limit, job.ledger.passes[rows], device)
 
         self._job, self._ledger, self._classifier = job, job.ledger, job.optimised.classifier
@@ -480,6 +482,17 @@ class Search:
         gradients = self._box.mask_gradients(gradients.view(-1, count, *self.clean.shape[1:]).transpose(0, 1))
         self._readings.note_gradients(gradients)
         return values.to(gradients.dtype).nan_to_num(), gradients.nan_to_num_(0, 0, 0).transpose(0, 1)
+
+    def score_views(self, images: Tensor) -> Tensor:
+        """One pass on a certified model: the scores of each of its `views`, N x views x classes.
+
+        Args:
+            images: As in `gradient`.
+        """
+        if self._job.by_view is None:
+            raise InputError("Only a certified model has views.")
+        self.passes.charge(1)
+        return self._job.by_view.scores(images.reshape(-1, *self.image_shape))
 
     def measure_clean(self) -> Gradient:
         """Two passes: the clean margin, which progress is then measured from, and its smooth gradient.

@@ -20,8 +20,8 @@ from fewpixels.training.output import Output
 class LoopState:
     step: int = 0
     seconds: float = 0.0
-    history: list[dict[str, Any]] = field(default_factory=list)
-    """The validation metrics of each epoch."""
+    history: list[dict[str, Any] | None] = field(default_factory=list)
+    """The validation metrics of each epoch, or None where it was not validated."""
     kept_epoch: int = 0
     """The best so far, counted from 1."""
     kept_weights: dict[str, Tensor] = field(default_factory=dict)

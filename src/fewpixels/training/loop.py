@@ -82,8 +82,12 @@ def fit(
     device: torch.device,
     output: Output,
     bars: Bars,
+    validate_every: int = 1,
 ) -> dict[str, Any]:
-    """Train, leave the best epoch's weights in `task.network`, and return the record for the model file."""
+    """Train, leave the best epoch's weights in `task.network`, and return the record for the model file.
+
+    The last epoch is always validated.
+    """
     task.to(device)
     trainable = [weight for weight in task.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(trainable, weight_decay=schedule.weight_decay, fused=True)
@@ -124,9 +128,11 @@ def fit(
                 task.after_step(state.step)
 
             epoch_is_over = state.step % steps_per_epoch == 0
-            if epoch_is_over:
-                _end_epoch(task, data.batches(validation_rows, device), state, output)
-                bars.say(f"Epoch {epoch + 1} of {schedule.epochs}: {task.describe(state.history[-1])}")
+            if epoch_is_over and (schedule.epochs - 1 - epoch) % validate_every:
+                state.history.append(None)
+            elif epoch_is_over:
+                metrics = _end_epoch(task, data.batches(validation_rows, device), state, output)
+                bars.say(f"Epoch {epoch + 1} of {schedule.epochs}: {task.describe(metrics)}")
             state.seconds = time.perf_counter() - started_at
             if epoch_is_over or time.perf_counter() - saved_at > SECONDS_BETWEEN_CHECKPOINTS:
                 # Always in one mode, since a layer may merge its weights as it changes mode.
@@ -149,13 +155,14 @@ def kept_metrics(record: dict[str, Any]) -> Metrics:
 
 
 @torch.no_grad()
-def _end_epoch(task: Task, validation: Iterable[Batch], state: LoopState, output: Output) -> None:
+def _end_epoch(task: Task, validation: Iterable[Batch], state: LoopState, output: Output) -> Metrics:
     """Validate, and keep the weights if no earlier epoch did better."""
     if not torch.stack([weight.isfinite().all() for weight in task.parameters()]).all():
         output.checkpoint.unlink(missing_ok=True)
         raise InputError("Training diverged: some weights are NaN or infinite. Lower the learning rate.")
-    state.history.append(task.eval().validate(validation))
-    if state.history[-1]["merit"] == max(metrics["merit"] for metrics in state.history):
+    state.history.append(metrics := task.eval().validate(validation))
+    if metrics["merit"] == max(each["merit"] for each in state.history if each):
         state.kept_epoch = len(state.history)
         weights = task.network.state_dict()
         state.kept_weights = {name: tensor.to("cpu", copy=True) for name, tensor in weights.items()}
+    return metrics

@@ -9,6 +9,7 @@ from fewpixels.attacks.auto.label_search import LabelSearch
 from fewpixels.attacks.auto.local_search import LocalSearch
 from fewpixels.attacks.auto.size_search import SizeSearch
 from fewpixels.attacks.auto.vertex import STEP_PASSES, Vertex
+from fewpixels.attacks.auto.view_search import ViewSearch
 from fewpixels.attacks.common.moves import is_narrowed
 from fewpixels.core.errors import InputError
 from fewpixels.core.findings import Code
@@ -18,6 +19,8 @@ from fewpixels.search.search import Search, Turn
 # The opening gives Vertex so many passes, or this share of fewer, and the local search so many.
 OPENING_PASSES, OPENING_SHARE = 90, 0.8
 OPENING_LOCAL_PASSES = 30
+# On a certified model, the view search comes first, with at most this share of the passes.
+VIEW_SHARE = 0.8
 # The size search runs if it fits into this share of the passes left, or into all of them if Vertex gave up.
 SIZE_SHARE = 0.4
 # With fewer passes, a new start would cost more than the size search can gain.
@@ -62,6 +65,9 @@ class Auto:
     def _open(self, search: Search) -> None:
         # One pass recalls how near an earlier search came.
         search.stage(LocalSearch(), most=(search.nearest != search.clean).flatten(1).any(1).long())
+
+        if search.views is not None:
+            search.stage(ViewSearch(), VIEW_SHARE, effort="scores")
 
         share = self.gradient_share or OPENING_SHARE
         vertex = Vertex(give_up=search.passes.most_left >= LEAST_PASSES_TO_GIVE_UP)

@@ -39,7 +39,7 @@ class Recipe:
     bfloat16: bool = False
     compiled: bool = False
     converted: bool = False
-    """Whether it starts from a graph's surrogate."""
+    """Whether it starts from a surrogate."""
 
     def __str__(self) -> str:
         if not self.copied:

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from fewpixels.core.images import unpacked
 from fewpixels.runs.run import StoredRun
 from fewpixels.runs.store.shard import Shard
+from fewpixels.voting.radius import proved_at
 
 # The most cells along each side of the heat map.
 MAP_SIDE = 64
@@ -25,6 +26,7 @@ class Breakdown:
     attacked: Tensor
     """One count for each class."""
     fooled: Tensor
+    certified: Tensor
     """Classes x budgets."""
     turns: Counter[tuple[int, int]]
     """From the label to the class of the example."""
@@ -46,8 +48,10 @@ def break_down(run: StoredRun) -> Breakdown:
     channels, height, width = manifest.data.shape
     cell = math.ceil(max(height, width) / MAP_SIDE)
     map_height, map_width = math.ceil(height / cell), math.ceil(width / cell)
-    # For each class: its images, those that are right, those attacked, and those fooled at each budget.
-    counts = torch.zeros(manifest.model.classes, 3 + len(manifest.settings.budgets), dtype=torch.long)
+    # For each class: its images, those that are right, those attacked, and at each budget those fooled
+    # and those certified.
+    budgets = manifest.settings.budgets
+    counts = torch.zeros(manifest.model.classes, 3 + 2 * len(budgets), dtype=torch.long)
     heat = torch.zeros(map_height * map_width, dtype=torch.long)
     image_sum = torch.zeros(channels, map_height, map_width)
     turns: Counter[tuple[int, int]] = Counter()
@@ -56,6 +60,7 @@ def break_down(run: StoredRun) -> Breakdown:
     threads = set()
     for shard in run.shards():
         marks = [torch.ones_like(shard.attacked), shard.clean_correct, shard.attacked, shard.fooled().any(1)]
+        marks.append(proved_at(shard.radius, budgets))
         # An unlabelled image on which the model returns NaN has no class.
         has_class = shard.labels >= 0
         counts.index_add_(0, shard.labels[has_class], torch.column_stack(marks).long()[has_class])
@@ -78,7 +83,8 @@ def break_down(run: StoredRun) -> Breakdown:
         images=counts[:, 0],
         correct=counts[:, 1],
         attacked=counts[:, 2],
-        fooled=counts[:, 3:],
+        fooled=counts[:, 3 : 3 + len(budgets)],
+        certified=counts[:, 3 + len(budgets) :],
         turns=turns,
         examples=examples,
         cell=cell,

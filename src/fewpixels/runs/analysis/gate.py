@@ -5,36 +5,56 @@ from fewpixels.metrics.rates import Rate
 from fewpixels.runs.run import StoredRun
 
 
+def proves(run: StoredRun, percent: float) -> bool:
+    """Whether the certificate alone meets the demand. Then it does not matter how good the search was."""
+    certified = run.figures.least_certified
+    return certified is not None and run.figures.complete and not _may_be_under(run, certified, percent)
+
+
 def why_it_fails(run: StoredRun, percent: float) -> str | None:
     """Why the run fails a demand for so much robust accuracy at every budget; None if it passes."""
     summary, assessment = run.figures, run.figures.assessment
-    sampled = run.manifest.settings.limit is not None
-
-    def is_under(rate: Rate) -> bool:
-        # Divided, since the product 64.4 * 250 rounds to more than 100 * 161.
-        return rate.total > 0 and 100 * rate.count / rate.total < percent
-
-    def may_be_under(rate: Rate) -> bool:
-        """A sample stands for more images, so the lower end of its interval has to pass."""
-        return 100 * rate.interval[0] < percent if sampled else is_under(rate)
+    if proves(run, percent):
+        return None
+    if not summary.searched:
+        certified = summary.least_certified
+        assert certified is not None
+        if _is_under(certified, percent):
+            return f"certified accuracy is {certified}, under {percent:g}%."
+        return _too_few("certified", certified, percent)
 
     lowest = summary.weakest.robust
     assert lowest is not None
     # A better search could only lower the figure, so this holds whatever the verdict.
-    if is_under(lowest):
+    if _is_under(lowest, percent):
         return f"robust accuracy is {lowest}, under {percent:g}%."
     if assessment.trust is not Trust.SOUND:
         return f"only sound figures pass. {assessment.headline}"
-    if may_be_under(lowest):
-        return (
-            f"robust accuracy on the sample is {lowest}, and its interval reaches under {percent:g}%. "
-            "Raise --limit, or leave it out."
-        )
+    if _may_be_under(run, lowest, percent):
+        return _too_few("robust", lowest, percent)
     for row, unsettled in zip(summary.worst_case, assessment.unsettled, strict=True):
         assert row.robust is not None
-        if may_be_under(Rate(row.robust.count - unsettled, row.robust.total)):
+        if _may_be_under(run, Rate(row.robust.count - unsettled, row.robust.total), percent):
             return (
                 f"robust accuracy is {row.robust}, but may well be under {percent:g}%: a longer search might "
                 f"fool {unsettled:,} more of the images. Raise --passes, and see any warnings."
             )
     return None
+
+
+def _is_under(rate: Rate, percent: float) -> bool:
+    # Divided, since the product 64.4 * 250 rounds to more than 100 * 161.
+    return rate.total > 0 and 100 * rate.count / rate.total < percent
+
+
+def _may_be_under(run: StoredRun, rate: Rate, percent: float) -> bool:
+    """A sample stands for more images, so the lower end of its interval has to pass."""
+    sampled = run.manifest.settings.limit is not None
+    return 100 * rate.interval[0] < percent if sampled else _is_under(rate, percent)
+
+
+def _too_few(kind: str, rate: Rate, percent: float) -> str:
+    return (
+        f"{kind} accuracy on the sample is {rate}, and its interval reaches under {percent:g}%. "
+        "Raise --limit, or leave it out."
+    )

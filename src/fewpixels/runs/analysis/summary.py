@@ -17,6 +17,7 @@ from fewpixels.core.findings import Assessment, Finding
 from fewpixels.metrics.rates import Rate
 from fewpixels.runs.store.manifest import Manifest
 from fewpixels.runs.store.shard import Shard
+from fewpixels.voting.radius import proved_at
 
 WORST_CASE = "worst-case"
 
@@ -48,10 +49,14 @@ class Row:
 
     attack: str
     budget: Budget
+    searched: bool
+    """False if the run only certifies."""
     success: Rate
     """Fooled, out of the attacked images."""
     robust: Rate | None
-    """Right and unbroken, out of all images. None if targeted."""
+    """Right and unbroken, out of all images. None if targeted, or if the run has no attack."""
+    certified: Rate | None
+    """Right and proved to stay so, out of all images. None if the model has no certificate."""
     passes: int
     relaxed: Relaxed | None
     changes: Changes
@@ -67,6 +72,8 @@ class Row:
             "success_rate_interval": list(self.success.interval),
             "robust_accuracy": None if self.robust is None else self.robust.value,
             "robust_accuracy_interval": None if self.robust is None else list(self.robust.interval),
+            "certified_accuracy": None if self.certified is None else self.certified.value,
+            "certified_accuracy_interval": None if self.certified is None else list(self.certified.interval),
             "passes": self.passes,
             **asdict(self.changes),
             "predicted": {str(number): count for number, count in self.changes.predicted.items()},
@@ -93,10 +100,16 @@ class Summary:
     rows: list[Row]
     assessment: Assessment
     class_names: list[str] | None
+    median_radius: int | None
+    """Half of all images are certified for so many pixels or more. None if there is no such count."""
 
     @property
     def complete(self) -> bool:
         return self.clean.total == self.planned
+
+    @property
+    def searched(self) -> bool:
+        return self.rows[0].searched
 
     @property
     def findings(self) -> list[Finding]:
@@ -111,6 +124,12 @@ class Summary:
         """The worst case at the budget that fools the most, which is the largest if there is one."""
         return max(reversed(self.worst_case), key=lambda row: row.success.count)
 
+    @property
+    def least_certified(self) -> Rate | None:
+        """Certified accuracy at the largest k."""
+        rates = [row.certified for row in self.worst_case if row.certified is not None]
+        return min(rates, key=lambda rate: rate.count, default=None)
+
     def to_dict(self) -> dict[str, Any]:
         return {
             "trust": self.assessment.trust.value,
@@ -123,6 +142,7 @@ class Summary:
             "labelled": self.labelled,
             "targeted": self.targeted,
             "complete": self.complete,
+            "median_radius": self.median_radius,
             "results": [row.to_dict() for row in self.rows],
         }
 
@@ -137,11 +157,13 @@ def summarise(manifest: Manifest, shards: Iterable[Shard]) -> Summary:
         for budget_index in range(len(settings.budgets))
     ]
     images = correct = 0
-    measured = []
+    measured, radii = [], []
     for shard in shards:
         images += len(shard.indices)
         correct += int(shard.clean_correct.sum())
-        measured.append(shard.measured())
+        radii += shard.radius.tolist()
+        if settings.attacks:
+            measured.append(shard.measured(settings.budgets))
         for totals in row_totals:
             totals.add(shard)
     clean = Rate(correct, images)
@@ -155,6 +177,7 @@ def summarise(manifest: Manifest, shards: Iterable[Shard]) -> Summary:
         effort_recorded=manifest.attack_code is not None,
         command=manifest.command,
     )
+    median_radius = statistics.median_high(radii or [-1])
     return Summary(
         clean=clean,
         attacked=evidence.attacked,
@@ -164,6 +187,7 @@ def summarise(manifest: Manifest, shards: Iterable[Shard]) -> Summary:
         rows=[totals.row(clean, evidence.attacked) for totals in row_totals],
         assessment=assess(evidence),
         class_names=manifest.data.class_names,
+        median_radius=median_radius if median_radius >= 0 else None,
     )
 
 
@@ -173,7 +197,7 @@ class _RowTotals:
     def __init__(self, manifest: Manifest, name: str, attacks: list[int], budget_index: int) -> None:
         self._manifest, self._name, self._attacks, self._budget_index = manifest, name, attacks, budget_index
         self._budget = manifest.settings.budgets[budget_index]
-        self._fooled = self._passes = self._searched = self._relaxed_fooled = 0
+        self._fooled = self._certified = self._passes = self._searched = self._relaxed_fooled = 0
         self._seconds = 0.0
         # Of the units changed and the two SSIMs.
         self._sums = torch.zeros(3, dtype=torch.float64)
@@ -186,6 +210,7 @@ class _RowTotals:
         examples = shard.sparsest(changed, shard.counted_for(attacks, budget_index))
         fooled = shard.example_row[examples]
         self._fooled += len(fooled)
+        self._certified += int(proved_at(shard.radius, [self._budget]).sum())
         self._sums += torch.column_stack([changed, shard.example_ssim]).double()[examples].sum(0)
         predicted = shard.clean_predicted.index_put((fooled,), shard.example_predicted[examples])
         self._predicted.update(predicted[predicted >= 0].tolist())
@@ -193,7 +218,7 @@ class _RowTotals:
         passes = shard.passes[:, attacks, budget_index].sum(1)
         self._passes += int(passes.sum())
         self._searched += int(passes.count_nonzero())
-        self._seconds += sum(torch.tensor(shard.notes["search_seconds"])[attacks, budget_index].tolist())
+        self._seconds += float(shard.search_seconds()[attacks, budget_index].sum())
 
         if self._name == "saif":
             relaxed = shard.relaxed_changed[:, attacks[0], budget_index]
@@ -203,13 +228,16 @@ class _RowTotals:
 
     def row(self, clean: Rate, attacked: int) -> Row:
         median = statistics.median(self._relaxed_changed) if self._relaxed_changed else None
-        untargeted = self._manifest.settings.targets is None
+        settings = self._manifest.settings
+        bounds_accuracy = settings.targets is None and settings.attacks
         timed = self._searched > 0 and math.isfinite(self._seconds)
         return Row(
             attack=self._name,
             budget=self._budget,
+            searched=bool(settings.attacks),
             success=Rate(self._fooled, attacked),
-            robust=Rate(clean.count - self._fooled, clean.total) if untargeted else None,
+            robust=Rate(clean.count - self._fooled, clean.total) if bounds_accuracy else None,
+            certified=None if self._manifest.model.views is None else Rate(self._certified, clean.total),
             passes=self._passes,
             relaxed=Relaxed(Rate(self._relaxed_fooled, attacked), median) if self._name == "saif" else None,
             changes=self._changes(),

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from fewpixels.attacks import Attack
+from fewpixels.checks.certificate import certifier_for
 from fewpixels.classifier.optimise.recipes import OptimisedModel, Recipe, optimise, recipes_for
 from fewpixels.classifier.prepared import PreparedModel
 from fewpixels.core.errors import InputError
@@ -48,6 +49,8 @@ class Worker:
     def __init__(self, manifest: Manifest, prepared: PreparedModel, attacks: list[Attack]) -> None:
         self._manifest, self._prepared, self._attacks = manifest, prepared, attacks
         self._optimised: OptimisedModel | None = None
+        # Each worker checks its own copy of the model.
+        self._certifier = None if manifest.model.views is None else certifier_for(prepared)
 
     def recipe(self, fixed: Recipe | None) -> Recipe:
         health = self._prepared.health
@@ -82,6 +85,7 @@ class Worker:
                 settings.passes,
                 settings.seed,
                 labelled,
+                self._certifier,
             )
             return Outcome(shard_input.number, pipeline.compute(shard_input, report).shard.with_ssim())
         except Exception as error:  # The driver decides whether the run goes on.

@@ -22,6 +22,7 @@ from fewpixels.core.stored import Json, migrated
 from fewpixels.data.dataset import DataSource
 from fewpixels.models.model import ModelSource
 from fewpixels.runs.store.migrations import FORMAT, MANIFEST_STEPS, identity_of
+from fewpixels.voting.views import Views
 
 # Logits may differ by this much between devices, and still be those of the same model.
 FINGERPRINT_TOLERANCE = 5e-3
@@ -60,6 +61,8 @@ class ModelRecord:
     """A hash of the user's function that built it, and of the code that this names."""
     standardisation: dict[str, list[float]] | None
     """The `mean` and `std` that `load_model` applies, whether given or brought; None if not known."""
+    views: Views | None
+    """Those that it votes over, if it passed the checks for a certificate."""
 
 
 @dataclass(frozen=True)
@@ -90,7 +93,7 @@ class Manifest:
     attack_code: str | None
     """A hash of the attacks' code."""
     command: list[str] | None = None
-    """The words after `fewpixels evaluate` that repeat the run, less --out. None for a run from Python."""
+    """The words after `fewpixels evaluate` or `certify` that repeat the run, less --out. None from Python."""
     extends: "Manifest | None" = None
     """The manifest before the last extension. Some shards may still be tied to it, or to one before."""
     format: int = FORMAT
@@ -167,7 +170,7 @@ class Manifest:
             return ["model outputs for the same images"]
         if (ours.operations, ours.code) != (theirs.operations, theirs.code):
             return ["model code"]
-        return []
+        return [] if ours.views == theirs.views else ["certificate"]
 
 
 def same_fingerprint(first: list[list[float]] | None, second: list[list[float]] | None) -> bool:

@@ -10,7 +10,7 @@ import torch
 
 from fewpixels.core.stored import Json, Steps, unchanged
 
-FORMAT = 6
+FORMAT = 7
 
 
 def identity_of(stored: Json) -> str:
@@ -20,6 +20,8 @@ def identity_of(stored: Json) -> str:
         parts += [stored["model"]["operations"], stored["attack_code"], stored["health"]]
     if stored["format"] >= 6:
         parts += [stored["data"]["nested_sample"], stored["extends"] and identity_of(stored["extends"])]
+    if stored["format"] >= 7:
+        parts += [stored["model"]["views"]]
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
@@ -98,6 +100,14 @@ def _shard_from_5(stored: Json) -> Json:
     }
 
 
+def _manifest_from_6(stored: Json) -> Json:
+    return stored | {"model": stored["model"] | {"views": None}}
+
+
+def _shard_from_6(stored: Json) -> Json:
+    return stored | dict.fromkeys(("radius", "radius_with_ties"), torch.full_like(stored["labels"], -1))
+
+
 # By the format that each step starts from.
 MANIFEST_STEPS: Steps = {
     1: unchanged,
@@ -105,5 +115,13 @@ MANIFEST_STEPS: Steps = {
     3: _manifest_from_3,
     4: _manifest_from_4,
     5: _manifest_from_5,
+    6: _manifest_from_6,
 }
-SHARD_STEPS: Steps = {1: _shard_from_1, 2: _shard_from_2, 3: unchanged, 4: _shard_from_4, 5: _shard_from_5}
+SHARD_STEPS: Steps = {
+    1: _shard_from_1,
+    2: _shard_from_2,
+    3: unchanged,
+    4: _shard_from_4,
+    5: _shard_from_5,
+    6: _shard_from_6,
+}

@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import TypedDict
@@ -13,6 +14,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from fewpixels.checks.evidence import Measured
+from fewpixels.core.budget import Budget
 from fewpixels.core.errors import InputError, as_input_error
 from fewpixels.core.files import checksum, read_tensors
 from fewpixels.core.findings import Code
@@ -21,6 +23,7 @@ from fewpixels.core.stored import migrated
 from fewpixels.core.units import Unit
 from fewpixels.metrics.similarity import global_ssim, windowed_ssim
 from fewpixels.runs.store.migrations import SHARD_STEPS
+from fewpixels.voting.radius import proved_at
 
 # A shard's examples are rebuilt in groups, since they may be many times its images.
 EXAMPLES_AT_ONCE = 64
@@ -74,6 +77,10 @@ class Shard:
     clean_predicted: Tensor
     clean_correct: Tensor
     attacked: Tensor
+    radius: Tensor
+    """The certified one, in pixels. -1 where the image is wrong, or the model has no certificate."""
+    radius_with_ties: Tensor
+    """As in `Proof`: what needs no search."""
     total_passes: Tensor
     """Over all searches."""
     passes: Tensor
@@ -136,11 +143,18 @@ class Shard:
         cells = self.example_row, self.example_attack
         return counts.index_put_(cells, self.example_fits.long(), accumulate=True) > 0
 
-    def measured(self) -> Measured:
+    def search_seconds(self) -> Tensor:
+        """Attacks x budgets."""
+        return torch.tensor(self.notes["search_seconds"], dtype=torch.float64).view(self.passes.shape[1:])
+
+    def measured(self, budgets: Sequence[Budget]) -> Measured:
         """What the checks need to know of the search, for the attacked images."""
         names = {field.name for field in fields(Measured)} & set(_TENSORS)
         columns = {name: getattr(self, name)[self.attacked] for name in names}
-        return Measured(self.fooled()[self.attacked], **columns, flagged=Counter(self.notes["findings"]))
+        proved = proved_at(self.radius_with_ties[self.attacked], budgets)
+        return Measured(
+            self.fooled()[self.attacked], proved, **columns, flagged=Counter(self.notes["findings"])
+        )
 
     def changed(self, unit: Unit) -> Tensor:
         """How many such units each example changes."""
@@ -155,7 +169,9 @@ class Shard:
 
     def counted_for(self, attacks: list[int], budget_index: int) -> Tensor:
         """A mask of the examples that one of these attacks found, and that this budget allows."""
-        return torch.isin(self.example_attack, torch.tensor(attacks)) & self.example_fits[:, budget_index]
+        return (
+            torch.isin(self.example_attack, torch.tensor(attacks).long()) & self.example_fits[:, budget_index]
+        )
 
     def sparsest(self, changed: Tensor, among: Tensor | None = None) -> Tensor:
         """For each image with an example in the mask `among`, in order: the one with the least `changed`."""

@@ -12,7 +12,7 @@ from fewpixels.runs.store.shard import CELLS, EXAMPLES_AT_ONCE, Shard, blank
 
 def widened(shard: Shard, old: Settings, new: Settings) -> Shard:
     """Laid out for `new`. What that adds is not searched yet, but each example counts wherever it fits."""
-    attacks = torch.tensor([list(new.attacks).index(name) for name in old.attacks])
+    attacks = torch.tensor([list(new.attacks).index(name) for name in old.attacks]).long()
     budgets = torch.tensor([new.budgets.index(budget) for budget in old.budgets])
     shape = len(shard.indices), len(new.attacks), len(new.budgets)
 
@@ -20,7 +20,7 @@ def widened(shard: Shard, old: Settings, new: Settings) -> Shard:
         into[:, attacks.unsqueeze(1), budgets] = values
         return into
 
-    seconds = torch.tensor([shard.notes["search_seconds"]], dtype=torch.float64)
+    seconds = shard.search_seconds().unsqueeze(0)
     notes = shard.notes.copy()
     notes["search_seconds"] = moved(seconds, seconds.new_zeros(1, *shape[1:]))[0].tolist()
     row, attack, budget = shard.miss_cells.T

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterable
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,23 +15,22 @@ from fewpixels.classifier.identity import hash_of_operations
 from fewpixels.classifier.isolation import seeded
 from fewpixels.classifier.outputs import scores_in
 from fewpixels.classifier.prepared import classes_on, usable_device
-from fewpixels.core.batch import Batch, as_classes
-from fewpixels.core.errors import InputError, as_input_error, notes
+from fewpixels.core.batch import Batch
+from fewpixels.core.errors import InputError, as_input_error
 from fewpixels.core.files import hash_of
-from fewpixels.core.preprocessing import Preprocessing, Size
+from fewpixels.core.preprocessing import Size
 from fewpixels.core.progress import Bars
-from fewpixels.data.class_lists import Classes, read_classes
-from fewpixels.data.dataset import ImageData, for_training
-from fewpixels.data.formats.chips import standard_part
+from fewpixels.data.class_lists import Classes
+from fewpixels.data.dataset import for_training
 from fewpixels.models.architectures import build, canonical_architecture
 from fewpixels.models.code import absolute_spec, from_function
 from fewpixels.models.loading import load_model, runs_code
 from fewpixels.models.model import Model, ModelSource, Network
-from fewpixels.models.model_file import Card, check_dimensions
+from fewpixels.models.model_file import Card
 from fewpixels.training import distributed, loop
 from fewpixels.training.augmentation import augmentation_for
+from fewpixels.training.classifier.card import card_for, class_names, with_input_size
 from fewpixels.training.classifier.confusion import count_pairs
-from fewpixels.training.classifier.input_size import choose_preprocessing
 from fewpixels.training.data import TrainingData
 from fewpixels.training.output import locked_output, output_path
 from fewpixels.training.precision import mixed_precision
@@ -49,7 +48,6 @@ class _Defaults:
 FROM_SCRATCH = _Defaults()
 PRETRAINED = _Defaults(learning_rate=5e-4)
 PAPER = _Defaults(epochs=50, learning_rate=1e-3, weight_decay=0.0, label_smoothing=0.0, augment="none")
-PAPER_SIDE = 128
 
 
 @torch.inference_mode(False)
@@ -110,11 +108,11 @@ def train_classifier(
     defaults = PRETRAINED if pretrained else FROM_SCRATCH
     if paper:
         defaults = PAPER
-    data = _with_input_size(for_training(data), size, fit, paper)
+    data = with_input_size(for_training(data), size, fit, paper)
 
     with Bars(progress and distributed.is_main_process()) as bars:
         images = TrainingData(data, limit, seed, bars)
-        card = _card_for(name, images, _class_names(data, classes))
+        card = card_for(name, images, class_names(data, classes))
         schedule = loop.Schedule(
             epochs=defaults.epochs if epochs is None else epochs,
             batch_size=batch_size,
@@ -201,44 +199,6 @@ class _ClassifierTask(loop.Task):
 
     def logits(self, images: Tensor) -> Tensor:
         return scores_in(self.network(images.contiguous(memory_format=self.layout)), len(images))
-
-
-def _with_input_size(data: Any, size: Size | None, fit: str | None, paper: bool) -> Any:
-    if not isinstance(data, ImageData):
-        if size is not None or fit is not None:
-            raise InputError("size and fit apply to data from fp.load_data. Resize other data yourself.")
-        return data
-    if paper and data.origin.preprocessing.size is None:
-        size, fit = size or PAPER_SIDE, fit or "resize"
-    if {"train", "test"} <= set(map(standard_part, data.headers or ())):
-        notes.warning(
-            "fewpixels: The data holds MSTAR's standard test chips (15 degrees) too, so accuracy on those "
-            "will be overstated. Choose the split 'train'."
-        )
-    return data.with_preprocessing(choose_preprocessing(data, size, fit))
-
-
-def _class_names(data: Any, classes: Classes | None) -> list[str] | None:
-    names_in_data = getattr(data, "classes", None)
-    if classes is not None and names_in_data:
-        raise InputError("The data names its classes already. To reorder them, give classes to fp.load_data.")
-    names = names_in_data if classes is None else read_classes(classes)
-    return None if names is None else [str(name) for name in names]
-
-
-def _card_for(architecture: str | None, data: TrainingData, names: list[str] | None) -> Card:
-    data.require_labels()
-    if len(data.labels.unique()) < 2:
-        raise InputError("All images have the same label, and a classifier needs at least two classes.")
-    outputs = len(names) if names else int(data.labels.max()) + 1
-    check_dimensions(data.shape, outputs)
-    as_classes(data.labels, "The labels", len(data), outputs)
-    channels, height, width = data.shape
-    files = data.selection.files
-    steps = Preprocessing() if files is None else files.origin.preprocessing
-    steps = replace(steps, size=(height, width), channels=channels)
-    settings = {"mean": data.mean.tolist(), "std": data.std.clamp(min=1e-3).tolist()}
-    return Card("classifier", architecture, data.shape, outputs, names, steps, settings, training={})
 
 
 def _build_network(spec: str, card: Card, pretrained: bool) -> tuple[nn.Module, str | None]:

@@ -23,6 +23,7 @@ from fewpixels.training.hardening.model_file import card_for, load_like, unwrap
 from fewpixels.training.hardening.task import HardeningTask, is_correct
 from fewpixels.training.loop import Schedule, fit
 from fewpixels.training.output import locked_output
+from fewpixels.voting.model import votings_in
 
 # The default length: so many images in all, within these bounds.
 IMAGES_SEEN = 60_000
@@ -35,6 +36,10 @@ LARGE_NETWORK_WEIGHTS = 5_000_000
 
 def check_hardenable(model: Any, path: Path) -> None:
     network = unwrap(model)
+    if votings_in(network):
+        raise InputError(
+            "A certified model cannot be hardened, since votes have no gradient. Train it for a larger k."
+        )
     is_graph = getattr(model, "declared", False) or isinstance(network, torch.jit.ScriptModule)
     if is_graph or not isinstance(network, nn.Module) or not list(network.parameters()):
         raise InputError(

@@ -1,0 +1,1 @@
+"""Training a model that can be certified."""
