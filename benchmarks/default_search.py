@@ -45,6 +45,7 @@ class Job:
 
 JOBS = {
     "cifar": Job("resnet20", 200, (1, 2, 5, 10), ("release", "sigma-zero")),
+    "cifar-quick": Job("resnet20", 200, (1, 2, 5, 10), passes=60),
     "sar": Job("chipnet", 100, (2, 4, 7, 16), ("release",)),
     "resnet50": Job("resnet50", 32, (10, 20, 50), ("release",)),
     "resnet50-count": Job("resnet50", 12, (), ("sigma-zero",)),

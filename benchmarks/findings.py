@@ -47,7 +47,7 @@ def finding_rates(run: fp.Run, size: int) -> str:
 def main() -> None:
     parser = common.parser(__doc__)
     parser.add_argument("models", nargs="*", default=list(MODELS))
-    parser.add_argument("--passes", type=int, nargs="+", default=[150, 2000])
+    parser.add_argument("--passes", type=int, nargs="+", default=[150, 0], help="0 is the default search.")
     arguments = parser.parse_args()
     print(common.machine(arguments.device))
     common.print_row("Model", "Passes", f"Success at k = {KS}", *(f"{size} images" for size in SIZES))
@@ -61,13 +61,15 @@ def main() -> None:
                     data,
                     [fp.Budget(k) for k in KS],
                     folder,
-                    passes=passes,
+                    passes=passes or None,
                     shard_size=len(data[0]),
                     device=arguments.device,
                     progress=False,
                 )
                 rates = ", ".join(f"{100 * row.success.value:.3g}" for row in run.figures.worst_case)
-                common.print_row(name, f"{passes:,}", rates, *(finding_rates(run, size) for size in SIZES))
+                common.print_row(
+                    name, passes or "Default", rates, *(finding_rates(run, size) for size in SIZES)
+                )
 
 
 if __name__ == "__main__":

@@ -60,7 +60,8 @@ FAULTS = {
         ("a tie goes to the higher class", "> classes.unsqueeze(1)", "< classes.unsqueeze(1)"),
         ("an unsure view only abstains", " - (~sure).sum(1)", ""),
         ("rounding is ignored", "allow_for_rounding * rounding_of", "0 * rounding_of"),
-        ("rounding ignores the scores' size", " * scores.abs().amax(2)", ""),
+        ("rounding ignores the scores' size", " * scores.abs().amax(2).clamp(min=1)", ""),
+        ("tiny scores are sure", ".clamp(min=1)", ""),
         ("one more pixel is proved", "radius.unsqueeze(1) >=", "radius.unsqueeze(1) + 1 >="),
     ],
     ("certificate", "voting/model.py"): [

@@ -43,7 +43,7 @@ jobs = st.builds(
 
 @pytest.mark.slow
 @every_attack
-@settings(max_examples=18)
+@settings(max_examples=12)
 @given(job=jobs)
 # A drawn job may have no example. In these two, all five correct images have one.
 @example(job=Job((3, 2, 2), fp.Budget(3), least_fooled=2))

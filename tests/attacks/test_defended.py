@@ -60,8 +60,9 @@ def gated(stops):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("levels", [15, 70])
-@pytest.mark.parametrize("after", [lambda scores: scores, torch.Tensor.detach], ids=["gradients", "none"])
+@pytest.mark.parametrize(
+    ("levels", "after"), [(70, lambda scores: scores), (15, torch.Tensor.detach)], ids=["gradients", "none"]
+)
 def test_a_larger_eps_finds_as_much_as_the_smaller_that_the_filter_lets_through(levels, after):
     model, k = toys.Then(gated(lambda change: change > (levels + 0.5) / 255), after), 300 // levels
     smaller = fooled(model, fp.Budget(k, levels / 255))

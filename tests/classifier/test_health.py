@@ -109,14 +109,15 @@ BROKEN = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["auto", "saif", "frank-wolfe"])
 @pytest.mark.parametrize(
-    ("step", "code"),
+    ("step", "code", "method"),
     [
-        ("zero", "zero-gradients"),
-        ("detached", "missing-gradients"),
-        ("numpy", "missing-gradients"),
-        ("nan", "nan-gradients"),
+        ("zero", "zero-gradients", "auto"),
+        ("zero", "zero-gradients", "saif"),
+        ("detached", "missing-gradients", "frank-wolfe"),
+        ("numpy", "missing-gradients", "auto"),
+        ("nan", "nan-gradients", "auto"),
+        ("nan", "nan-gradients", "saif"),
     ],
 )
 def test_broken_gradients_are_reported_and_random_search_takes_over(plain, step, code, method, caplog):

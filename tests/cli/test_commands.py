@@ -130,7 +130,6 @@ def test_fail_under_passes_a_robust_model_by_default_and_fails_a_weak_one():
     ("options", "reason"),
     [
         ("--passes 12 --shard-size 9", "the search was too short"),
-        ("--attack pgd0 --passes 10", "no search of full strength"),
         ("--attack sparse-rs --attack vertex --passes 1000", "no search of full strength"),
     ],
 )

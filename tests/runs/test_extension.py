@@ -293,5 +293,5 @@ def test_format_6_still_opens():
 def test_format_7_still_opens():
     """The folder was written by release 0.10.0, for a certified model."""
     run = fp.open_run(Path(__file__).parent / "format-7")
-    assert fooled(run) == [0, 6] and run.certificate().radius.tolist() == [4, 4, 3, 4, 4, 4]
+    assert fooled(run) == [0, 6, 0, 6] and run.certificate().radius.tolist() == [4, 4, 3, 4, 4, 4]
     assert [row["certified_accuracy"] for row in run.summary["results"]] == [1, 0, 1, 0]

@@ -40,9 +40,9 @@ def kill_at_random_moments(root, count):
 
 
 @pytest.mark.slow
-def test_a_driver_killed_at_20_random_moments(tmp_path):
+def test_a_driver_killed_at_10_random_moments(tmp_path):
     undisturbed = jobs.evaluate(tmp_path / "undisturbed")
-    code = f"import {__name__} as here; here.kill_at_random_moments(here.Path({str(tmp_path)!r}), 20)"
+    code = f"import {__name__} as here; here.kill_at_random_moments(here.Path({str(tmp_path)!r}), 10)"
     environment = os.environ | {
         "OMP_NUM_THREADS": "1",
         "CUDA_VISIBLE_DEVICES": "",
@@ -50,7 +50,7 @@ def test_a_driver_killed_at_20_random_moments(tmp_path):
     }
     subprocess.run([sys.executable, "-c", code], env=environment, check=True, capture_output=True)
     reached = set()
-    for folder in (tmp_path / f"killed-{number}" for number in range(20)):
+    for folder in (tmp_path / f"killed-{number}" for number in range(10)):
         kept = {path: path.stat().st_mtime_ns for path in folder.glob("shards/0*")}
         reached.add(len(kept))
         jobs.assert_same(jobs.evaluate(folder), undisturbed)

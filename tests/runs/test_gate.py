@@ -21,7 +21,14 @@ def run_of(*parts, sampled=False):
     rows = [SimpleNamespace(robust=Rate(int((~each.fooled).sum()), len(each.fooled))) for each in parts]
     weakest = min(rows, key=lambda row: row.robust.count)
     return SimpleNamespace(
-        figures=SimpleNamespace(worst_case=rows, weakest=weakest, assessment=assess(evidence)),
+        figures=SimpleNamespace(
+            worst_case=rows,
+            weakest=weakest,
+            labelled=True,
+            searched=True,
+            least_certified=None,
+            assessment=assess(evidence),
+        ),
         manifest=SimpleNamespace(settings=SimpleNamespace(limit=evidence.attacked if sampled else None)),
     )
 

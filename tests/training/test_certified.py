@@ -6,6 +6,7 @@ import torch
 from safetensors.torch import load_file
 
 import fewpixels as fp
+from fewpixels.models.model import Model, ModelSource, Network
 from fewpixels.models.model_file import read_model_file, write_model_file
 from fewpixels.training.certified import task, train
 from fewpixels.training.certified.layouts import layouts_for
@@ -87,6 +88,15 @@ def test_a_teacher_pulls_the_views_towards_its_answer(tmp_path):
     assert (
         lean("taught", teacher=teacher, allow_low_accuracy=True, epochs=12) > lean("alone", epochs=12) + 0.15
     )
+
+
+def test_it_takes_its_input_as_its_teacher_does(tmp_path):
+    steps = fp.Preprocessing((8, 10), "crop", 1)
+    network = Network(toys.binary(lambda batch: batch.mean((1, 2, 3)), 0.4), steps, ["dark", "light"])
+    model = fp.train_certified(
+        shades(), 1, tmp_path / "m", teacher=Model(network, ModelSource("made up")), **QUICK
+    )
+    assert (model.preprocessing, model.classes) == (steps, ["dark", "light"])
 
 
 @pytest.mark.slow

@@ -188,7 +188,7 @@ def test_bad_settings_write_no_model(tmp_path, options, cause):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"format": 4}, "Upgrade"),
+        ({"format": 5}, "Upgrade"),
         ({"architecture": "timm:hf-hub:someone/model"}, "no architecture"),
         ({"architecture": "os:getcwd"}, "no architecture"),
         ({"outputs": 10**9}, "limits"),

@@ -75,7 +75,7 @@ def test_the_gradient_is_that_of_the_published_loss():
 def test_its_file_names_the_method_and_the_command_follows_it(file, tmp_path):
     with safe_open(file, "pt") as stored:
         card = json.loads(stored.metadata()["fewpixels"])
-    assert (card["format"], card["settings"]["method"]) == (3, "tsaa-he")
+    assert (card["format"], card["settings"]["method"]) == (4, "tsaa-he")
     with pytest.raises(fp.InputError, match="for tsaa-he, not for fsaa"):
         fp.attacks.FSAA(file)
     arguments = ["evaluate", "m", "d", "--generator", str(file), "--attack", "fsaa", "--out", str(tmp_path)]

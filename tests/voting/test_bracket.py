@@ -93,7 +93,7 @@ def test_the_bracket_is_in_the_summary_and_on_the_page(attacked):
     assert row["robust_accuracy"] < 0.5 and attacked.summary["median_radius"] == PROOF.radius.sort()[0][12]
     assert torch.equal(attacked.certificate().radius, PROOF.radius) and fp.verify(attacked, MODEL)
     page = html.unescape(fp.write_report(attacked).read_text())
-    assert f"{PROOF.certified_accuracy(2):.1%}" in page and "A vote of 9 views" in page
+    assert f"{int((PROOF.radius >= 3).sum())} of 24 images are proved" in page and "A vote of 9 views" in page
 
 
 def test_a_run_with_no_attack_only_certifies_and_an_attack_extends_it(attacked, tmp_path):

@@ -19,3 +19,8 @@ def test_a_sample_passes_the_gate_only_by_the_lower_end_of_its_interval(tmp_path
     rate = run.figures.least_certified
     assert why_it_fails(run, 100 * rate.interval[0] - 1) is None
     assert "its interval reaches under" in why_it_fails(run, 100 * rate.value - 1)
+
+
+def test_without_labels_no_figure_is_called_an_accuracy(tmp_path):
+    run = fp.evaluate(MODEL, CLEAN, fp.Budget(4), tmp_path, method=[])
+    assert why_it_fails(run, 99).startswith("the share of predictions certified is")

@@ -47,7 +47,8 @@ def test_the_radius_is_one_less_than_the_fewest_votes_that_must_change(choices, 
 def test_a_view_that_is_not_sure_counts_against_the_certificate(odd, radius):
     scores = torch.tensor([[[5.0, 0]] * 4 + [odd]])
     assert radius_of(scores, torch.tensor([0])) == radius
-    assert radius_of(1e-6 * scores, torch.tensor([0])) == radius
+    assert radius_of(1e6 * scores, torch.tensor([0])) == radius
+    assert radius_of(1e-6 * scores, torch.tensor([0])) == 0
 
 
 def test_a_tie_counts_against_the_certificate_and_half_precision_needs_a_wider_lead():

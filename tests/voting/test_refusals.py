@@ -101,3 +101,23 @@ def test_an_example_within_the_radius_stops_the_run(monkeypatch, method):
         fp.attack(
             inside(lambda views: views.round()), CLEAN, None, fp.Budget(6), method, passes=100, minimize=True
         )
+
+
+def test_a_disproved_run_gives_no_figure_again(monkeypatch, tmp_path):
+    model, honest = inside(lambda views: views.round()), certificate.radius_of
+    monkeypatch.setattr(certificate, "radius_of", lambda *given: honest(*given).clamp(min=5))
+    budgets = [fp.Budget(5), fp.Budget(6)]
+    assert (
+        fp.evaluate(model, CLEAN, budgets, tmp_path, method=[]).summary["results"][0]["certified_accuracy"]
+        == 1
+    )
+    with pytest.raises(fp.CertificateError, match="certified for 5"):
+        fp.evaluate(model, CLEAN, budgets, tmp_path, passes=100)
+    assert not (tmp_path / "summary.json").exists()
+    for use in (
+        fp.write_report,
+        fp.Run.certificate,
+        lambda _: fp.evaluate(model, CLEAN, budgets, tmp_path, method=[]),
+    ):
+        with pytest.raises(fp.CertificateError, match="gives no figures"):
+            use(fp.open_run(tmp_path))

@@ -127,6 +127,7 @@ def evaluate(
         voting_of(model)
     folder = RunFolder(Path(out).expanduser())
     folder.check_usable()
+    folder.check_not_disproved()
     images = Selection(data, limit, seed, model)
     for attack in attacks:
         check_supported(attack, images.shape, targets is not None)

@@ -77,6 +77,8 @@ def _finding(code: Code, images: int | None, varies: bool, trust: Trust) -> Find
 
 
 def _all_clear(evidence: Evidence, any_unbroken: bool) -> str:
+    if not evidence.searched:
+        return "The figures are sound: they are proved, and rest on no search."
     if any_unbroken:
         settled = "The figures are sound: a search of full strength had nearly stopped finding new examples."
         return settled + _audit(evidence)

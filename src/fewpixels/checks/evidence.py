@@ -70,6 +70,8 @@ class Evidence:
     """False for a run folder from before 0.7.0, which does not say how its passes were spent."""
     command: Sequence[str] | None = None
     """The words after `fewpixels evaluate` that repeat the run, if any can."""
+    searched: bool = True
+    """False if the run only certifies."""
 
     @property
     def attacked(self) -> int:

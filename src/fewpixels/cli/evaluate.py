@@ -158,8 +158,7 @@ def certify(
         classifier = model_options.load(model)
         views = voting_of(classifier).views
         if k is None:
-            most = min(int((classifier.record or {}).get("k", views.largest_radius)), views.largest_radius)
-            k = ",".join(map(str, sorted({max(most, 1), *(2**power for power in range(most.bit_length()))})))
+            k = _ks_up_to((classifier.record or {}).get("k"), views.largest_radius)
         run = options.pass_options(context, fp.evaluate)(
             classifier,
             data_options.load(data, classifier),
@@ -191,6 +190,11 @@ def _default_k(attacks: list[str]) -> str:
     if set(attacks) == {"exhaustive"}:
         return "1"
     return "all" if set(attacks) <= dense else DEFAULT_KS
+
+
+def _ks_up_to(trained_for: object, largest_radius: int) -> str:
+    most = max(1, min(trained_for, largest_radius) if isinstance(trained_for, int) else largest_radius)
+    return ",".join(map(str, sorted({most, *(2**power for power in range(most.bit_length()))})))
 
 
 def _command(context: typer.Context, model_spec: str, **filled_in: Any) -> list[str]:
@@ -234,17 +238,15 @@ def _conclude(run: "fp.Run", out: Path, as_json: bool, fail_under: float | None)
 
 
 def _gate(run: "fp.Run", percent: float) -> None:
-    from fewpixels.runs.analysis.gate import proves, why_it_fails
+    from fewpixels.runs.analysis.gate import figure_name, proves, why_it_fails
 
     if reason := why_it_fails(run, percent):
         say(f"Failed: {reason}")
         raise typer.Exit(CHECK_FAILED)
-    summary = run.figures
-    kind, rate = (
-        ("certified", summary.least_certified) if proves(run, percent) else ("robust", summary.weakest.robust)
-    )
+    certified = proves(run, percent)
+    rate = run.figures.least_certified if certified else run.figures.weakest.robust
     # Someone who wrote 0.9 for 90% must not be told that a figure of 50% has passed.
     if rate and percent < 1 and (rate.value or 0) < percent:
         say(f"Error: --fail-under is a percentage; did you mean {100 * percent:g}? The figure is {rate}.")
         raise typer.Exit(BAD_INPUT)
-    say(f"Passed: {kind} accuracy is {rate}, at least {percent:g}%.")
+    say(f"Passed: {figure_name(run, certified)} is {rate}, at least {percent:g}%.")

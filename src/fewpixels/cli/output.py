@@ -9,7 +9,14 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from fewpixels.core.errors import RAISED_BY_MODEL, InputError, WorkerDiedError, one_line, printable
+from fewpixels.core.errors import (
+    RAISED_BY_MODEL,
+    CertificateError,
+    InputError,
+    WorkerDiedError,
+    one_line,
+    printable,
+)
 
 if TYPE_CHECKING:
     from fewpixels.api.run import Run
@@ -43,6 +50,9 @@ def handling_errors() -> Iterator[None]:
         if isinstance(error, WorkerDiedError) or getattr(error, "errno", None) in (ENOSPC, EDQUOT):
             say(_HOW_TO_RESUME)
         raise typer.Exit(BAD_INPUT) from None
+    except CertificateError as error:
+        say(f"Error: {error}")
+        raise typer.Exit(CHECK_FAILED) from None
     except Exception as error:
         if RAISED_BY_MODEL not in getattr(error, "__notes__", ()):
             raise

@@ -29,7 +29,7 @@ class BudgetError(RuntimeError):
 
 
 class CertificateError(RuntimeError):
-    """An example lies within a certified radius, so the certificate is false. The run stops.
+    """An example lies within a certified radius, so the certificate is false. The run then gives no figures.
 
     Either the model mixes its views in a way that the checks missed, or fewpixels has a bug.
     """

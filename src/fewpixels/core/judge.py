@@ -81,7 +81,7 @@ def _check_radius(batch: Batch, examples: Tensor, predicted: Tensor) -> None:
     if batch.radius is None:
         return
     pixels = PIXEL.count(batch.images, examples)
-    disproves = (predicted != batch.labels) & (pixels <= batch.radius)
+    disproves = (predicted != batch.labels) & (pixels > 0) & (pixels <= batch.radius)
     if disproves.any():
         raise CertificateError(
             f"An example changes the class with {int(pixels[disproves][0])} pixels, but the image was "

@@ -1,6 +1,7 @@
 """Random numbers that belong to the image: the same in any batch, at any position, on any device."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,9 +12,11 @@ _ROUNDS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64), (
 
 
 def _mix(bits: Tensor) -> Tensor:
+    # A step draws many small tensors, on which an operation costs NumPy a fraction of what it costs torch.
+    mixed: Any = bits.numpy() if bits.is_cpu else bits
     for shift, factor in _ROUNDS:
-        bits = (bits ^ ((bits >> shift) & (2 ** (64 - shift) - 1))) * factor
-    return bits
+        mixed = (mixed ^ ((mixed >> shift) & (2 ** (64 - shift) - 1))) * factor
+    return torch.as_tensor(mixed)
 
 
 def _sequence(length: int, device: torch.device) -> Tensor:

@@ -13,11 +13,13 @@ def provenance_of(run: StoredRun, breakdown: Breakdown) -> dict[str, str]:
     time = f"{minutes:,} min {seconds} s" if minutes else f"{breakdown.seconds:.1f} s"
     counts = join_with_or([str(count) for count in breakdown.threads] or ["no"])
     threads = "1 thread" if counts == "1" else f"{counts} threads"
-    return {
+    search = {
         "Passes": f"{breakdown.passes:,} in all, where one is an image forward or backward",
+        "Searched on": f"{manifest.recipe}; judged on the original",
+    }
+    return (search if manifest.settings.attacks else {}) | {
         "Seed": str(manifest.settings.seed),
         "Time": f"{time} on {manifest.device}, with {threads}",
-        "Searched on": f"{manifest.recipe}; judged on the original",
         "Versions": ", ".join(f"{name} {number}" for name, number in manifest.versions.items()),
         "Weights hash": manifest.model.sha256,
         "Operations hash": manifest.model.operations or "not recorded",

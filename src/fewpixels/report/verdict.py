@@ -69,9 +69,9 @@ def _proved(summary: Summary) -> str:
         return ""
     k = max((k for k, rate in rates.items() if 2 * rate.count >= rate.total), default=min(rates))
     kept = "be classified correctly" if summary.labelled else "keep their class"
-    return (
-        f"{rates[k].value:.1%} of the images are proved to {kept} under any change of {_change(Budget(k))}."
-    )
+    # A count, since rounding must not turn nearly all into all.
+    count = f"{rates[k].count:,} of {rates[k].total:,} images"
+    return f"{count} are proved to {kept} under any change of {_change(Budget(k))}."
 
 
 def _attacked(summary: Summary) -> str:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from fewpixels.core.errors import RAISED_BY_MODEL, InputError, WorkerDiedError, one_line
+from fewpixels.core.errors import RAISED_BY_MODEL, CertificateError, InputError, WorkerDiedError, one_line
 from fewpixels.core.progress import Bars
 from fewpixels.runs.executors.worker import Executor
 from fewpixels.runs.shard_input import ShardInput
@@ -53,6 +53,8 @@ class Driver:
         with closing(executor.outcomes(iter(queue), self.manifest.recipe, show_progress)) as outcomes:
             for outcome in outcomes:
                 number, result = outcome.number, outcome.result
+                if isinstance(result, CertificateError):
+                    self._folder.mark_disproved(str(result))
                 if isinstance(result, Exception):
                     if _spares_other_shards(result):
                         self._bars.say(

@@ -52,6 +52,9 @@ def findings_before_search(
 ) -> set[Code]:
     """The findings about the model, and about generators that may not suit it."""
     codes, attacks = set(prepared.health.codes), list(attacks)
+    if not attacks:
+        # The proof needs no gradients, and has checks of its own.
+        codes.clear()
     generators = [attack for attack in attacks if isinstance(attack, Trained)]
     if generators:
         weights = hash_of(prepared.weights)

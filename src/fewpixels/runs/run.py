@@ -205,4 +205,5 @@ class StoredRun:
             raise InputError(f"{self.path} has changed since it was opened. Open it again with fp.open_run.")
 
     def shards(self) -> Iterator[Shard]:
+        self.folder.check_not_disproved()
         return (self.folder.read_shard(self.manifest, number) for number in self.finished_shards())

@@ -12,7 +12,8 @@ from fewpixels.core.judge import own_and_others
 from fewpixels.voting.model import count_votes
 
 # Scores move in their last digits with the batch and the device. A view whose top two are within this share
-# of its largest score, or within so many of its type's rounding steps, might then vote otherwise.
+# of its largest score, or within so many of its type's rounding steps, might then vote otherwise. Scores
+# under 1 count as 1, since they may be all that is left of larger terms.
 ROUNDING = 1e-3
 ROUNDING_STEPS = 16
 
@@ -37,7 +38,7 @@ class Certificate:
 
 def rounding_of(scores: Tensor) -> Tensor:
     """For each view of N x views x classes scores: the least lead that is sure to repeat."""
-    return max(ROUNDING, ROUNDING_STEPS * torch.finfo(scores.dtype).eps) * scores.abs().amax(2)
+    return max(ROUNDING, ROUNDING_STEPS * torch.finfo(scores.dtype).eps) * scores.abs().amax(2).clamp(min=1)
 
 
 def radius_of(scores: Tensor, classes: Tensor, allow_for_rounding: bool = True, ties: bool = False) -> Tensor:

@@ -176,6 +176,7 @@ def summarise(manifest: Manifest, shards: Iterable[Shard]) -> Summary:
         missing=manifest.data.images - images,
         effort_recorded=manifest.attack_code is not None,
         command=manifest.command,
+        searched=bool(settings.attacks),
     )
     median_radius = statistics.median_high(radii or [-1])
     return Summary(
@@ -197,7 +198,9 @@ class _RowTotals:
     def __init__(self, manifest: Manifest, name: str, attacks: list[int], budget_index: int) -> None:
         self._manifest, self._name, self._attacks, self._budget_index = manifest, name, attacks, budget_index
         self._budget = manifest.settings.budgets[budget_index]
-        self._fooled = self._certified = self._passes = self._searched = self._relaxed_fooled = 0
+        self._fooled = self._certified = self._passes = self._searched = self._relaxed_fooled = (
+            self._relaxed_tried
+        ) = 0
         self._seconds = 0.0
         # Of the units changed and the two SSIMs.
         self._sums = torch.zeros(3, dtype=torch.float64)
@@ -218,12 +221,15 @@ class _RowTotals:
         passes = shard.passes[:, attacks, budget_index].sum(1)
         self._passes += int(passes.sum())
         self._searched += int(passes.count_nonzero())
-        self._seconds += float(shard.search_seconds()[attacks, budget_index].sum())
+        self._seconds += sum(shard.search_seconds().float()[attacks, budget_index].tolist())
 
         if self._name == "saif":
             relaxed = shard.relaxed_changed[:, attacks[0], budget_index]
             # An example found at a smaller k is a point of the relaxed problem too.
             self._relaxed_fooled += int((relaxed >= 0).index_fill(0, fooled, True).sum())
+            # A certificate spares the search, but says nothing of an iterate that is not within k.
+            proved = proved_at(shard.radius_with_ties, [self._budget])[:, 0]
+            self._relaxed_tried += int((shard.attacked & ~proved).sum())
             self._relaxed_changed += relaxed[relaxed >= 0].tolist()
 
     def row(self, clean: Rate, attacked: int) -> Row:
@@ -239,7 +245,9 @@ class _RowTotals:
             robust=Rate(clean.count - self._fooled, clean.total) if bounds_accuracy else None,
             certified=None if self._manifest.model.views is None else Rate(self._certified, clean.total),
             passes=self._passes,
-            relaxed=Relaxed(Rate(self._relaxed_fooled, attacked), median) if self._name == "saif" else None,
+            relaxed=Relaxed(Rate(self._relaxed_fooled, self._relaxed_tried), median)
+            if self._name == "saif"
+            else None,
             changes=self._changes(),
             seconds=self._seconds / self._searched if timed else None,
         )

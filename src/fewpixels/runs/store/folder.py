@@ -7,7 +7,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from fewpixels.core.errors import InputError, as_input_error
+from fewpixels.core.errors import CertificateError, InputError, as_input_error
 from fewpixels.core.files import unfinished, write_atomically
 from fewpixels.runs.store.manifest import Manifest
 from fewpixels.runs.store.shard import Shard
@@ -15,6 +15,7 @@ from fewpixels.runs.store.shard import Shard
 MANIFEST = "manifest.json"
 SUMMARY = "summary.json"
 TIMING = "timing.json"
+DISPROVED = "disproved.txt"
 _LOCK = ".lock"
 
 
@@ -81,6 +82,16 @@ class RunFolder:
         """It has the attacks and budgets of the manifest that it was made under."""
         own = self.made_under(manifest, number)
         return Shard.read(self.shard_path(number), _identity(own, number), own.format)
+
+    def mark_disproved(self, cause: str) -> None:
+        write_atomically(self.path / DISPROVED, f"{cause}\n".encode())
+
+    def check_not_disproved(self) -> None:
+        """Its other radii, and each search that they spared, rest on the same false proof."""
+        if (self.path / DISPROVED).exists():
+            raise CertificateError(
+                f"{self.path} gives no figures: an example lay within a certified radius. See {DISPROVED}."
+            )
 
     def set_aside(self, number: int) -> Path:
         """Take a damaged shard out of the run without deleting it. Returns its new path."""

@@ -115,7 +115,7 @@ def train_certified(
 
     with Bars(progress and distributed.is_main_process()) as bars:
         images = TrainingData(data, limit, seed, bars, model=teacher)
-        card = card_for(name, images, class_names(data, classes))
+        card = card_for(name, images, class_names(data, classes), teacher)
         channels, height, width = card.shape
         layouts = layouts_for(k, (height, width), image_kind(images) == "chips", stride, window)
         with seeded(whole_number("seed", seed, 0), torch.device("cpu")):

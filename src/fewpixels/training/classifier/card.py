@@ -9,6 +9,7 @@ from fewpixels.core.preprocessing import Preprocessing, Size
 from fewpixels.data.class_lists import Classes, read_classes
 from fewpixels.data.dataset import ImageData
 from fewpixels.data.formats.chips import standard_part
+from fewpixels.models.model import Model
 from fewpixels.models.model_file import Card, check_dimensions
 from fewpixels.training.classifier.input_size import choose_preprocessing
 from fewpixels.training.data import TrainingData
@@ -39,7 +40,13 @@ def class_names(data: Any, classes: Classes | None) -> list[str] | None:
     return None if names is None else [str(name) for name in names]
 
 
-def card_for(architecture: str | None, data: TrainingData, names: list[str] | None) -> Card:
+def card_for(
+    architecture: str | None, data: TrainingData, names: list[str] | None, teacher: object = None
+) -> Card:
+    """Images that are held in memory were prepared for the `teacher`, so its steps and names are theirs."""
+    steps = Preprocessing()
+    if isinstance(teacher, Model):
+        steps, names = teacher.preprocessing, names or teacher.classes
     data.require_labels()
     if len(data.labels.unique()) < 2:
         raise InputError("All images have the same label, and a classifier needs at least two classes.")
@@ -48,7 +55,7 @@ def card_for(architecture: str | None, data: TrainingData, names: list[str] | No
     as_classes(data.labels, "The labels", len(data), outputs)
     channels, height, width = data.shape
     files = data.selection.files
-    steps = Preprocessing() if files is None else files.origin.preprocessing
+    steps = steps if files is None else files.origin.preprocessing
     steps = replace(steps, size=(height, width), channels=channels)
     settings = {"mean": data.mean.tolist(), "std": data.std.clamp(min=1e-3).tolist()}
     return Card("classifier", architecture, data.shape, outputs, names, steps, settings, training={})
