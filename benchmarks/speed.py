@@ -79,6 +79,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", default=list(JOBS), choices=list(JOBS))
     parser.add_argument("--methods", nargs="+", default=["saif", "auto"])
     parser.add_argument("--passes", type=int, default=300)
+    parser.add_argument("--tuning", default="auto", help="float32 or bfloat16, to compare the two.")
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
     device = arguments.device
@@ -103,7 +104,15 @@ def main() -> None:
             for _ in range(arguments.repeats):
                 with metered(device) as meter:
                     began = clock(device)
-                    result = fp.attack(model, images, labels, budget, method, passes=arguments.passes)
+                    result = fp.attack(
+                        model,
+                        images,
+                        labels,
+                        budget,
+                        method,
+                        passes=arguments.passes,
+                        tuning=arguments.tuning,
+                    )
                     seconds = clock(device) - began
                 before, after = after, bare(model, images, labels, sizes, device)
                 forward, both = map(statistics.mean, zip(before, after, strict=True))
