@@ -88,7 +88,14 @@ def _chart(measure: str, eps: str, units: str, curves: list[Curve]) -> Chart:
         if proved:
             lower = _CERTIFIED_STYLE._replace(colour=style.colour)
             axes.plot(
-                ks, proved, lower.dashes, c=lower.colour, marker=lower.marker, fillstyle="none", clip_on=False
+                ks,
+                proved,
+                lower.dashes,
+                c=lower.colour,
+                marker=lower.marker,
+                fillstyle="none",
+                markersize=9,
+                clip_on=False,
             )
             axes.fill_between(ks, proved, values, color=style.colour, alpha=0.15, linewidth=0)
             legend.append(("certified" if len(curves) == 1 else f"{curve.name}, certified", lower))
