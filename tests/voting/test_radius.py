@@ -51,6 +51,11 @@ def test_a_view_that_is_not_sure_counts_against_the_certificate(odd, radius):
     assert radius_of(1e-6 * scores, torch.tensor([0])) == 0
 
 
+def test_a_view_with_any_score_that_is_not_finite_has_no_vote():
+    scores = torch.tensor([[[0, 5.0], [9, torch.nan], [torch.inf, 0]]])
+    assert count_votes(scores).tolist() == [[0, 1]]
+
+
 def test_a_tie_counts_against_the_certificate_and_half_precision_needs_a_wider_lead():
     unanimous, first = torch.tensor([[[5.0, 4.97]] * 4]), torch.tensor([0])
     assert (radius_of(unanimous, first), radius_of(unanimous, first, ties=True)) == (1, 2)

@@ -65,6 +65,10 @@ class Own(Voting):
         (lambda: with_layer(nn.BatchNorm2d(1)).train(), "training mode"),
         (scaled_by_its_peak, "outside that view"),
         (lambda: inside(lambda views: views + 1e-9 * views.mean(0)), "outside that view"),
+        (
+            lambda: inside(lambda views: views + 1e-9 * views[::9].repeat_interleave(9, 0)),
+            "outside that view",
+        ),
         (lambda: inside(lambda views: views + 1e-9 * views.roll(9, 0)), "outside that view"),
         (lambda: inside(lambda views: views + 0.01 * (views.roll(1, 0) == 1)), "outside that view"),
         (lambda: inside(lambda views: views + 0.01 * torch.rand_like(views)), "repeat|outside that view"),
