@@ -1,6 +1,6 @@
 """How often each finding fires on healthy models, and how much a longer search adds to a sound figure.
 
-An image's search does not depend on the others, so one run gives many smaller ones: random subsets of it.
+An image's search hardly depends on the others, so one run gives many smaller ones: random subsets of it.
 """
 
 import math
@@ -33,6 +33,9 @@ def finding_rates(run: fp.Run, size: int) -> str:
     fired = Counter()
     for _ in range(SUBSETS):
         rows = torch.randperm(len(measured.fooled), generator=generator)[:size]
+        # A real run that stops any image audits one.
+        while measured.stopped_at[rows].any() and not measured.audited_at[rows].any():
+            rows = torch.randperm(len(measured.fooled), generator=generator)[:size]
         evidence = Evidence(
             parts=[replace(measured, **{name: column[rows] for name, column in columns.items()})],
             budgets=len(KS),
