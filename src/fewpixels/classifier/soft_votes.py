@@ -28,5 +28,7 @@ def with_soft_votes(health: Health, images: Tensor) -> Health:
         logger.debug("Not searching on soft votes: %r", error)
         return health
     error_bound = max(SOFT_ERROR, float((found.logits - health.logits).abs().max()))
-    codes = health.codes - {Code.MISSING_GRADIENTS, Code.SCORES_JUMP} if found.has_gradients else health.codes
+    # A leap that the copy shows too may come from the user's own wrapper, so that finding stays.
+    mended = {Code.MISSING_GRADIENTS, Code.SCORES_JUMP} - found.codes
+    codes = health.codes - mended if found.has_gradients else health.codes
     return replace(health, codes=codes, surrogate=replace(found, error=error_bound))
