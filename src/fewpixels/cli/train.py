@@ -24,7 +24,7 @@ Eps = Annotated[str, option("Threat", "The largest change of a value in 0..1, su
 Unit = Annotated[str, option("Threat", "What k counts: pixel, or value.")]
 Epochs = Annotated[int | None, option("Training", "Passes over the training images.")]
 BatchSize = Annotated[int, option("Training", "Images in a step.")]
-LearningRate = Annotated[float | None, option("Training", "The peak rate of Adam.")]
+LearningRate = Annotated[float | None, option("Training", "The peak rate.")]
 Augment = Annotated[
     str | None, option("Training", "chips, photos or none; by default photos for 3 channels.")
 ]
@@ -132,7 +132,6 @@ def certified(
     learning_rate: LearningRate = None,
     augment: Augment = None,
     pretrained: Pretrained = False,
-    bfloat16: Bfloat16 = False,
     seed: Seed = 0,
     *,
     model_options: options.ModelOptions,

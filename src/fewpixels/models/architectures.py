@@ -3,12 +3,13 @@
 import re
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fewpixels.core.errors import InputError, as_input_error
 
 CHIP = "chip"
-VIEW = "view"
+VIEW, VIEW_WIDTH = "view", 40
 VGG16 = "vgg16-cifar"
 SHORT_NAMES = {
     "chip": CHIP,
@@ -78,24 +79,26 @@ def _chip(shape: tuple[int, ...], classes: int) -> nn.Module:
     return nn.Sequential(*layers, nn.Linear(96, classes))
 
 
-class _Compress(nn.Module):
-    """Radar returns span decades, and a target's shadow lies in the lowest of them."""
+class _ViewInput(nn.Module):
+    """Compresses the values, and adds each pixel's place as two more channels.
 
-    def forward(self, values: Tensor) -> Tensor:
-        return values.asinh()
+    Radar returns span decades, and a target's shadow lies in the lowest of them. And a view has so few
+    pixels that where they lie says much.
+    """
+
+    def forward(self, views: Tensor) -> Tensor:
+        sides = (torch.linspace(-2, 2, side, device=views.device) for side in views.shape[2:])
+        places = torch.stack(torch.meshgrid(*sides, indexing="ij")).to(views.dtype)
+        joined = torch.cat([views.asinh(), places.expand(len(views), -1, -1, -1)], 1)
+        return joined.contiguous(memory_format=torch.channels_last)
 
 
 def _view(channels: int, classes: int) -> nn.Module:
-    """For the views of a certified model, which have some 6 to 20 pixels a side. Photos need more width."""
-    width = 64 if channels == 3 else 32
-    layers: list[nn.Module] = [_Compress(), conv_block(channels, width), conv_block(width, width)]
-    for inputs in (width, 2 * width):
-        layers += [
-            nn.MaxPool2d(2, ceil_mode=True),
-            conv_block(inputs, 2 * inputs),
-            conv_block(2 * inputs, 2 * inputs),
-        ]
-    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4 * width, classes))
+    """For the views of a certified model, which have some 6 to 20 pixels a side."""
+    layers: list[nn.Module] = [_ViewInput(), conv_block(channels + 2, VIEW_WIDTH)]
+    for inputs in (VIEW_WIDTH, 2 * VIEW_WIDTH):
+        layers += [conv_block(inputs, 2 * inputs, stride=2), conv_block(2 * inputs, 2 * inputs)]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4 * VIEW_WIDTH, classes))
 
 
 def _from_timm(name: str, shape: tuple[int, ...], classes: int, pretrained: bool) -> nn.Module:

@@ -60,6 +60,6 @@ def resume(output: Output, task: nn.Module, optimizer: Optimizer) -> LoopState:
     optimizer.load_state_dict(optimizer.state_dict() | {"state": adam_state})
     for weight, moments in optimizer.state.items():
         # The fused step walks through memory, so each moment must be laid out like its weight.
-        for name in ("exp_avg", "exp_avg_sq"):
+        for name in moments.keys() - {"step"}:
             moments[name] = torch.empty_like(weight).copy_(moments[name])
     return LoopState(**notes, kept_weights=groups["kept"])

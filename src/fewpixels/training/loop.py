@@ -58,6 +58,7 @@ class Task(nn.Module):
     """A network with its loss and its validation. Other state that must survive a restart goes in buffers."""
 
     network: nn.Module
+    optimizer_type: type[torch.optim.AdamW] = torch.optim.AdamW
 
     def forward(self, batch: Batch, progress: float) -> Tensor:
         """The loss of one augmented batch. `progress` goes from 0 to 1 over the training."""
@@ -90,7 +91,7 @@ def fit(
     """
     task.to(device)
     trainable = [weight for weight in task.parameters() if weight.requires_grad]
-    optimizer = torch.optim.AdamW(trainable, weight_decay=schedule.weight_decay, fused=True)
+    optimizer = task.optimizer_type(trainable, weight_decay=schedule.weight_decay, fused=True)
     state = resume(output, task.eval(), optimizer)
     distributed.broadcast_state(task)
 

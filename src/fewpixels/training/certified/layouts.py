@@ -7,7 +7,7 @@ from fewpixels.core.preprocessing import Size, height_and_width
 from fewpixels.voting.views import MOST_VIEWS, Views
 
 # Fewer views are each right more often, but more of them must agree. So many for each pixel of k are tried.
-VIEWS_PER_PIXEL = 3.2, 4.2, 5.4
+VIEWS_PER_PIXEL = 3.6, 4.4, 5.4
 # A radar chip has its target in the middle. From this side on, only this share of it is looked at.
 LEAST_CROPPED_SIDE, CHIP_WINDOW = 112, 0.75
 LEAST_VIEW_SIDE = 2

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from functools import cached_property
+from math import ceil
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from fewpixels.core.batch import Batch
 from fewpixels.models.model import Model, ModelSource, Network
 from fewpixels.models.model_file import Card
 from fewpixels.training import loop
+from fewpixels.training.muon import Muon
 from fewpixels.training.precision import mixed_precision
 from fewpixels.voting.model import count_votes, score_views
 from fewpixels.voting.radius import radius_of
@@ -21,6 +23,8 @@ from fewpixels.voting.views import Views
 VIEWS_PER_IMAGE = 2
 # The layout is chosen at the first validation after this share of the training.
 CHOOSE_AT = 0.25
+# Layouts and epochs are compared at the counts within this share of k.
+NEAR_K = 0.2
 LABEL_SMOOTHING = 0.1
 # A teacher's softened answer makes up this share of the target.
 TEACHER_SHARE, TEACHER_TEMPERATURE = 0.5, 2.0
@@ -43,8 +47,11 @@ class CertifiedTask(loop.Task):
         k: int,
         teacher: Teacher | None,
         bfloat16: bool,
+        pretrained: bool,
     ) -> None:
         super().__init__()
+        if not pretrained:
+            self.optimizer_type = Muon
         self.network = Model(Network(network, **card.settings), ModelSource("in training"))
         self.register_buffer("choice", torch.tensor(0 if len(layouts) == 1 else -1))
         self._layouts, self._k, self._teacher, self._bfloat16 = layouts, k, teacher, bfloat16
@@ -79,9 +86,10 @@ class CertifiedTask(loop.Task):
         radii = torch.cat(
             [torch.stack([self._radii(views, each) for views in self.in_use]) for each in batches], 1
         )
-        # Certified accuracy at k, and its mean over all smaller counts, which is less noisy.
-        curves = (radii.unsqueeze(2) >= torch.arange(self._k + 1)).double().mean(1)
-        merits = curves[:, -1] + curves.mean(1)
+        # Certified accuracy at each count, and its mean over those around k, which is less noisy.
+        reach = ceil(self._k * NEAR_K)
+        curves = (radii.unsqueeze(2) >= torch.arange(self._k + reach + 1)).double().mean(1)
+        merits = curves[:, self._k - reach :].mean(1)
         best, tried = int(merits.argmax()), self.in_use
         if self.choice < 0 and self._progress >= CHOOSE_AT:
             self.choice.fill_(best)
@@ -89,7 +97,7 @@ class CertifiedTask(loop.Task):
         return {
             "views": tried[best].count,
             "accuracy": float(curves[best, 0]),
-            "certified_accuracy": float(curves[best, -1]),
+            "certified_accuracy": float(curves[best, self._k]),
             # An epoch from before the choice is never kept.
             "merit": float(merits[best]) if len(self.in_use) == 1 else -1,
         }

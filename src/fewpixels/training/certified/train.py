@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from fewpixels.checks.certificate import voting_of
 from fewpixels.checks.labels import check_labels
 from fewpixels.classifier.isolation import seeded
-from fewpixels.classifier.optimise.recipes import optimise, recipes_for
+from fewpixels.classifier.optimise.recipes import has_bfloat16, has_depthwise, optimise, recipes_for
 from fewpixels.classifier.outputs import Model as AnyModel
 from fewpixels.classifier.prepared import prepare, usable_device
 from fewpixels.core.errors import InputError, as_input_error, whole_number
@@ -28,7 +28,7 @@ from fewpixels.models.loading import load_model, runs_code
 from fewpixels.models.model import Model
 from fewpixels.models.model_file import Card
 from fewpixels.training import distributed, loop
-from fewpixels.training.augmentation import augmentation_for, image_kind
+from fewpixels.training.augmentation import AUGMENTATIONS, Augmentation, augmentation_for, image_kind
 from fewpixels.training.certified.layouts import layouts_for
 from fewpixels.training.certified.task import VIEWS_PER_IMAGE, CertifiedTask, Teacher
 from fewpixels.training.classifier.card import card_for, class_names, with_input_size
@@ -37,12 +37,13 @@ from fewpixels.training.output import Output, locked_output, output_path
 from fewpixels.voting.model import score_views
 from fewpixels.voting.views import Views
 
-# The default length: so many operations in the forward passes, within these bounds.
-TRAINING_FLOPS = 4.5e13
+# The default length: so many views, or fewer if their forward passes would take more operations than this.
+TRAINING_VIEWS, TRAINING_FLOPS = 1.2e6, 4.5e13
 MIN_EPOCHS, MAX_EPOCHS = 30, 1000
 # Classifying every view of the held-out images costs most of an epoch. It is done so many times at most,
 # and so many epochs apart at least.
 VALIDATIONS, LEAST_EPOCHS_APART = 12, 10
+CHIP_SHIFT = 0.025
 LEARNING_RATE, PRETRAINED_RATE, WEIGHT_DECAY = 4e-3, 5e-4, 0.05
 
 
@@ -61,7 +62,6 @@ def train_certified(
     batch_size: int = 64,
     learning_rate: float | None = None,
     augment: str | None = None,
-    bfloat16: bool = False,
     size: Size | None = None,
     fit: str | None = None,
     classes: Classes | None = None,
@@ -86,12 +86,11 @@ def train_certified(
             the number of views. By default, up to three are tried.
         window: The share of each side that the views cover, in the middle. By default 0.75 for grey images
             from 112 pixels up, and otherwise 1.
-        epochs: Passes over the training images, with two views of each. By default, as many as take a
-            fixed amount of arithmetic, from 30 to 1,000.
+        epochs: Passes over the training images, with two views of each. By default, enough for 1.2
+            million views, or fewer if those are large; but from 30 to 1,000.
         batch_size: Images in a step.
-        learning_rate: The peak rate of AdamW; 0.004 by default, or 0.0005 if pretrained.
+        learning_rate: The peak rate; 0.004 by default, or 0.0005 if pretrained.
         augment: "chips", "photos" or "none". By default, colour images are photos and the rest are chips.
-        bfloat16: Train in mixed precision, which is faster on a device that has it.
         size: The input's side, or (height, width), as in `fp.train_classifier`.
         fit: How data from `fp.load_data` is brought to that size, as in `fp.train_classifier`.
         classes: Names for the class numbers of data that has none.
@@ -126,7 +125,7 @@ def train_certified(
             epochs=_default_epochs(flops, len(images)) if epochs is None else epochs,
             batch_size=batch_size,
             learning_rate=default_rate if learning_rate is None else learning_rate,
-            augmentation=augmentation_for(augment, images),
+            augmentation=_for_views(augmentation_for(augment, images)),
             seed=seed,
             weight_decay=WEIGHT_DECAY,
         )
@@ -134,19 +133,26 @@ def train_certified(
             network.to(memory_format=torch.channels_last)
 
         with _teaching(teacher, images, card, train_device, allow_low_accuracy) as (logits, teacher_hashes):
-            settings = {"k": k, "pretrained": pretrained, "bfloat16": bfloat16, "teacher": teacher_hashes}
+            settings = {"k": k, "pretrained": pretrained, "teacher": teacher_hashes}
             with locked_output(path, card, schedule, layouts, settings, images.identity) as output:
                 if not output.is_finished():
-                    task = CertifiedTask(network, card, layouts, k, logits, bfloat16)
+                    bfloat16 = has_bfloat16(train_device) and not has_depthwise(network)
+                    task = CertifiedTask(network, card, layouts, k, logits, bfloat16, pretrained)
                     holdout = images.split()[1]
                     every = max(ceil(schedule.epochs / VALIDATIONS), LEAST_EPOCHS_APART)
                     record = loop.fit(task, images, holdout, schedule, train_device, output, bars, every)
-                    _save(output, task, record | settings, images.batch(holdout[:2], train_device).images)
+                    record |= settings | {"precision": "bfloat16" if bfloat16 else "float32"}
+                    _save(output, task, record, images.batch(holdout[:2], train_device).images)
     return load_model(path)
 
 
+def _for_views(augmentation: Augmentation) -> Augmentation:
+    """Each view is a shifted copy already, and a chip's target lies in the middle."""
+    return replace(augmentation, shift=CHIP_SHIFT) if augmentation == AUGMENTATIONS["chips"] else augmentation
+
+
 def _default_epochs(flops_per_view: int, images: int) -> int:
-    epochs = round(TRAINING_FLOPS / (flops_per_view * VIEWS_PER_IMAGE * images))
+    epochs = round(min(TRAINING_VIEWS, TRAINING_FLOPS / flops_per_view) / (VIEWS_PER_IMAGE * images))
     return min(max(epochs, MIN_EPOCHS), MAX_EPOCHS)
 
 
