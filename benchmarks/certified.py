@@ -17,7 +17,11 @@ JOBS = {
     "bright-16": ("mstar-bright", 16),
     "peak-16": ("mstar-peak", 16),
     "cifar-5": ("cifar10", 5),
+    "cifar-5-taught": ("cifar10", 5),
+    "imagenet-5": ("imagenet", 5),
 }
+# ImageNet's classes 151 to 268 are dogs, and the others below 398 are animals too.
+DOGS, ANIMALS = range(151, 269), range(398)
 COLUMNS = (
     "Job",
     "Views",
@@ -31,7 +35,26 @@ COLUMNS = (
 )
 
 
+def options_for(job: str, root: Path) -> dict:
+    if job == "imagenet-5":
+        return {"architecture": "timm:resnet18.tv_in1k", "epochs": 40}
+    return {"teacher": common.load("resnet20", root)[0]} if job == "cifar-5-taught" else {}
+
+
+def coarse_imagenet(root: Path, split: str):
+    """Dog, other animal or thing, since 500 photos are too few for 1,000 classes. A quarter test."""
+    images, labels = stacked(fp.load_data(root / "data/imagenet/square.csv", size=224, fit="crop"))
+    coarse = [0 if label in DOGS else 1 if label in ANIMALS else 2 for label in labels.tolist()]
+    return [
+        pair
+        for row, pair in enumerate(zip(images, coarse, strict=True))
+        if (row % 4 == 0) == (split == "test")
+    ]
+
+
 def load(root: Path, name: str, split: str, model=None):
+    if name == "imagenet":
+        return coarse_imagenet(root, split)
     if name == "cifar10":
         return fp.load_data(root / "data" / name, model, split=split)
     return fp.load_data(root / "data" / name / split, model)
@@ -56,7 +79,8 @@ def main() -> None:
     for job in arguments.jobs:
         name, k = JOBS[job]
         file = arguments.models / f"{job}-{arguments.epochs or 'default'}.safetensors"
-        model = fp.train_certified(load(root, name, "train"), k, file, epochs=arguments.epochs, device=device)
+        options = options_for(job, root) | ({"epochs": arguments.epochs} if arguments.epochs else {})
+        model = fp.train_certified(load(root, name, "train"), k, file, device=device, **options)
         test = images, labels = stacked(load(root, name, "test", model))
         began = time.process_time()
         proof = fp.certify(model, images, labels, device=device)
@@ -68,7 +92,7 @@ def main() -> None:
                 run = fp.evaluate(model, test, fp.Budget(k), folder, limit=arguments.attacked, device=device)
                 row = run.figures.weakest
                 robust = f"{row.robust}, over {row.certified}; {run.trust}, {row.passes:,} passes"
-        accuracies = (f"{100 * proof.certified_accuracy(count):.1f}" for count in (0, k))
+        accuracies = (f"{100 * proof.certified_accuracy(count):.2f}" for count in (0, k))
         training = model.network.views.count, model.record["epochs"], f"{model.record['seconds'] / 60:.1f}"
         common.print_row(
             job, *training, *accuracies, robust, int(proof.radius.median()), f"{milliseconds:.1f}"

@@ -15,7 +15,7 @@ import torch
 import fewpixels as fp
 from fewpixels.attacks import SparsePGD, Vertex
 from fewpixels.attacks.auto import vertex
-from fewpixels.search.search import minimises
+from fewpixels.search.protocol import minimises
 
 
 @dataclass

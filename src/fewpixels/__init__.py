@@ -2,7 +2,7 @@
 
 import lazy_loader
 
-__version__ = "0.10.0"
+__version__ = "0.11.0"
 
 # The public names are listed in __init__.pyi. They load on first use, so `--help` does not wait for torch.
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

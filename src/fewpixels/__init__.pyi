@@ -12,8 +12,9 @@ from .core.errors import InputError as InputError
 from .core.preprocessing import Preprocessing as Preprocessing
 from .data.loading import load_data as load_data
 from .models.loading import load_model as load_model
-from .report.page import write_report as write_report
+from .report.writing import write_report as write_report
 from .runs.analysis.localise import localise as localise
+from .runs.analysis.transfer import transfer as transfer
 from .runs.export import export as export
 from .runs.verify import verify as verify
 from .search.search import Search as Search

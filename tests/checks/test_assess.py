@@ -12,12 +12,13 @@ from fewpixels.core.findings import Code
 from tests.checks.made_up import attacks, budgets, part
 
 VOID = {"no-room", "not-searched", "judge-disagrees", "unstable", "weights-drifted"}
-DOUBTFUL = {"random-outputs", "nan-outputs", "flat-scores", "scores-jump"}
+DOUBTFUL = {"random-outputs", "nan-outputs", "flat-scores", "scores-jump", "transferred"}
 MENDED = {"training-mode", "probabilities", "batch-dependent", "adapts", "quantised", "straight-through"}
 EXPLAINING = {
     *("missing-gradients", "not-converted", "script-as-it-is", "zero-gradients", "nan-gradients"),
     *("dense-method-cut", "generator-mismatch", "generator-only", "one-unit-only", "not-exhausted"),
     *("several-outputs", "near-chance", "labels-displaced", "unlabelled", "takes-bgr"),
+    *("not-as-published", "fooled-images-only"),
 }
 # These follow from what the search spent and found, and have tests of their own.
 DERIVED = {
@@ -242,7 +243,7 @@ def test_the_command_keeps_the_options_and_adds_what_is_missing(evidence, passes
     ]
     words = shlex.split(assessed(evidence, passes=passes, command=command).headline.partition("run: ")[2])
     assert words[:8] == ["fewpixels", "evaluate", "my net.onnx", "data", "--attack", "saif", "--k", "2"]
-    assert words[8:-1] == [*added.split(), "--attack", "auto", "--out"]
+    assert words[8:-1] == [*added.split()[:2], "--attack", "auto", *added.split()[2:], "--out"]
     assert f"passes={added.split()[1]}" in assessed(evidence, passes=passes).headline
 
 

@@ -59,7 +59,7 @@ def test_evaluate_verify_export_and_report(tmp_path):
     assert (summary["images"], summary["clean_correct"], summary["trust"]) == (18, 18, "doubtful")
     assert [row["attack"] for row in summary["results"][::2]] == ["saif", "sparse-rs", "worst-case"]
 
-    table = cli(f"{EVALUATE} --k 1,3 --attack saif --attack sparse-rs --passes 30").stdout
+    table = cli(f"{EVALUATE} --k 1,3 --attack saif --attack sparse-rs --passes 30 --verbose").stdout
     fooled = summary["results"][-1]["fooled"]
     assert "Clean accuracy: 100.0% (18 of 18; 82.4-100.0)" in table and f"({fooled} of 18;" in table
     assert "3 pixels" in table and "not within k" in table
@@ -139,10 +139,11 @@ def test_weak_evidence_fails_the_gate_and_the_suggested_command_settles_it(optio
     headline = fp.open_run("run").warnings[0]
     assert summary["trust"] == "doubtful" and reason in headline
     assert summary["warnings"][0] == headline.replace(without_home(str(tmp_path / "run")), "RUN_FOLDER")
-    assert f"Warning: {headline}" in outcome.stderr and outcome.stdout.startswith("Trust: doubtful")
+    answer, verdict, _, purpose, command = outcome.stdout.splitlines()[:5]
+    assert reason in verdict and purpose == "To settle the figures:"
     page = re.sub("<.*?>", "", fp.write_report("run").read_text().partition("</h1>")[2])
-    assert html.unescape(page).strip().startswith(headline)
-    assert "Passed" in cli(f"{headline.partition('run: fewpixels ')[2]} --fail-under 80").stderr
+    assert html.unescape(page).split("\n")[2:4] == [answer, verdict]
+    assert "Passed" in cli(command.removeprefix("  fewpixels ")).stderr
     assert fp.open_run("run").trust == "sound"
 
 

@@ -30,7 +30,7 @@ def _project(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_names_neither_steer_a_terminal_nor_break_one_that_lacks_their_letters():
     done = subprocess.run(
-        [sys.executable, "-m", "fewpixels", *EVALUATE.split()],
+        [sys.executable, "-m", "fewpixels", *EVALUATE.split(), "--verbose"],
         env=os.environ | {"PYTHONIOENCODING": "ascii"},
         capture_output=True,
         check=True,

@@ -47,7 +47,7 @@ def test_from_raw_chips_to_a_verified_one_step_attack():
         0.9,
     )
     assert row["fooled"] > 0 and row["passes"] == 12 == sum(row["predicted"].values())
-    table = cli(f"{evaluate} --out run").stdout
+    table = cli(f"{evaluate} --out run --verbose").stdout
     assert "Windowed SSIM" in table and "Predicted classes" in table
     assert "0 mismatches" in cli("verify run").stdout
     cli("report run")

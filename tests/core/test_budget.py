@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fewpixels as fp
-from fewpixels.core.units import UNITS
+from fewpixels.core.units import PIXEL, VALUE, unit_named
 from tests import toys
 
 shapes = st.tuples(st.integers(1, 4), st.integers(1, 5), st.integers(1, 5))
@@ -132,11 +132,14 @@ def test_all_the_counts_of_a_unit_agree(unit, units, changed):
     assert [fp.Budget(k, unit=unit).most_units((3, 4, 5)) for k in (None, 7, 99)] == [units, 7, units]
     example = clean.clone()
     example[0, :, 2, 2] = 1
-    assert budget.count(clean, example) == budget.unit_type.pick(pixels=1, values=3) == changed
+    assert budget.count(clean, example) == budget.unit_type.pick(pixels=1, values=3, squares=0) == changed
 
 
 def test_the_units_are_listed_from_the_smallest_up():
-    counts = [unit.per_image((3, 4, 5)) for unit in UNITS]
+    counts = [
+        unit.per_image((3, 4, 5))
+        for unit in sorted((PIXEL, unit_named("patch:2"), VALUE), key=lambda unit: unit.rank)
+    ]
     assert counts == sorted(counts, reverse=True)
 
 
@@ -149,7 +152,7 @@ def test_the_units_are_listed_from_the_smallest_up():
         ({"k": 0}, "at least 1"),
         ({"k": 2.5}, "whole number"),
         ({"k": True}, "whole number"),
-        ({"unit": "pixels"}, "'pixel' or 'value'"),
+        ({"unit": "pixels"}, "'pixel', 'value' or"),
     ],
 )
 def test_bad_budgets_are_refused(settings, hint):

@@ -17,10 +17,10 @@ from typer.testing import CliRunner
 
 import fewpixels as fp
 from fewpixels.cli import app
+from fewpixels.report.answer import caution_for, how_few
 from fewpixels.report.class_tables import rates_by_class
 from fewpixels.report.conditions import conditions_of
 from fewpixels.report.gallery import gallery_of
-from fewpixels.report.verdict import verdict_of
 from fewpixels.runs.analysis.breakdown import break_down
 from tests import toys
 
@@ -65,12 +65,11 @@ def known(tmp_path_factory):
 
 
 def test_the_verdict_and_the_tables_by_class(known):
-    verdict, breakdown = verdict_of(known.figures), break_down(known)
-    assert verdict.sentence == (
-        "Changing 1 pixel takes accuracy from 85.7% to at most 42.9%. "
-        "With up to 2 pixels, it is at most 14.3%."
-    )
-    assert "7 images give wide" in verdict.caution
+    breakdown = break_down(known)
+    assert how_few(known.figures) == (
+        "Half of the 6 images that the model gets right fall to 1 pixel (95% interval: 1 or more), and 5 in "
+        "all to 2."
+    ) and "7 images give wide" in caution_for(known.figures.planned)
     assert "within a given mask" in conditions_of(known)["Threat model"]
     rows = {name: [text for text, _ in cells] for name, cells in rates_by_class(known, breakdown, 99).rows}
     assert rows == {"class 2": ["1", "0%", "0%", "0%"], "class 0": ["6", "100%", "50%", "17%"]}
@@ -117,7 +116,7 @@ def test_a_targeted_run_gives_no_robust_accuracy(tmp_path):
     data = clean, toys.predictions(toys.linear(), clean)
     run = fp.evaluate(toys.linear(), data, [fp.Budget(1), fp.Budget(9)], tmp_path, targets=1, passes=9)
     page = fp.write_report(run).read_text()
-    assert "to their target class" in page and "Reached the target against k" in page
+    assert "reach their target" in page and "Reached the target against k" in page
     assert "Robust accuracy" not in page
 
 
@@ -216,7 +215,7 @@ def test_a_result_shows_itself_in_a_notebook(convert):
 
 def test_a_run_shows_itself_in_a_notebook(known):
     shown = known._repr_html_()
-    assert "85.7% to at most 42.9%" in shown and "<table" in shown and len(pictures(shown, "Changes")) == 4
+    assert how_few(known.figures) in shown and "<table" in shown and len(pictures(shown, "Changes")) == 4
     assert "<script" not in shown and "<body" not in shown
 
 

@@ -67,7 +67,7 @@ def test_the_worst_case_is_taken_per_image(tmp_path):
         tmp_path, two_switches, (clean, [0] * 10), fp.Budget(1), method=[BreaksOneHalf(0), BreaksOneHalf(1)]
     )
     accuracies = {row["attack"]: row["robust_accuracy"] for row in run.summary["results"]}
-    assert accuracies == {"BreaksOneHalf": 0.5, "BreaksOneHalf-2": 0.5, "worst-case": 0}
+    assert accuracies == {"BreaksOneHalf:marker=0": 0.5, "BreaksOneHalf:marker=1": 0.5, "worst-case": 0}
 
 
 def test_every_budget_gets_its_closed_form_count_and_small_ones_carry_over(tmp_path):
@@ -255,7 +255,7 @@ def test_format_1_still_opens(tmp_path):
 
 
 def test_a_later_format_is_refused(tmp_path):
-    (tmp_path / "manifest.json").write_text('{"format": 8}')
+    (tmp_path / "manifest.json").write_text('{"format": 99}')
     with pytest.raises(fp.InputError, match="Upgrade"):
         fp.open_run(tmp_path)
 

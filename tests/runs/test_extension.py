@@ -295,3 +295,13 @@ def test_format_7_still_opens():
     run = fp.open_run(Path(__file__).parent / "format-7")
     assert fooled(run) == [0, 6, 0, 6] and run.certificate().radius.tolist() == [4, 4, 3, 4, 4, 4]
     assert [row["certified_accuracy"] for row in run.summary["results"]] == [1, 0, 1, 0]
+
+
+def test_format_8_still_opens():
+    """The folder was written by release 0.11.0, with patches."""
+    run = fp.open_run(Path(__file__).parent / "format-8")
+    assert (
+        run.summary == json.loads((run.path / "summary.json").read_text())
+        and fp.verify(run, toys.linear()).ok
+    )
+    assert [len(example.squares) for example in run.examples()] == [1, 1, 1]

@@ -20,8 +20,8 @@ from fewpixels.search import search as search_module
 from fewpixels.search.job import Handover, Job
 from fewpixels.search.ledger import Ledger
 from fewpixels.search.pacing import Pacing
+from fewpixels.search.protocol import minimises
 from fewpixels.search.runner import Runner
-from fewpixels.search.search import minimises
 from fewpixels.search.top_k import top
 from tests import toys
 

@@ -79,7 +79,7 @@ def test_its_file_names_the_method_and_the_command_follows_it(file, tmp_path):
     with pytest.raises(fp.InputError, match="for tsaa-he, not for fsaa"):
         fp.attacks.FSAA(file)
     arguments = ["evaluate", "m", "d", "--generator", str(file), "--attack", "fsaa", "--out", str(tmp_path)]
-    assert "Add --attack tsaa-he" in CliRunner().invoke(app, arguments).stderr
+    assert "fsaa needs a trained generator" in CliRunner().invoke(app, arguments).stderr
 
 
 def test_what_it_cannot_do_is_refused(file, tmp_path):

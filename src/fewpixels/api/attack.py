@@ -18,7 +18,7 @@ from fewpixels.classifier.optimise.recipes import Tuning, optimise, recipes_for
 from fewpixels.classifier.outputs import Model
 from fewpixels.classifier.prepared import prepare
 from fewpixels.core.batch import as_classes
-from fewpixels.core.budget import Budget, check_budget
+from fewpixels.core.budget import Budget, check_budget, check_fit, powers_of_two_up_to
 from fewpixels.core.errors import whole_number
 from fewpixels.core.findings import Code
 from fewpixels.core.images import as_images, as_tensor, to_uint8
@@ -28,7 +28,7 @@ from fewpixels.data.regions import as_regions
 from fewpixels.data.selection import Selection
 from fewpixels.metrics.rates import Rate, surely_near_chance
 from fewpixels.models.model import Model as LoadedModel
-from fewpixels.runs.pipeline import Pipeline, announce, findings_before_search
+from fewpixels.runs.pipeline import Pipeline, announce, details_before_search, findings_before_search
 from fewpixels.runs.shard_input import ShardInput, as_targets, part_of
 from fewpixels.runs.store.shard import Shard
 
@@ -59,10 +59,10 @@ def attack(
             The result has the channels first.
         labels: A class number per image, or one-hot. None takes the model's own predictions.
         budget: What an example may change.
-        method: A name from `fp.attacks.names()`, or an attack object.
+        method: As `fp.attacks.resolve` takes it: "saif", "saif:steps=50" or an attack object.
         passes: The most forward plus backward passes that a search may spend on one image. By default
             `auto` decides for itself: it stops on a hopeless image, and goes on for longer with a promising
-            one. Any other attack gets 2,000.
+            one. Other attacks get 2,000, but for `sparse-autoattack`.
         seed: For the search, and for random targets.
         targets: The class to reach: one for all, one per image, or "random". By default any wrong class
             counts.
@@ -87,9 +87,11 @@ def attack(
     given = channels_first(images, labels, model)
     clean = as_images(given).cpu()
     count, values_per_image, labelled = len(clean), clean[0].numel(), labels is not None
-    check_supported(method, clean.shape[1:], targets is not None)
+    check_fit([budget], clean.shape[1:])
+    check_supported(method, budget, clean.shape[1:], targets is not None)
     regions = None if region is None else as_regions(region, Selection(clean, None, seed), model)
-    budgets = _powers_of_two_up_to(budget, clean) if minimize else [budget]
+    ks = powers_of_two_up_to(budget.most_units(clean.shape[1:])) if minimize else [budget.k]
+    budgets = [replace(budget, k=k) for k in ks]
 
     with prepare(model, clean[:PROBE_IMAGES].to(given.device), seed, device) as prepared:
         # Check the labels and the model, and optimise the model for the search.
@@ -98,9 +100,10 @@ def attack(
         else:
             labels = torch.full((count,), NO_LABEL)
         targets = as_targets(targets, count, prepared.classes)
-        health = findings_before_search(
-            prepared, [method], None, None if regions is None else regions.identity
+        details = details_before_search(
+            prepared, [method], [budget], None, regions.identity if regions else None
         )
+        health = findings_before_search(prepared, [method], None) | set(details)
         optimised = optimise(prepared.health, recipes_for(prepared.health, tuning))
         certifier = certifier_if_any(prepared)
         pipeline = Pipeline(
@@ -135,7 +138,8 @@ def attack(
         health.add(Code.UNLABELLED)
     elif surely_near_chance(Rate(int(columns["clean_correct"].sum()), count), prepared.classes):
         health.add(Code.NEAR_CHANCE)
-    assessment = assess(Evidence(measured, len(budgets), values_per_image, passes, frozenset(health)))
+    evidence = Evidence(measured, len(budgets), values_per_image, passes, frozenset(health), details=details)
+    assessment = assess(evidence)
     announce(assessment)
 
     target_classes, radius = columns.pop("targets"), columns.pop("radius")
@@ -149,6 +153,7 @@ def attack(
         tuning=str(optimised.recipe),
         assessment=assessment,
         diagnostics=diagnostics,
+        squares=columns.pop("squares", None),
         **columns,
     )
 
@@ -163,12 +168,6 @@ def channels_first(images: Any, labels: Any, model: Model) -> Tensor:
     return Arranger(model).batch(given)
 
 
-def _powers_of_two_up_to(budget: Budget, images: Tensor) -> list[Budget]:
-    """The powers of two below k, and k: the points at which a curve over k is assessed."""
-    most = budget.most_units(images.shape[1:])
-    return [replace(budget, k=k) for k in sorted({most, *(2**power for power in range(most.bit_length()))})]
-
-
 def _result_columns(shard: Shard, clean: Tensor, budget: Budget, dtype: torch.dtype) -> dict[str, Tensor]:
     """The tensors of a `Result` for one shard. A fooled image is described by its sparsest example."""
     sizes = shard.changed(budget.unit_type)
@@ -176,7 +175,8 @@ def _result_columns(shard: Shard, clean: Tensor, budget: Budget, dtype: torch.dt
     fooled_rows = (shard.example_row[examples],)
     adversarial = clean.index_put(fooled_rows, shard.rebuild(examples)[1])
     changed = torch.zeros_like(shard.labels).index_put(fooled_rows, sizes[examples])
-    return {
+    squares = torch.zeros_like(clean[:, 0], dtype=torch.bool).index_put(fooled_rows, shard.squares(examples))
+    return ({"squares": squares} if budget.unit_type.is_patch else {}) | {
         "adversarial": to_uint8(adversarial) if dtype == torch.uint8 else adversarial,
         "success": changed > 0,
         "clean_correct": shard.clean_correct,

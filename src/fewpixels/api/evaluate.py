@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from fewpixels.api.run import Run
-from fewpixels.attacks import Attack, check_supported, name_of, resolve
+from fewpixels.attacks import Attack, by_name, check_supported
+from fewpixels.attacks.settings import settings_of
 from fewpixels.checks.certificate import Certifier, certifier_for, certifier_if_any, voting_of
 from fewpixels.checks.labels import check_labels
 from fewpixels.classifier.batch_sizes import group_size
@@ -19,22 +20,22 @@ from fewpixels.classifier.health import PROBE_IMAGES
 from fewpixels.classifier.optimise.recipes import Recipe, Tuning, check_tuning
 from fewpixels.classifier.outputs import Model
 from fewpixels.classifier.prepared import PreparedModel, prepare
-from fewpixels.core.budget import Budget, check_budget
+from fewpixels.core.budget import Budget, check_budget, check_fit
 from fewpixels.core.code_hash import hash_of_code
 from fewpixels.core.errors import InputError, whole_number
 from fewpixels.core.files import hash_of
 from fewpixels.core.findings import Code
 from fewpixels.core.progress import Bars
-from fewpixels.core.units import UNITS
 from fewpixels.data.regions import as_regions
 from fewpixels.data.selection import Selection
 from fewpixels.models.model import Model as LoadedModel
+from fewpixels.models.model import name_of_model
 from fewpixels.runs.driver import Driver
 from fewpixels.runs.executors.placement import placement_for
 from fewpixels.runs.executors.worker import Worker
 from fewpixels.runs.executors.worker_spec import worker_spec_for
 from fewpixels.runs.extension import first_sample, images_in_turn, manifest_for
-from fewpixels.runs.pipeline import announce, findings_before_search
+from fewpixels.runs.pipeline import announce, details_before_search, findings_before_search
 from fewpixels.runs.shard_input import Targets, as_targets, read_shard_input
 from fewpixels.runs.store.folder import RunFolder
 from fewpixels.runs.store.manifest import (
@@ -43,7 +44,6 @@ from fewpixels.runs.store.manifest import (
     ModelRecord,
     Settings,
     installed_versions,
-    settings_of,
 )
 
 
@@ -82,11 +82,13 @@ def evaluate(
             (images, labels), or images alone. Without labels, the model's predictions take their place.
         budgets: One `fp.Budget` or several. Each gets its own figures.
         out: The run folder. It must be new, empty, or hold this same run or a smaller form of it.
-        method: One attack or several, each a name from `fp.attacks.names()` or an attack object. The worst
-            case over them is always reported too. With `[]` a certified model is only certified.
+        method: One attack or several, each as `fp.attacks.resolve` takes it: "saif", "saif:steps=50" or an
+            attack object. The worst case over them is always reported too. With `[]` a certified model is
+            only certified.
         passes: The most forward plus backward passes for each image and attack. Each budget gets as many
             again, unless one search serves every k. By default `auto` decides for itself: it stops on a
-            hopeless image, and goes on for longer with a promising one. Any other attack gets 2,000.
+            hopeless image, and goes on for longer with a promising one. Other attacks get 2,000, but for
+            `sparse-autoattack`.
         seed: For the search, the sample that `limit` draws, and random targets.
         targets: The class to reach: one for all, one per image, or "random". By default any wrong class
             counts.
@@ -117,7 +119,7 @@ def evaluate(
         InputError: If an argument cannot be used, or `out` holds something else.
     """
     # Check all that can be checked without running the model.
-    named_attacks, budgets = _by_name(method), _smallest_first(budgets)
+    named_attacks, budgets = by_name(method), _smallest_first(budgets)
     attacks = list(named_attacks.values())
     passes = None if passes is None else whole_number("passes", passes)
     seed = whole_number("seed", seed, 0)
@@ -129,8 +131,9 @@ def evaluate(
     folder.check_usable()
     folder.check_not_disproved()
     images = Selection(data, limit, seed, model)
+    check_fit(budgets, images.shape)
     for attack in attacks:
-        check_supported(attack, images.shape, targets is not None)
+        check_supported(attack, budgets[0], images.shape, targets is not None)
     regions = as_regions(region, images, model)
     probe = images.read(first_sample(folder, images).indices[:PROBE_IMAGES].tolist())[0]
 
@@ -147,7 +150,8 @@ def evaluate(
         preprocessing = None if images.files is None else images.files.origin.preprocessing
         region_identity = None if regions is None else regions.identity
         health = check_labels(prepared, images, labels, allow_low_accuracy)
-        health |= findings_before_search(prepared, attacks, preprocessing, region_identity)
+        details = details_before_search(prepared, attacks, budgets, preprocessing, region_identity)
+        health |= findings_before_search(prepared, attacks, preprocessing) | set(details)
 
         # Write down all that the results depend on.
         device_type = placement.cluster_device or prepared.device.type
@@ -167,6 +171,7 @@ def evaluate(
             shard_size=shard_size or group_size(math.prod(images.shape), torch.device(device_type)),
             recipe=Recipe(),  # The driver has the workers choose it.
             health=sorted(health),
+            details={code.value: text for code, text in details.items()},
             device=device_type,
             versions=installed_versions() | _runtime_versions(model),
             attack_code=" ".join(map(hash_of_code, attacks)),
@@ -200,28 +205,13 @@ def evaluate(
     return run
 
 
-def _by_name(methods: str | Attack | Sequence[str | Attack]) -> dict[str, Attack]:
-    """The same method under other settings gets a number after its name."""
-    if isinstance(methods, str) or not isinstance(methods, Sequence):
-        methods = [methods]
-    named: dict[str, Attack] = {}
-    for attack in map(resolve, methods):
-        name = name_of(attack)
-        namesakes = [other for other in named.values() if name_of(other) == name]
-        if attack not in namesakes:
-            named[f"{name}-{len(namesakes) + 1}" if namesakes else name] = attack
-    return named
-
-
 def _smallest_first(budgets: Budget | Iterable[Budget]) -> list[Budget]:
     budgets = list(budgets) if isinstance(budgets, Iterable) else [budgets]
     if not budgets:
         raise InputError("Give at least one budget.")
     for budget in budgets:
         check_budget(budget)
-    return sorted(
-        set(budgets), key=lambda budget: (budget.eps, UNITS.index(budget.unit_type), budget.k or math.inf)
-    )
+    return sorted(set(budgets), key=lambda budget: (budget.eps, budget.unit_type.rank, budget.k or math.inf))
 
 
 def _targets_record(targets: Targets) -> str | None:
@@ -233,7 +223,7 @@ def _targets_record(targets: Targets) -> str | None:
 def _model_record(model: Model, prepared: PreparedModel, certifier: Certifier | None) -> ModelRecord:
     loaded = model if isinstance(model, LoadedModel) else None
     return ModelRecord(
-        name=Path(loaded.source.spec).name if loaded else getattr(model, "__name__", type(model).__name__),
+        name=name_of_model(model),
         source=loaded.source if loaded else None,
         sha256=hash_of(prepared.weights),
         fingerprint=prepared.fingerprint(),

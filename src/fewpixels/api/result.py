@@ -1,5 +1,6 @@
 """What an attack on one batch returns."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -7,6 +8,7 @@ from torch import Tensor
 from fewpixels.core.budget import Budget
 from fewpixels.core.findings import Assessment, Finding, Trust
 from fewpixels.core.images import unpacked
+from fewpixels.metrics.fewest import Fewest
 from fewpixels.metrics.rates import Rate
 from fewpixels.runs.run import Example
 
@@ -29,7 +31,7 @@ class Result:
     attacked: Tensor
     """Whether the image is right when clean, and not of its target class: the base of the success rate."""
     changed: Tensor
-    """How many pixels or values, by the budget's unit, the example changes. 0 where there is none."""
+    """How many of the budget's units the example changes. 0 where there is none."""
     predicted: Tensor
     """The class of `adversarial`; -1 where the model returns NaN."""
     passes: Tensor
@@ -50,6 +52,8 @@ class Result:
     """A method's own by-products, by name. The judge has not seen them."""
     class_names: list[str] | None = None
     """The name of each class, if the model brings them."""
+    squares: Tensor | None = None
+    """If the budget counts patches: bool N x H x W, true at the top left pixel of each example's squares."""
 
     @property
     def trust(self) -> Trust:
@@ -87,10 +91,19 @@ class Result:
 
     def _repr_html_(self) -> str:
         # Only a notebook waits for the page's libraries to load.
+        from fewpixels.report.answer import caution_for, how_few_fell
+        from fewpixels.report.next_steps import hardening_in_python, settling
         from fewpixels.report.notebook import result_html
+        from fewpixels.report.opening import Opening
 
+        fewest = Fewest(Counter(self.changed[self.success].tolist()), int(self.attacked.sum()))
+        sentence = how_few_fell(fewest, self.budget, self.labelled, self.targets is not None)
+        steps = settling(self.assessment)
+        if self.trust is Trust.SOUND and fewest.fell and self.labelled and self.radius is None:
+            steps = [hardening_in_python(self.budget)]
+        answer = Opening(sentence, self.assessment, caution_for(len(self.success)), steps, [])
         examples = map(self._example, self.success.nonzero().squeeze(1).tolist())
-        return result_html(self.budget, self._rates(), self.assessment, examples, self.class_names)
+        return result_html(self.budget, self._rates(), answer, examples, self.class_names)
 
     def _rates(self) -> dict[str, Rate]:
         images, correct, fooled = len(self.success), int(self.clean_correct.sum()), int(self.success.sum())

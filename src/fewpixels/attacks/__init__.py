@@ -5,12 +5,15 @@ To add one, write its file, and give it three lines here: an import, a name in `
 """
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from fewpixels.attacks.auto.cascade import Auto
 from fewpixels.attacks.auto.label_search import LabelSearch
 from fewpixels.attacks.auto.local_search import LocalSearch
+from fewpixels.attacks.auto.patch_search import PatchWalk
 from fewpixels.attacks.auto.vertex import Vertex
 from fewpixels.attacks.baselines.black_box.corner_search import CornerSearch
 from fewpixels.attacks.baselines.black_box.exhaustive import Exhaustive
@@ -27,14 +30,19 @@ from fewpixels.attacks.baselines.white_box.jsma import JSMA
 from fewpixels.attacks.baselines.white_box.pgd0 import PGD0
 from fewpixels.attacks.baselines.white_box.sapf import SAPF
 from fewpixels.attacks.baselines.white_box.sigma_zero import SigmaZero
+from fewpixels.attacks.baselines.white_box.sparse_autoattack import SparseAutoAttack
 from fewpixels.attacks.baselines.white_box.sparse_pgd import SparsePGD
 from fewpixels.attacks.baselines.white_box.sparsefool import SparseFool
 from fewpixels.attacks.baselines.white_box.strattack import StrAttack
+from fewpixels.attacks.common.patches import refuse_patches
 from fewpixels.attacks.saif import SAIF
+from fewpixels.attacks.settings import changed_settings, with_settings
 from fewpixels.attacks.trained import FSAA, Trained, method_of
+from fewpixels.core.budget import Budget
 from fewpixels.core.errors import InputError
+from fewpixels.models.code import absolute_spec, imported
 from fewpixels.models.model_file import read_model_file
-from fewpixels.search.search import Attack, minimises
+from fewpixels.search.protocol import Attack, minimises, takes_patches
 
 __all__ = [
     "FSAA",
@@ -57,6 +65,7 @@ __all__ = [
     "LocalSearch",
     "OnePixel",
     "SigmaZero",
+    "SparseAutoAttack",
     "SparseFool",
     "SparsePGD",
     "SparseRS",
@@ -67,6 +76,7 @@ __all__ = [
     "Vertex",
     "load_generator",
     "names",
+    "resolve",
 ]
 
 
@@ -99,6 +109,7 @@ METHODS = {
     "sigma-zero": Method(SigmaZero, "Adam on the margin plus a smooth count", "yes"),
     "sparse-pgd": Method(SparsePGD, "Gradient steps on the values and on a top-k mask", "yes"),
     "sparse-rs": Method(SparseRS, "Random search over corners of the box", "no"),
+    "sparse-autoattack": Method(SparseAutoAttack, "Both variants of sparse-pgd, and then sparse-rs", "yes"),
     "local-search": Method(LocalSearch, "Random search, mostly near the changes that work", "no"),
     "label-search": Method(LabelSearch, "Shrinks a known example; needs only the predicted class", "no"),
     "exhaustive": Method(Exhaustive, "Every change of one unit to a corner of the box", "no"),
@@ -134,20 +145,62 @@ def names() -> list[str]:
 
 
 def resolve(method: str | Attack) -> Attack:
-    """Turn a name into that attack, with its default settings.
+    """Turn a name into that attack.
 
     Args:
-        method: One of `names()`, or an attack, which is returned as it is.
+        method: One of `names()`, or your own class as "file.py:Class" or "module:Class", whose code is then
+            run. Settings may follow, as in "saif:loss=cw,steps=50". An attack is returned as it is.
     """
+    attack: object = method
     if isinstance(method, str):
-        if method not in METHODS:
-            raise InputError(f"There is no attack named {method!r}. The names are {', '.join(METHODS)}.")
-        return METHODS[method].settings()
-    if isinstance(method, type) or not isinstance(method, Attack):
+        name, settings = split_spec(method)
+        attack = with_settings(name, class_named(name), settings)
+    if isinstance(attack, type) or not isinstance(attack, Attack):
         raise InputError(
             f"An attack is a name, or an object with a run(search) method such as SAIF(), not {method!r}."
         )
-    return method
+    return attack
+
+
+def split_spec(spec: str) -> tuple[str, str]:
+    """The attack's name or class, and its settings."""
+    name, _, settings = spec.partition(":")
+    own = re.fullmatch(r"((?:.+?\.py|[\w.]+):\w+)(?::(.*))?", spec, re.IGNORECASE)
+    return (own[1], own[2] or "") if own and name not in METHODS else (name, settings)
+
+
+def class_named(name: str) -> Any:
+    """Of a built-in attack, or the user's own."""
+    if ":" in name:
+        return imported(absolute_spec(name))
+    if name not in METHODS:
+        raise InputError(
+            f"There is no attack named {name!r}. The names are {', '.join(METHODS)}. Yours is file.py:Class."
+        )
+    return METHODS[name].settings
+
+
+def by_name(methods: str | Attack | Sequence[str | Attack]) -> dict[str, Attack]:
+    """Each under its name in a run's results, which has the settings that differ from the defaults."""
+    if isinstance(methods, str) or not isinstance(methods, Sequence):
+        methods = [methods]
+    named: dict[str, Attack] = {}
+    for attack in map(resolve, methods):
+        if attack in named.values():
+            continue
+        name = f"{name_of(attack)}:{changed_settings(attack)}".removesuffix(":")
+        if name in named:
+            # Two generators, say, differ in what is no setting.
+            name = f"{name_of(attack)}:{changed_settings(attack, named[name])}".removesuffix(":")
+        if name in named:
+            name += f" ({len(named) + 1})"
+        named[name] = attack
+    return named
+
+
+def method_in(name: str) -> str:
+    """From a name in a run's results to that of its method. Before release 0.11.0, a second one got "-2"."""
+    return re.sub(r":.*|-[0-9]+$", "", name)
 
 
 def name_of(attack: Attack) -> str:
@@ -164,19 +217,23 @@ def label(name: str) -> str:
     """Give an attack's name as reports show it, which marks a reconstruction as one.
 
     Args:
-        name: As in a run's results. A method that the run holds twice has a number, as in "laa-2".
+        name: As in a run's results, with any settings.
     """
-    method = METHODS.get(re.sub(r"-[0-9]+$", "", name))
+    method = METHODS.get(method_in(name))
     return f"{name} (reconstruction)" if method and method.reconstruction else name
 
 
-def fallback_for(attack: Attack) -> Attack:
+def fallback_for(attack: Attack, budget: Budget) -> Attack:
     """The black-box attack that takes over where gradients fail. It minimises the count if `attack` does."""
-    return LocalSearch() if minimises(attack) else SparseRS()
+    if not minimises(attack):
+        return SparseRS()
+    return PatchWalk() if budget.unit_type.is_patch else LocalSearch()
 
 
-def check_supported(attack: Attack, shape: tuple[int, ...], targeted: bool) -> None:
+def check_supported(attack: Attack, budget: Budget, shape: tuple[int, ...], targeted: bool) -> None:
     """Refuse a job that the attack cannot do, before anything is computed or written."""
+    if not takes_patches(attack):
+        refuse_patches(name_of(attack), budget)
     if isinstance(attack, Trained):
         attack.check(shape, targeted)
 

@@ -1,5 +1,6 @@
 """A generator's file as an attack: FSAA, and all that TSAA shares with it."""
 
+from collections.abc import Sequence
 from dataclasses import InitVar, dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
@@ -7,13 +8,13 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from fewpixels.attacks.common.patches import refuse_patches
 from fewpixels.attacks.fsaa import Rule
 from fewpixels.classifier.batch_sizes import chunk_size
 from fewpixels.classifier.isolation import seeded
 from fewpixels.core.budget import Budget, check_budget
 from fewpixels.core.errors import InputError, as_input_error
 from fewpixels.core.files import hash_of
-from fewpixels.core.findings import Code
 from fewpixels.core.images import as_images, as_tensor, to_uint8
 from fewpixels.core.preprocessing import Preprocessing
 from fewpixels.data.regions import as_regions
@@ -100,8 +101,6 @@ class Trained:
 
     def run(self, search: Search) -> None:
         self.check(search.image_shape, search.targeted)
-        if (search.budget, search.image_shape) != (self.budget, self.card.shape):
-            search.warn(Code.GENERATOR_MISMATCH)
         for _ in search.steps(most=1):
             maps = self._generate(search.clean.view(-1, *search.image_shape))
             values, units = self.rule.changes(maps, search.budget, (search.clean, search.lower, search.upper))
@@ -121,6 +120,7 @@ class Trained:
         given = as_tensor(images, "images")
         budget = budget or self.budget
         check_budget(budget)
+        refuse_patches(self.method, budget)
         examples = as_images(given)
         self.check(examples.shape[1:], targeted=False)
         regions = None if region is None else as_regions(region, Selection(examples, None, 0), self.card)
@@ -144,22 +144,39 @@ class Trained:
                 f"The generator takes {self.card.shape[0]} channels, but the images have {shape[0]}."
             )
 
-    def suits(self, model_sha256: str, steps: Preprocessing | None, region: str | None) -> bool:
-        """Say whether it was trained for this model, and on such images.
+    def differences(
+        self,
+        model_sha256: str,
+        budgets: Sequence[Budget],
+        shape: tuple[int, ...],
+        steps: Preprocessing | None,
+        region: str | None,
+    ) -> list[str]:
+        """Say in what its training differs from this use. Each entry completes "It was trained ...".
 
         Args:
             model_sha256: The hash of the model's weights.
+            budgets: Those that it is used at.
+            shape: C x H x W of the images.
             steps: How the images were scaled and fitted, if that is known.
             region: The region, as a run describes it.
         """
-        if self.record.get("model_sha256") != model_sha256:
-            return False
         trained_on = self.card.preprocessing
-        fitted_alike = steps is None or (trained_on.scale, trained_on.fit) == (steps.scale, steps.fit)
-        if trained_on != Preprocessing() and not fitted_alike:
-            return False
+        steps = trained_on if steps is None or trained_on == Preprocessing() else steps
+        others = "; ".join(str(budget) for budget in budgets if budget != self.budget)
         # Only the kind of region counts: boxes and masks differ between the training and the test images.
-        return str(self.record.get("region")).partition(":")[0] == str(region).partition(":")[0]
+        regions = [(each or "none").partition(":")[0] for each in (self.record.get("region"), region)]
+        pairs = {
+            "budget": (self.budget, others or self.budget),
+            "region": regions,
+            "image size": [" x ".join(map(str, each[1:])) for each in (self.card.shape, shape)],
+            "fit": (trained_on.fit, steps.fit),
+            "scale": (trained_on.scale or "none", steps.scale or "none"),
+        }
+        model = [] if self.record.get("model_sha256") == model_sha256 else ["against another model"]
+        return model + [
+            f"with the {name} {then}, not {now}" for name, (then, now) in pairs.items() if then != now
+        ]
 
     @torch.no_grad()
     def _generate(self, images: Tensor) -> Maps:

@@ -3,10 +3,10 @@
 from collections import Counter
 
 from fewpixels.checks import rules
-from fewpixels.checks.advice import how_to_settle
 from fewpixels.checks.evidence import Evidence
 from fewpixels.checks.table import TABLE
-from fewpixels.core.findings import Assessment, Code, Finding, Trust
+from fewpixels.core.commands import how_to_settle
+from fewpixels.core.findings import Assessment, Code, Finding, Rerun, Trust
 from fewpixels.metrics.rates import Rate
 from fewpixels.search.pacing import DEFAULT_PASSES
 
@@ -33,19 +33,27 @@ def assess(evidence: Evidence) -> Assessment:
 
     findings = [
         _finding(
-            code, images[code], code in varying, _trust(code, images[code], evidence.attacked, any_unbroken)
+            code,
+            images[code],
+            code in varying,
+            _trust(code, images[code], evidence.attacked, any_unbroken),
+            evidence.details.get(code, ""),
         )
         for code in TABLE
         if images.get(code, 0) != 0
     ]
     findings.sort(key=lambda finding: list(Trust).index(finding.trust), reverse=True)
     trust = findings[0].trust if findings else Trust.SOUND
-    headline = _all_clear(evidence, any_unbroken) if trust is Trust.SOUND else _objection(findings, evidence)
+    if trust is Trust.SOUND:
+        verdict, rerun = _all_clear(evidence, any_unbroken), None
+    else:
+        verdict, rerun = _objection(findings, evidence)
+    advice = "" if rerun is None else how_to_settle(evidence.command, rerun)
 
     # Every image in doubt is left to the gate, even where they are too few to report.
     doubts = (code for code, row in TABLE.items() if row.trust is Trust.DOUBTFUL)
     in_doubt = sum(by_rule.get(code, flagged[code]) for code in doubts)
-    return Assessment(trust, headline, findings, unsettled=unbroken.clamp(max=in_doubt).tolist())
+    return Assessment(trust, verdict, findings, unbroken.clamp(max=in_doubt).tolist(), rerun, advice)
 
 
 def _is_reported(code: Code, share: Rate) -> bool:
@@ -67,10 +75,10 @@ def _trust(code: Code, images: int | None, attacked: int, any_unbroken: bool) ->
     return trust
 
 
-def _finding(code: Code, images: int | None, varies: bool, trust: Trust) -> Finding:
+def _finding(code: Code, images: int | None, varies: bool, trust: Trust, detail: str) -> Finding:
     row = TABLE[code]
     if images is None:
-        return Finding(code, None, row.message, row.remedy, trust)
+        return Finding(code, None, f"{row.message} {detail}".strip(), row.remedy, trust)
     count = _images(images)
     scope = f"Up to {count}, depending on the budget" if varies else count
     return Finding(code, images, f"{scope}: {row.message}", row.remedy, trust)
@@ -106,7 +114,7 @@ def _images(count: int) -> str:
     return "1 image" if count == 1 else f"{count:,} images"
 
 
-def _objection(findings: list[Finding], evidence: Evidence) -> str:
+def _objection(findings: list[Finding], evidence: Evidence) -> tuple[str, Rerun | None]:
     """Why the figures are not sound, and what would settle them. The gravest finding comes first."""
     gravest = findings[0]
     verdict = f"Do not sign this off. The figures are {gravest.trust}: {TABLE[gravest.code].reason}"
@@ -114,11 +122,11 @@ def _objection(findings: list[Finding], evidence: Evidence) -> str:
     for finding in findings:
         if finding.trust is not Trust.SOUND and not TABLE[finding.code].rerun_helps:
             also = "" if finding is gravest else f", and {TABLE[finding.code].reason}"
-            return f"{verdict}{also}. {finding.remedy}"
+            return f"{verdict}{also}. {finding.remedy}", None
     codes = {finding.code for finding in findings}
     passes = max(evidence.passes or 0, DEFAULT_PASSES)
     if Code.STILL_RISING in codes:
         passes = max(passes, LONGER * (evidence.passes or DEFAULT_PASSES))
     if codes & {Code.MISSING_GRADIENTS, Code.NOT_CONVERTED, Code.SHORT_WITHOUT_GRADIENTS, Code.MISLED}:
         passes = max(passes, rules.gradient_free_passes(evidence))
-    return f"{verdict}. {how_to_settle(evidence.command, passes, untuned=Code.JUDGE_DISAGREES in codes)}"
+    return f"{verdict}.", Rerun(passes, untuned=Code.JUDGE_DISAGREES in codes)

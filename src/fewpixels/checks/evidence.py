@@ -1,7 +1,7 @@
 """What a run measured about its own search. It names no attack."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -72,6 +72,8 @@ class Evidence:
     """The words after `fewpixels evaluate` that repeat the run, if any can."""
     searched: bool = True
     """False if the run only certifies."""
+    details: Mapping[Code, str] = field(default_factory=dict)
+    """What some findings in `health` add to their message."""
 
     @property
     def attacked(self) -> int:

@@ -28,6 +28,9 @@ Rule = Callable[[Measured, Evidence], Tensor]
 def count_by_rule(evidence: Evidence) -> dict[Code, Tensor]:
     """For each finding that has a rule: how many images it concerns at each budget."""
     rules = RULES if evidence.effort_recorded else RULES_WITHOUT_EFFORT
+    if Code.TRANSFERRED in evidence.health:
+        # There was no search to judge.
+        rules = {}
     counts = {code: count(rule, evidence) for code, rule in rules.items()}
     # The images that fell late and those about to fall are two estimates of how many more a longer search
     # would fool. The larger counts, but no more can fall than are left.

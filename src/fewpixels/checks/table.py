@@ -82,6 +82,12 @@ TABLE: dict[Code, Row] = {
         "they come from an earlier, weaker search",
         rerun_helps=True,
     ),
+    Code.TRANSFERRED: Row(
+        "The examples were made for another model, and only just fool that one. This model was not searched.",
+        "To measure it, evaluate it itself.",
+        Trust.DOUBTFUL,
+        "examples that fail to transfer say little about this model",
+    ),
     Code.NO_FULL_SEARCH: Row(
         "No example was found, but the only attacks were ones that can miss examples without warning, such "
         "as a baseline, a generator or one method alone.",
@@ -191,8 +197,7 @@ TABLE: dict[Code, Row] = {
         "Leave k free for this method, or use 'auto'.",
     ),
     Code.GENERATOR_MISMATCH: Row(
-        "The generator was trained for another model, budget, region, image size, fit or scale, which "
-        "makes it weaker.",
+        "The generator was not trained for this use, which makes it weaker.",
         "Train a generator for these settings.",
     ),
     Code.GENERATOR_ONLY: Row(
@@ -205,6 +210,15 @@ TABLE: dict[Code, Row] = {
     Code.NOT_EXHAUSTED: Row(
         "The passes ran out before the exhaustive attack had tried every change.",
         "Raise passes to 2 for each value of an image, or to 8 for each RGB pixel if k counts pixels.",
+    ),
+    Code.NOT_AS_PUBLISHED: Row(
+        "sparse-autoattack did not get its 50,000 passes, so its figure compares with no published one.",
+        "Leave out passes.",
+    ),
+    Code.FOOLED_IMAGES_ONLY: Row(
+        "The run's data is not at hand. So the figures cover only the images that the first model was fooled "
+        "on, and the success rate is higher than it would be on all.",
+        "Give the data.",
     ),
     Code.SEVERAL_OUTPUTS: Row(
         "The model returns several tensors. The first was taken as the class scores.",

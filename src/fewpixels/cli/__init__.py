@@ -20,6 +20,7 @@ for verb in (
     runs.report,
     runs.export,
     runs.verify,
+    runs.transfer,
     train.harden,
     runs.localise,
     attacks.attacks,

@@ -1,9 +1,8 @@
 """The verbs that make a run: `evaluate`; `certify`, which has no attack; and `demo`, one in miniature."""
 
-import json
-import shlex
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from typer import Option
@@ -11,13 +10,14 @@ from typer import Option
 import fewpixels as fp
 from fewpixels.cli import options
 from fewpixels.cli.options import option
-from fewpixels.cli.output import BAD_INPUT, CHECK_FAILED, handling_errors, print_figures, say, say_warnings
+from fewpixels.cli.output import BAD_INPUT, CHECK_FAILED, handling_errors, print_results, say
+from fewpixels.cli.typed import NOT_RECORDED, typed_command
+from fewpixels.core import commands
+from fewpixels.core.commands import Command
 from fewpixels.core.errors import InputError
-from fewpixels.runs.paths import from_any_folder, without_home
+from fewpixels.runs.paths import from_any_folder
 
-DEFAULT_KS = "1,2,4,8,16,32,64"
-# These change no figure. And a report is handed on, so it should not give a cluster's address away.
-NOT_RECORDED = {"out", "fail_under", "as_json", "ray"}
+DEFAULT_KS, DEFAULT_PATCHES = "1,2,4,8,16,32,64", "1,2,4,8"
 
 Out = Annotated[
     Path, Option(help="The run folder. Repeat the command to resume it, or ask for more to extend it.")
@@ -38,7 +38,6 @@ FailUnder = Annotated[
         help="Exit 1 unless a proof or sound figures show so much robust accuracy.",
     ),
 ]
-AsJson = Annotated[bool, Option("--json", help="Print the summary as one JSON object.")]
 
 
 @options.with_option_groups
@@ -48,18 +47,22 @@ def evaluate(
     data: options.Data,
     out: Out,
     k: Annotated[
-        str | None, option("Threat", f"The most units changed, or 'all'. By default {DEFAULT_KS}.", "--k")
+        str | None,
+        option(
+            "Threat",
+            f"The most units changed, or 'all'. By default {DEFAULT_KS}; of patches, up to 8.",
+            "--k",
+        ),
     ] = None,
     eps: Annotated[
         str | None, option("Threat", "The largest change of a value, such as 10/255. By default 1.")
     ] = None,
-    unit: Annotated[
-        str | None, option("Threat", "What k counts: pixel (the default), or value (one channel of a pixel).")
-    ] = None,
+    unit: Annotated[str | None, option("Threat", options.UNIT_HELP)] = None,
     target: Annotated[str | None, option("Threat", "'random', or a class number or name to reach.")] = None,
     region: options.Region = None,
     attack: Annotated[
-        list[str] | None, option("Search", "See `fewpixels attacks`; may repeat. By default auto.")
+        list[str] | None,
+        option("Search", "NAME, NAME:SETTING=VALUE,... or file.py:Class; may repeat. By default auto."),
     ] = None,
     generator: Annotated[
         Path | None,
@@ -84,7 +87,8 @@ def evaluate(
     ray: Ray = None,
     threads: Threads = None,
     fail_under: FailUnder = None,
-    as_json: AsJson = False,
+    as_json: options.AsJson = False,
+    verbose: options.Verbose = False,
 ) -> None:
     """Attack a model on a data set, and store the verified results."""
     with handling_errors():
@@ -93,12 +97,10 @@ def evaluate(
         trained = None if generator is None else fp.attacks.load_generator(generator)
         names = attack or ["auto" if trained is None else trained.method]
         if trained is not None and trained.method not in names:
-            raise InputError(
-                f"This --generator is for {trained.method}. Add --attack {trained.method}, or leave it out."
-            )
+            names = [trained.method, *names]
         default = fp.Budget() if trained is None else trained.budget
         if k is None:
-            k = _default_k(names) if trained is None else str(default.k or "all")
+            k = _default_k(names, unit) if trained is None else str(default.k or "all")
         ks = options.parse_ks(k)
         epsilons = [default.eps] if eps is None else options.parse_eps(eps)
         budgets = [fp.Budget(count, epsilon, unit or default.unit) for epsilon in epsilons for count in ks]
@@ -110,6 +112,8 @@ def evaluate(
 
         from fewpixels.data.labels import class_number
 
+        # The default attack and k depend on the other options. Naming them lets the advice add an attack.
+        command = typed_command(context, classifier.source.spec, attack=names, k=k)
         run = options.pass_options(context, fp.evaluate)(
             classifier,
             images,
@@ -117,10 +121,9 @@ def evaluate(
             out,
             method=methods,
             targets=target if target is None or target == "random" else class_number(target, images.classes),
-            # The default attack and k depend on the other options. Naming them lets the advice add an attack.
-            command=_command(context, classifier.source.spec, attack=names, k=k),
+            command=command.without(*NOT_RECORDED).words,
         )
-    _conclude(run, out, as_json, fail_under)
+    _conclude(run, command, as_json, verbose, fail_under)
 
 
 @options.with_option_groups
@@ -133,10 +136,11 @@ def certify(
         str | None,
         option(
             "Threat",
-            "The pixels changed. By default the k it was trained for, and the powers of two below.",
+            "The most units changed. By default the k it was trained for, and the powers of two below.",
             "--k",
         ),
     ] = None,
+    unit: Annotated[str, option("Threat", options.UNIT_HELP)] = "pixel",
     shard_size: ShardSize = None,
     *,
     model_options: options.ModelOptions,
@@ -149,25 +153,36 @@ def certify(
     ray: Ray = None,
     threads: Threads = None,
     fail_under: FailUnder = None,
-    as_json: AsJson = False,
+    as_json: options.AsJson = False,
+    verbose: options.Verbose = False,
 ) -> None:
     """Prove for each image how many changed pixels a certified model withstands. It needs no search."""
     with handling_errors():
         from fewpixels.checks.certificate import voting_of
+        from fewpixels.core.budget import powers_of_two_up_to
 
         classifier = model_options.load(model)
         views = voting_of(classifier).views
         if k is None:
-            k = _ks_up_to((classifier.record or {}).get("k"), views.largest_radius)
+            trained_for = (classifier.record or {}).get("k")
+            pixels = (
+                min(trained_for, views.largest_radius)
+                if isinstance(trained_for, int)
+                else views.largest_radius
+            )
+            k = ",".join(
+                map(str, powers_of_two_up_to(max(1, pixels // fp.Budget(1, unit=unit).unit_type.area)))
+            )
+        command = typed_command(context, classifier.source.spec, k=k)
         run = options.pass_options(context, fp.evaluate)(
             classifier,
             data_options.load(data, classifier),
-            [fp.Budget(count) for count in options.parse_ks(k)],
+            [fp.Budget(count, unit=unit) for count in options.parse_ks(k)],
             out,
             method=[],
-            command=_command(context, classifier.source.spec, k=k),
+            command=command.without(*NOT_RECORDED).words,
         )
-    _conclude(run, out, as_json, fail_under)
+    _conclude(run, command, as_json, verbose, fail_under)
 
 
 def demo(
@@ -180,59 +195,31 @@ def demo(
 
         run = run_demo(out, device)
         page = fp.write_report(run)
-    say_warnings(run)
-    print_figures(run)
+    _conclude(run, None, as_json=False, verbose=False, fail_under=None)
     print(f"\nReport with pictures: {page}")
 
 
-def _default_k(attacks: list[str]) -> str:
+def _default_k(attacks: list[str], unit: str | None) -> str:
+    if unit and unit.startswith("patch"):
+        return DEFAULT_PATCHES
+    names = {spec.partition(":")[0] for spec in attacks}
     dense = {name for name, method in fp.attacks.METHODS.items() if not method.sparse}
-    if set(attacks) == {"exhaustive"}:
+    if names == {"exhaustive"}:
         return "1"
-    return "all" if set(attacks) <= dense else DEFAULT_KS
+    return "all" if names <= dense else DEFAULT_KS
 
 
-def _ks_up_to(trained_for: object, largest_radius: int) -> str:
-    most = max(1, min(trained_for, largest_radius) if isinstance(trained_for, int) else largest_radius)
-    return ",".join(map(str, sorted({most, *(2**power for power in range(most.bit_length()))})))
+def _conclude(
+    run: "fp.Run", command: Command | None, as_json: bool, verbose: bool, fail_under: float | None
+) -> None:
+    from fewpixels.report.next_steps import Step
+    from fewpixels.report.opening import opening_of
 
-
-def _command(context: typer.Context, model_spec: str, **filled_in: Any) -> list[str]:
-    """What the user typed after the verb, in a fixed order, and valid from any folder."""
-    words = [without_home(model_spec), from_any_folder(context.params["data"])]
-    for parameter in context.command.params:
-        name, flag = str(parameter.name), parameter.opts[0]
-        source = context.get_parameter_source(name)
-        typed = source is not None and source.name == "COMMANDLINE"
-        if name in {"model", "data", *NOT_RECORDED} or not (typed or name in filled_in):
-            continue
-        value = filled_in.get(name, context.params[name])
-        if value is True:
-            words.append(flag)
-        elif isinstance(value, list):
-            words += [word for item in value for word in (flag, item)]
-        else:
-            words += [flag, from_any_folder(value) if _is_path(name, value) else str(value)]
-    return words
-
-
-def _is_path(option_name: str, value: Any) -> bool:
-    from fewpixels.data.segmentation import SEGMENTERS
-
-    if option_name == "region":
-        return value.lower() not in (*SEGMENTERS, "box")
-    if option_name == "classes":
-        return "," not in value
-    return option_name in ("weights", "generator")
-
-
-def _conclude(run: "fp.Run", out: Path, as_json: bool, fail_under: float | None) -> None:
-    say_warnings(run)
-    if as_json:
-        print(json.dumps(run.summary, indent=1))
-    else:
-        print_figures(run)
-    say(f"Saved in {out}. For a page to hand on: fewpixels report {shlex.quote(str(out))}")
+    opening = opening_of(run, command)
+    page = Step("For a page to hand on", [commands.report(from_any_folder(run.path))])
+    print_results(
+        replace(opening, steps=[*opening.steps, page]), run.figures, run.summary if as_json else None, verbose
+    )
     if fail_under is not None:
         _gate(run, fail_under)
 

@@ -20,6 +20,10 @@ if TYPE_CHECKING:
 
 MODEL_HELP = "timm:NAME, torchvision:NAME, hf:NAME, file.py:function, or a file: ONNX, .pt2, TorchScript."
 
+UNIT_HELP = (
+    "What k counts: pixel (the default), value (one channel of a pixel), or patch:N (a square of N x N)."
+)
+
 Returned = TypeVar("Returned")
 
 
@@ -47,6 +51,8 @@ AllowLowAccuracy = Annotated[
     bool, option("Data", "Go on if clean accuracy is near chance.", "--allow-low-accuracy")
 ]
 Device = Annotated[str, typer.Option(help="cpu, cuda, cuda:N or mps; auto takes a GPU if there is one.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the summary as one JSON object.")]
+Verbose = Annotated[bool, typer.Option("--verbose", help="Print every table, and what was mended.")]
 Weights = Annotated[
     Path | None, option("Model", "A safetensors or torch.save checkpoint; FILE#ENTRY for a part of one.")
 ]

@@ -1,11 +1,12 @@
 """Results go to standard output, and everything else to standard error."""
 
+import json
 import logging
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from errno import EDQUOT, ENOSPC
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import typer
 
@@ -17,10 +18,14 @@ from fewpixels.core.errors import (
     one_line,
     printable,
 )
+from fewpixels.core.findings import Finding
 
 if TYPE_CHECKING:
     from fewpixels.api.run import Run
+    from fewpixels.report.next_steps import Step
+    from fewpixels.report.opening import Opening
     from fewpixels.report.tables import Table
+    from fewpixels.runs.analysis.summary import Summary
 
 CHECK_FAILED = 1
 BAD_INPUT = 2
@@ -77,14 +82,42 @@ def print_rows(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     Console(markup=False, emoji=False, highlight=False, width=width).print(table)
 
 
-def print_figures(run: "Run") -> None:
+def print_results(
+    opening: "Opening", figures: "Summary", as_json: dict[str, Any] | None, verbose: bool
+) -> None:
+    """The answer, any warnings, and one table. Beside JSON, the answer goes to standard error."""
     from fewpixels.report.tables import clean_line, run_tables
 
-    print(f"Trust: {run.trust}")
-    print(clean_line(run.figures))
-    for table in run_tables(run.figures):
+    show = say if as_json else _print
+    show(opening.how_few)
+    show(opening.trust)
+    show_steps(opening.steps, show)
+    say_findings(figures.findings, verbose)
+    if as_json:
+        print(json.dumps(as_json, indent=1))
+        return
+    print(f"\n{clean_line(figures)}")
+    for table in run_tables(figures)[: None if verbose else 1]:
         print()
         print_table(table)
+
+
+def show_steps(steps: Sequence["Step"], show: Callable[[str], None] = say) -> None:
+    for number, step in enumerate(steps):
+        show(("" if number else "\n") + f"{step.purpose}:")
+        for line in step.lines:
+            show(f"  {line}")
+
+
+def say_findings(findings: Sequence[Finding], verbose: bool) -> None:
+    shown = [finding for finding in findings if verbose or not finding.mended]
+    for number, finding in enumerate(shown):
+        say(("" if number else "\n") + f"{'Note' if finding.mended else 'Warning'}: {finding}")
+
+
+def _print(message: str) -> None:
+    # At once, so that it stays in order with standard error.
+    print(printable(message), flush=True)
 
 
 def say_warnings(run: "Run") -> None:

@@ -1,4 +1,4 @@
-"""The verbs that read a run folder: `report`, `export`, `verify` and `localise`."""
+"""The verbs that read a run folder: `report`, `export`, `verify`, `transfer` and `localise`."""
 
 import json
 from pathlib import Path
@@ -9,7 +9,8 @@ from typer import Argument, Option
 
 import fewpixels as fp
 from fewpixels.cli import options
-from fewpixels.cli.output import CHECK_FAILED, handling_errors, print_table, say, say_warnings
+from fewpixels.cli.output import CHECK_FAILED, handling_errors, print_results, print_table, say, say_warnings
+from fewpixels.core.errors import InputError
 
 MISMATCHES_SHOWN = 20
 
@@ -18,12 +19,17 @@ RunPath = Annotated[Path, Argument(metavar="RUN", help="A run folder.")]
 
 def report(
     runs: Annotated[list[Path], Argument(metavar="RUN...", help="One or more run folders.")],
-    out: Annotated[Path | None, Option(help="Another file to write it to.")] = None,
+    out: Annotated[
+        Path | None, Option(help="A page (.html), tables (.md, .tex, .csv) or charts (.pdf, .svg).")
+    ] = None,
+    per_image: Annotated[
+        bool, Option("--per-image", help="Write a CSV file with a row for each image.")
+    ] = False,
 ) -> None:
-    """Write report.html in the first RUN. Several runs are compared."""
+    """Write report.html in the first RUN, or the file in --out. Several runs are compared."""
     with handling_errors():
         opened = [fp.open_run(path) for path in runs]
-        page = fp.write_report(*opened, out=out)
+        page = fp.write_report(*opened, out=out, per_image=per_image)
     for run in opened:
         say_warnings(run)
     print(page)
@@ -64,6 +70,34 @@ def verify(
     print(f"Judged {outcome.examples} examples{radii} again: {len(outcome.mismatches)} mismatches.")
     if not outcome.ok:
         raise typer.Exit(CHECK_FAILED)
+
+
+@options.with_option_groups
+def transfer(
+    run: RunPath,
+    model: options.Model,
+    data: Annotated[Path | None, Option(help="The run's data, if it has moved.")] = None,
+    *,
+    model_options: options.ModelOptions,
+    allow_low_accuracy: options.AllowLowAccuracy = False,
+    device: options.Device = "auto",
+    as_json: options.AsJson = False,
+    verbose: options.Verbose = False,
+) -> None:
+    """Judge a run's examples on another model with the same input, such as a quantised copy."""
+    with handling_errors():
+        from fewpixels.report.opening import opening_of_transfer
+        from fewpixels.runs.analysis.transfer import transfer_figures
+
+        opened, classifier = fp.open_run(run), model_options.load(model)
+        if data is not None and (images := opened.load_data(data)) is None:
+            raise InputError(f"{run} was made from images held in Python. Give them to fp.transfer.")
+        figures = transfer_figures(
+            opened, classifier, None if data is None else images, device, allow_low_accuracy
+        )
+    print_results(
+        opening_of_transfer(opened, figures), figures, figures.to_dict() if as_json else None, verbose
+    )
 
 
 def localise(

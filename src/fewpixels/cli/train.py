@@ -11,8 +11,12 @@ from typer import Argument, Option
 import fewpixels as fp
 from fewpixels.cli import options
 from fewpixels.cli.options import option
-from fewpixels.cli.output import handling_errors, print_table, say, say_warnings
+from fewpixels.cli.output import handling_errors, print_table, say, say_findings, show_steps
+from fewpixels.cli.typed import typed_command
+from fewpixels.core import commands
+from fewpixels.core.commands import MODEL_OPTIONS, Command
 from fewpixels.core.errors import InputError
+from fewpixels.runs.paths import from_any_folder
 
 train = typer.Typer(
     no_args_is_help=True,
@@ -21,7 +25,7 @@ train = typer.Typer(
 
 Out = Annotated[Path, Option(help="The safetensors file to write. Repeat the command to resume.")]
 Eps = Annotated[str, option("Threat", "The largest change of a value in 0..1, such as 10/255.")]
-Unit = Annotated[str, option("Threat", "What k counts: pixel, or value.")]
+Unit = Annotated[str, option("Threat", options.UNIT_HELP)]
 Epochs = Annotated[int | None, option("Training", "Passes over the training images.")]
 BatchSize = Annotated[int, option("Training", "Images in a step.")]
 LearningRate = Annotated[float | None, option("Training", "The peak rate.")]
@@ -43,6 +47,25 @@ def parse_budget(k: str, eps: str, unit: str) -> "fp.Budget":
     if len(ks) > 1 or len(epsilons) > 1:
         raise InputError("A training takes one --k and one --eps.")
     return fp.Budget(ks[0], epsilons[0], cast(Any, unit))
+
+
+def _suggest_measuring(
+    training: Command, out: Path, verb: str, model: str | None, *flags: str, **more: object
+) -> None:
+    """The last words of a training. `model` is None where its file is the model."""
+    from fewpixels.report.next_steps import Step, images_beside
+
+    file, split = from_any_folder(out), training.value("--split")
+    test = images_beside(training.arguments[1], split, "test")
+    if (given := training.value("--test")) and given != training.arguments[1]:
+        test = commands.Images(given)
+    hint = "" if test else f", with your test images for {commands.UNKNOWN_TEST.path}"
+    folder = f"{file.removesuffix('.safetensors')}-run"
+    command = commands.measure(
+        training, verb, model or file, test or commands.UNKNOWN_TEST, folder, *flags, **more
+    )
+    say(f"Saved in {out}.")
+    show_steps([Step(f"To {'prove' if verb == 'certify' else 'measure'} it on test images{hint}", [command])])
 
 
 @train.command()
@@ -94,7 +117,6 @@ def classifier(
         )
         if not distributed.is_main_process():
             return
-        say(f"Saved in {out}.")
         record = dict(model.record or {})
         if test_images is not None:
             steps = replace(model.preprocessing, scale=test_images.origin.preprocessing.scale)
@@ -105,6 +127,7 @@ def classifier(
         print_table(confusion_table("Held-out", record["confusion"], model.classes))
     else:
         print_table(confusion_table("Test", record["test_confusion"], model.classes))
+    _suggest_measuring(typed_command(context, architecture), out, "evaluate", None)
 
 
 @train.command()
@@ -113,7 +136,8 @@ def certified(
     context: typer.Context,
     data: options.Data,
     out: Out,
-    k: Annotated[int, option("Threat", "The changed pixels that it should provably withstand.", "--k")] = 7,
+    k: Annotated[int, option("Threat", "The changed units that it should provably withstand.", "--k")] = 7,
+    unit: Unit = "pixel",
     teacher: Annotated[
         str | None, option("Model", f"Learn from this classifier too: {options.MODEL_HELP}")
     ] = None,
@@ -165,9 +189,9 @@ def certified(
         print(
             json.dumps(record, indent=1)
             if as_json
-            else f"Trained: {describe_metrics(kept_metrics(record), k)}."
+            else f"Trained: {describe_metrics(kept_metrics(record), record['k'])}."
         )
-        say(f"Saved in {out}. It is a MODEL by itself. Prove it on test images with `fewpixels certify`.")
+        _suggest_measuring(typed_command(context, architecture), out, "certify", None, "--unit")
 
 
 @train.command()
@@ -233,7 +257,16 @@ def generator(
         return
     metrics = describe_metrics(kept_metrics(trained.record), budget.unit)
     print(json.dumps(trained.record, indent=1) if as_json else f"Trained for {budget}: {metrics}.")
-    say(f"Saved in {out}. Measure it on test images with `fewpixels evaluate MODEL DATA --generator {out}`.")
+    command = typed_command(context, target.source.spec)
+    _suggest_measuring(
+        command,
+        out,
+        "evaluate",
+        command.arguments[0],
+        *MODEL_OPTIONS,
+        "--region",
+        generator=from_any_folder(out),
+    )
 
 
 @options.with_option_groups
@@ -280,6 +313,7 @@ def harden(
 ) -> None:
     """Fine-tune a model to withstand sparse changes, and compare it with the original."""
     with handling_errors():
+        from fewpixels.report.answer import how_few
         from fewpixels.report.side_by_side import side_by_side
         from fewpixels.training import distributed
         from fewpixels.training.classifier.confusion import load_test_images
@@ -297,19 +331,22 @@ def harden(
     if not distributed.is_main_process():
         return
     runs = {"before": hardened.before, "after": hardened.after} if hardened.before and hardened.after else {}
+    show = say if as_json else print
+    for name, run in runs.items():
+        show(f"{name.capitalize()}: {how_few(run.figures)} {run.figures.assessment.verdict}")
     for warning in hardened.warnings:
         say(f"Warning: {warning}")
     if hardened.after:
-        say_warnings(hardened.after)
+        say_findings(hardened.after.figures.findings, verbose=False)
     if as_json:
         summaries = {name: run.summary for name, run in runs.items()}
         record = hardened.model.record or {}
         print(json.dumps({"warnings": hardened.warnings, **record, **summaries}, indent=1))
     elif runs:
+        print()
         print_table(side_by_side(runs, figures_only=True))
     if hardened.report:
         say(f"Report with pictures: {hardened.report}")
-    if hardened.model.source.weights is None:
-        say(f"Saved in {out}. It is a MODEL by itself.")
-    else:
-        say(f"Saved in {out}. Give it as --weights of {model}.")
+    command = typed_command(context, original.source.spec, k=k)
+    flags = *MODEL_OPTIONS, "--k", "--eps", "--unit"
+    _suggest_measuring(command, out, "evaluate", command.arguments[0], *flags, weights=from_any_folder(out))

@@ -30,7 +30,10 @@ class Budget:
     1 sets no bound. On an 8-bit image it is rounded down to whole grey levels.
     """
     unit: str = "pixel"
-    """What `k` counts. A "pixel" is a position with any of its channels; a "value" is one channel of one."""
+    """What `k` counts. A "pixel" is a position with any of its channels; a "value" is one channel of one.
+
+    A "patch:3" is a square of 3 x 3 pixels, anywhere.
+    """
 
     def __post_init__(self) -> None:
         if self.k is not None:
@@ -42,7 +45,8 @@ class Budget:
             raise InputError(
                 f"eps is on the [0, 1] scale, so {self.eps:g} is too large. Did you mean {self.eps:g}/255?"
             )
-        unit_named(self.unit)
+        if self.unit_type.is_patch and self.k is None:
+            raise InputError("Any number of patches could cover the whole image. Give a number for k.")
 
     def __str__(self) -> str:
         return f"{self.k_text}, eps {self.eps_text}"
@@ -85,14 +89,15 @@ class Budget:
         """
         return self.unit_type.group(images)
 
-    def count(self, clean: Tensor, changed: Tensor) -> Tensor:
+    def count(self, clean: Tensor, changed: Tensor, squares: Tensor | None = None) -> Tensor:
         """For each image, the number of units that differ at all: the L0 distance.
 
         Args:
             clean: The images, N x C x H x W.
             changed: Their examples, of the same shape.
+            squares: For patches: bool N x H x W, true at the top left pixel of each example's squares.
         """
-        return self.unit_type.count(clean, changed)
+        return self.unit_type.count(clean, changed, squares)
 
     def box(self, clean: Tensor, region: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The lowest and the highest that each value may become. Both ends are themselves allowed.
@@ -115,13 +120,16 @@ class Budget:
 
         return end(-1), end(1)
 
-    def breaches(self, clean: Tensor, changed: Tensor, region: Tensor | None = None) -> dict[str, Tensor]:
+    def breaches(
+        self, clean: Tensor, changed: Tensor, region: Tensor | None = None, squares: Tensor | None = None
+    ) -> dict[str, Tensor]:
         """For each rule, in words: a CPU mask of the examples that break it.
 
         Args:
             clean: The images, N x C x H x W.
             changed: Their examples, of the same shape.
             region: Bool, N x 1 x H x W: where changes may fall. None is everywhere.
+            squares: For patches: bool N x H x W, true at the top left pixel of each example's squares.
         """
         # In float64, and with no use of `box`, so that a fault in the search's arithmetic cannot hide here.
         clean, changed = clean.cpu().double(), changed.cpu().double()
@@ -136,23 +144,44 @@ class Budget:
             f"changes a value by more than {self.eps_text}": too_far,
         }
         if self.k is not None:
-            broken[f"changes more than {self.k_text}"] = self.count(clean, changed) > self.k
+            broken[f"changes more than {self.k_text}"] = self.count(clean, changed, squares).cpu() > self.k
+        if self.unit_type.is_patch and squares is not None:
+            uncovered = (clean != changed).any(1) & ~self.unit_type.covered(squares.cpu())
+            broken["changes pixels outside its squares"] = uncovered.flatten(1).any(1)
         if region is not None:
             outside = (clean != changed) & ~region.cpu()
             broken["changes pixels outside the region"] = outside.flatten(1).any(1)
         return broken
 
-    def allows(self, clean: Tensor, changed: Tensor, region: Tensor | None = None) -> Tensor:
+    def allows(
+        self, clean: Tensor, changed: Tensor, region: Tensor | None = None, squares: Tensor | None = None
+    ) -> Tensor:
         """A CPU mask of the examples that are within the budget.
 
         Args:
             clean: The images, N x C x H x W.
             changed: Their examples, of the same shape.
             region: Bool, N x 1 x H x W: where changes may fall. None is everywhere.
+            squares: For patches: bool N x H x W, true at the top left pixel of each example's squares.
         """
-        return ~torch.stack(list(self.breaches(clean, changed, region).values())).any(0)
+        return ~torch.stack(list(self.breaches(clean, changed, region, squares).values())).any(0)
 
 
 def check_budget(budget: object) -> None:
     if not isinstance(budget, Budget):
         raise InputError(f"A budget is made with fp.Budget(k, eps, unit); {budget!r} is not one.")
+
+
+def check_fit(budgets: Sequence[Budget], shape: Sequence[int]) -> None:
+    """Refuse patches that images of C x H x W cannot hold, or that share a run with another unit."""
+    units = {budget.unit_type for budget in budgets}
+    for unit in units:
+        if unit.is_patch and len(units) > 1:
+            raise InputError(f"A run that counts {unit.noun(None)} has no other unit. Make one for each.")
+        if unit.side > min(shape[1:]):
+            raise InputError(f"A {unit.noun(1)} does not fit into images of {shape[1]} x {shape[2]}.")
+
+
+def powers_of_two_up_to(most: int) -> list[int]:
+    """Those below it, and itself: the points of a curve over k."""
+    return sorted({most, *(2**power for power in range(most.bit_length()))})

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import NamedTuple
 
 
 class Code(StrEnum):
@@ -35,6 +36,9 @@ class Code(StrEnum):
     GENERATOR_ONLY = "generator-only"
     ONE_UNIT_ONLY = "one-unit-only"
     NOT_EXHAUSTED = "not-exhausted"
+    NOT_AS_PUBLISHED = "not-as-published"
+    TRANSFERRED = "transferred"
+    FOOLED_IMAGES_ONLY = "fooled-images-only"
     SEVERAL_OUTPUTS = "several-outputs"
     NEAR_CHANCE = "near-chance"
     LABELS_DISPLACED = "labels-displaced"
@@ -89,18 +93,34 @@ class Finding:
         return self.message if self.mended else f"{self.message} {self.remedy}"
 
 
+class Rerun(NamedTuple):
+    """With the attack `auto`, and these settings."""
+
+    passes: int
+    untuned: bool
+
+
 @dataclass(frozen=True)
 class Assessment:
     """How far a run's figures can be trusted, and why."""
 
     trust: Trust
     """The verdict, which is that of the gravest finding."""
-    headline: str
-    """The verdict in a sentence and, unless it is sound, what would settle it."""
+    verdict: str
+    """The same in words, with any remedy that is no further run."""
     findings: list[Finding]
     """The gravest first."""
     unsettled: list[int]
     """For each budget: how many more images a better search might fool. The gate counts them as fooled."""
+    rerun: Rerun | None = None
+    """The run that would settle the figures, if one would."""
+    advice: str = ""
+    """That run, in words."""
+
+    @property
+    def headline(self) -> str:
+        """The verdict, and what would settle it."""
+        return f"{self.verdict} {self.advice}".strip()
 
     @property
     def warnings(self) -> list[str]:

@@ -43,9 +43,11 @@ class Judge:
         right_votes = ((votes == labels) & (votes >= 0)).sum(0)
         return predicted, right_votes > len(votes) / 2
 
-    def decide(self, batch: Batch, examples: Tensor, budget: Budget) -> tuple[Tensor, Tensor]:
+    def decide(
+        self, batch: Batch, examples: Tensor, budget: Budget, squares: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Which examples succeed, and their predictions. Raises if one breaks its budget or a proof."""
-        for rule, broken in budget.breaches(batch.images, examples, batch.region).items():
+        for rule, broken in budget.breaches(batch.images, examples, batch.region, squares).items():
             if broken.any():
                 raise BudgetError(f"The attack returned an example that {rule}.")
         if self.random:

@@ -1,4 +1,4 @@
-"""Models built by the user's own function."""
+"""The user's own code, and the models that it builds."""
 
 import hashlib
 import importlib
@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from platformdirs import user_state_path
 from torch import nn
@@ -26,13 +27,19 @@ def absolute_spec(spec: str) -> str:
     return f"{Path(place).expanduser().resolve()}:{function}" if place.lower().endswith(".py") else spec
 
 
-def from_function(spec: str) -> Network:
+def imported(spec: str) -> Callable[..., Any]:
     """`spec` is file.py:function or module:function. A class serves as well as a function."""
     place, _, name = spec.rpartition(":")
     with as_input_error(f"{place} cannot be imported"):
         module = _import_file(Path(place)) if place.lower().endswith(".py") else _import_module(place)
-    if not callable(build := getattr(module, name, None)):
-        raise InputError(f"{place} has no function named {name!r}.")
+    member: Callable[..., Any] | None = getattr(module, name, None)
+    if not callable(member):
+        raise InputError(f"{place} has no function named {name!r}, and no such class.")
+    return member
+
+
+def from_function(spec: str) -> Network:
+    build, name = imported(spec), spec.rpartition(":")[2]
     code = hash_of_code(build)
     if not isinstance(build, nn.Module) and (needed := _required_arguments(build)):
         example = ", ".join(f"{argument}=..." for argument in needed)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -112,6 +113,14 @@ class Model(nn.Module):
             images: Float N x C x H x W, in [0, 1].
         """
         return (images - self.mean) / self.std if self.standardises else images
+
+
+def name_of_model(model: object, with_weights: bool = False) -> str:
+    """A short one, for reports."""
+    if not isinstance(model, Model):
+        return str(getattr(model, "__name__", type(model).__name__))
+    weights = model.source.weights
+    return Path(model.source.spec).name + (f" with {Path(weights).name}" if weights and with_weights else "")
 
 
 def per_channel(name: str, values: float | Sequence[float] | None) -> tuple[float, ...] | None:

@@ -1,21 +1,25 @@
-"""The report's curves and heat map. Names stay out of the drawings, and go into a legend of plain text."""
+"""The report's curves and heat map. On the page, names stay out of the drawings, and go into a legend."""
 
 import io
 import math
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import cycle
-from typing import NamedTuple
+from functools import partial
+from itertools import accumulate, cycle
+from typing import Literal, NamedTuple
 
 from matplotlib import rc_context
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import MaxNLocator, PercentFormatter, StrMethodFormatter
 
+from fewpixels.attacks import label
 from fewpixels.report.pictures import data_uri, rgb_or_grey
 from fewpixels.report.tables import headline_name, headline_rate
 from fewpixels.runs.analysis.breakdown import Breakdown
 from fewpixels.runs.analysis.summary import WORST_CASE, Row, Summary
+from fewpixels.runs.run import StoredRun
 
 
 class Style(NamedTuple):
@@ -23,13 +27,15 @@ class Style(NamedTuple):
     marker: str
     symbol: str
     """The character that looks like the marker, for the legend."""
-    dashes: str = "-"
+    dashes: Literal["-", "--", "-.", ":"] = "-"
+    hollow: bool = False
 
 
+SIZE = 5, 3.1
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#b07800", "#56b4e9", "#6f4cb3")
 _SYMBOLS = {"o": "●", "s": "■", "^": "▲", "D": "◆", "v": "▼", "P": "✚"}
 _WORST_CASE_STYLE = Style("#1c2128", "x", "✕", "--")
-_CERTIFIED_STYLE = Style("", "o", "○", "-.")
+_CERTIFIED_STYLE = Style("", "o", "○", "-.", hollow=True)
 _CLEAN_STYLE = Style("#57606a", "", "┄", ":")
 
 
@@ -41,11 +47,96 @@ class Curve:
     clean_accuracy: float | None
 
 
+Legend = list[tuple[str, Style]]
+
+
+class PageChart(NamedTuple):
+    title: str
+    image: str
+    legend: Legend
+
+
 @dataclass(frozen=True)
 class Chart:
     title: str
-    image: str
-    legend: list[tuple[str, Style]]
+    draw: Callable[[Axes], Legend]
+
+    def for_page(self) -> PageChart:
+        figure = Figure(figsize=SIZE, layout="constrained")
+        legend = self.draw(figure.subplots())
+        return PageChart(self.title, _svg(figure), legend)
+
+
+def charts_of_run(run: StoredRun) -> list[Chart]:
+    summary, attacks = run.figures, list(run.manifest.settings.attacks)
+    curves = [(label(attack), summary, attack) for attack in attacks]
+    if len(attacks) != 1:
+        curves.append((WORST_CASE if attacks else "certified", summary, WORST_CASE))
+    return charts_against_k(curves) + ([_against_passes(run)] if summary.weakest.success.count else [])
+
+
+def charts_of_runs(runs: Mapping[str, StoredRun]) -> list[Chart]:
+    names = [name if run.trust == "sound" else f"{name} ({run.trust})" for name, run in runs.items()]
+    return charts_against_k(
+        (name, run.figures, WORST_CASE) for name, run in zip(names, runs.values(), strict=True)
+    )
+
+
+def success_by_pass(run: StoredRun, budget_index: int) -> list[tuple[list[int], list[float]]]:
+    """For each attack: the passes at which its success rate rose, and the rates; then its longest search."""
+    attacks = range(len(run.manifest.settings.attacks))
+    falls = [Counter[int]() for _ in attacks]
+    for shard in run.shards():
+        for attack in attacks:
+            falls[attack].update(filter(None, shard.passes_to_fool()[:, attack, budget_index].tolist()))
+            falls[attack][max(1, int(shard.passes[:, attack, budget_index].max()))] += 0
+    return [
+        (
+            sorted(counts),
+            [total / run.figures.attacked for total in accumulate(map(counts.__getitem__, sorted(counts)))],
+        )
+        for counts in falls
+    ]
+
+
+def _against_passes(run: StoredRun) -> Chart:
+    """At the budget that fools nearest to half of the images, where attacks differ most."""
+    rows = [row for row in run.figures.worst_case if row.success.count]
+    budget = min(rows, key=lambda row: abs(2 * row.success.count - row.success.total)).budget
+    curves = success_by_pass(run, run.manifest.settings.budgets.index(budget))
+
+    def draw(axes: Axes) -> Legend:
+        legend = list(zip(map(label, run.manifest.settings.attacks), _styles(), strict=False))
+        for (passes, rates), (_, style) in zip(curves, legend, strict=True):
+            axes.step(
+                [1, *passes],
+                [0, *rates],
+                where="post",
+                c=style.colour,
+                marker=style.marker,
+                markevery=[-1],
+                clip_on=False,
+            )
+        axes.set(xscale="log", xlim=(1, None), xlabel="Passes for each image, at most", ylabel="Success rate")
+        axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+        _finish(axes)
+        return legend
+
+    return Chart(f"Success against passes, at {budget}", draw)
+
+
+def _styles() -> Iterator[Style]:
+    return (
+        Style(colour, marker, _SYMBOLS[marker]) for colour, marker in zip(cycle(_COLOURS), cycle(_SYMBOLS))
+    )
+
+
+def _finish(axes: Axes) -> None:
+    axes.set(ylim=(0, 1))
+    axes.minorticks_off()
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.grid(alpha=0.25)
+    axes.spines[["top", "right"]].set_visible(False)
 
 
 def charts_against_k(series: Iterable[tuple[str, Summary, str]]) -> list[Chart]:
@@ -54,8 +145,8 @@ def charts_against_k(series: Iterable[tuple[str, Summary, str]]) -> list[Chart]:
     Each of `series` is a name for the legend, a run's figures, and the attack to draw.
     """
     charts = defaultdict(list)
-    for (name, summary, attack), colour, marker in zip(series, cycle(_COLOURS), cycle(_SYMBOLS)):
-        style = _WORST_CASE_STYLE if name == WORST_CASE else Style(colour, marker, _SYMBOLS[marker])
+    for (name, summary, attack), own_style in zip(series, _styles(), strict=False):
+        style = _WORST_CASE_STYLE if name == WORST_CASE else own_style
         clean_accuracy = summary.clean.value if summary.labelled and not summary.targeted else None
         rows_by_limit = defaultdict(list)
         for row in summary.rows:
@@ -63,12 +154,16 @@ def charts_against_k(series: Iterable[tuple[str, Summary, str]]) -> list[Chart]:
                 rows_by_limit[row.budget.eps_text, row.budget.unit_type.noun(None)].append(row)
         for (eps, units), rows in rows_by_limit.items():
             charts[headline_name(summary), eps, units].append(Curve(name, style, rows, clean_accuracy))
-    return [_chart(*key, curves) for key, curves in charts.items()]
+    return [
+        Chart(
+            f"{measure} against k, at eps {eps}, with 95% intervals",
+            partial(_draw_against_k, measure, units, curves),
+        )
+        for (measure, eps, units), curves in charts.items()
+    ]
 
 
-def _chart(measure: str, eps: str, units: str, curves: list[Curve]) -> Chart:
-    figure = Figure(figsize=(5, 3.1), layout="constrained")
-    axes = figure.subplots()
+def _draw_against_k(measure: str, units: str, curves: list[Curve], axes: Axes) -> Legend:
     legend, clean_colours = [], {}
     for number, curve in enumerate(curves):
         style = curve.style
@@ -108,15 +203,12 @@ def _chart(measure: str, eps: str, units: str, curves: list[Curve]) -> Chart:
         legend.append(("clean accuracy", _CLEAN_STYLE))
 
     every_k = sorted({row.budget.k or 0 for curve in curves for row in curve.rows})
-    axes.set(xscale="log", xlim=(every_k[0] / 1.25, every_k[-1] * 1.25), ylim=(0, 1))
+    axes.set(xscale="log", xlim=(every_k[0] / 1.25, every_k[-1] * 1.25))
     axes.set(xlabel=f"k: {units} changed, at most", ylabel=measure)
     ticks = _spaced_ticks(every_k)
     axes.set_xticks(ticks, map(str, ticks))
-    axes.minorticks_off()
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
-    axes.grid(alpha=0.25)
-    axes.spines[["top", "right"]].set_visible(False)
-    return Chart(f"{measure} against k, at eps {eps}", _svg(figure), legend)
+    _finish(axes)
+    return legend
 
 
 def _spaced_ticks(ks: list[int]) -> list[int]:

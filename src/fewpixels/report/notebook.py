@@ -4,12 +4,11 @@ from collections.abc import Iterable
 from itertools import islice
 
 from fewpixels.core.budget import Budget
-from fewpixels.core.findings import Assessment
 from fewpixels.metrics.rates import Rate
 from fewpixels.report.gallery import gallery_of, make_card
+from fewpixels.report.opening import Opening, opening_of
 from fewpixels.report.rendering import render
 from fewpixels.report.tables import Table, run_tables
-from fewpixels.report.verdict import verdict_of
 from fewpixels.runs.analysis.breakdown import break_down
 from fewpixels.runs.run import Example, StoredRun
 
@@ -21,8 +20,7 @@ MOST_BYTES = 2_000_000
 def run_html(run: StoredRun) -> str:
     return render(
         "notebook.html",
-        verdict=verdict_of(run.figures),
-        assessment=run.figures.assessment,
+        answer=opening_of(run),
         table=run_tables(run.figures)[0],
         cards=gallery_of(run, break_down(run), EXAMPLES, MOST_BYTES),
     )
@@ -31,11 +29,11 @@ def run_html(run: StoredRun) -> str:
 def result_html(
     budget: Budget,
     rates: dict[str, Rate],
-    assessment: Assessment,
+    answer: Opening,
     examples: Iterable[Example],
     class_names: list[str] | None,
 ) -> str:
     row = [str(budget), *map(str, rates.values())]
     table = Table("", ["Budget", *rates], [row], "In brackets: the count, and the 95% interval.")
     cards = [make_card(example, budget.unit_type, class_names) for example in islice(examples, EXAMPLES)]
-    return render("notebook.html", verdict=None, assessment=assessment, table=table, cards=cards)
+    return render("notebook.html", answer=answer, table=table, cards=cards)

@@ -1,7 +1,6 @@
 """How a run was made, and how to repeat it."""
 
-import shlex
-
+from fewpixels.core.commands import repeat
 from fewpixels.report.conditions import NAMED_REGIONS, join_with_or
 from fewpixels.runs.analysis.breakdown import Breakdown
 from fewpixels.runs.run import StoredRun
@@ -35,9 +34,8 @@ def how_to_repeat(run: StoredRun) -> tuple[str, str]:
         note = (
             "This run was extended, so one made in one go may differ a little. manifest.json has each step."
         )
-    if run.manifest.command:
-        verb = "evaluate" if run.manifest.settings.attacks else "certify"
-        return shlex.join(["fewpixels", verb, *run.manifest.command, "--out", out]), note
+    if run.command is not None:
+        return str(repeat(run.command, out)), note
     return _evaluate_call(run, out), (
         "No command line is on record. Give the same model and data, and the attacks' settings from "
         f"manifest.json. {note}"

@@ -4,16 +4,18 @@ from collections import Counter
 from dataclasses import dataclass
 
 from fewpixels import attacks
-from fewpixels.core.budget import Budget
 from fewpixels.data.labels import class_name
+from fewpixels.metrics.fewest import Fewest
 from fewpixels.metrics.rates import Rate
 from fewpixels.runs.analysis.localise import Localisation
 from fewpixels.runs.analysis.summary import WORST_CASE, Row, Summary
 
 MOST_CLASSES = 20
-CERTIFIED_NOTE = (
-    "A certified image is proved to keep its class, whatever values k pixels of the model's input take."
+FEWEST_NOTE = (
+    "Half of the attacked images fell to the median or fewer, each by its sparsest example. In brackets: its "
+    "95% interval. A stronger attack could lower these."
 )
+CERTIFIED_NOTE = "A certified image is proved to keep its class, whatever values the changed pixels take."
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ def run_tables(summary: Summary) -> list[Table]:
     """The verified results, and then the further tables that have rows."""
     if not summary.searched:
         return [_certified(summary)]
-    tables = _results(summary), _changes(summary), _predictions(summary), _relaxed(summary)
+    tables = _results(summary), _fewest(summary), _changes(summary), _predictions(summary), _relaxed(summary)
     return [table for table in tables if table.rows]
 
 
@@ -94,11 +96,28 @@ def _results(summary: Summary) -> Table:
     return Table("Results, with every success verified", ["Attack", "k", "eps", *columns], rows, note)
 
 
+def fewest_cells(fewest: Fewest) -> list[str]:
+    """The median, and what nine in ten fell to."""
+    median = "under half fell" if fewest.median is None else f"{fewest.median:,}"
+    if fewest.interval is not None:
+        median += f" ({interval_text(*fewest.interval)})"
+    return [median, "fewer fell" if fewest.nine_in_ten is None else f"{fewest.nine_in_ten:,}"]
+
+
+def interval_text(low: int, high: int | None) -> str:
+    return f"{low:,} or more" if high is None else f"{low:,} to {high:,}"
+
+
+def _fewest(summary: Summary) -> Table:
+    names = dict.fromkeys(row.attack for row in _shown_rows(summary))
+    rows = [[attacks.label(name), *fewest_cells(summary.fewest[name])] for name in names]
+    note = f"{FEWEST_NOTE} An attack that searches for each k apart finds little between them."
+    return Table(f"How few {summary.unit.noun(None)}", ["Attack", "Median", "Nine in ten"], rows, note)
+
+
 def _certified(summary: Summary) -> Table:
     rows = [[row.budget.k_text, str(row.certified)] for row in summary.rows]
     note = f"{CERTIFIED_NOTE} In brackets: the count, and the 95% interval."
-    if summary.median_radius:
-        note = f"Half of the images are certified for {Budget(summary.median_radius).k_text} or more. {note}"
     return Table("Proved, with no search", ["k", certified_name(summary)], rows, note)
 
 
@@ -148,10 +167,10 @@ def _relaxed(summary: Summary) -> Table:
         if row.relaxed is not None:
             changed = row.relaxed.median_changed
             median = _cell(changed, "{:g} " + row.budget.unit_type.noun(changed))
-            rows.append([row.budget.k_text, row.budget.eps_text, str(row.relaxed.success), median])
+            rows.append([*_attack_and_budget(row), str(row.relaxed.success), median])
     return Table(
         "Diagnostic: SAIF's raw iterate, not within k",
-        ["k", "eps", "Fooled", "Median really changed"],
+        ["Attack", "k", "eps", "Fooled", "Median really changed"],
         rows,
         "The paper's relaxed mask can change more than k. These are not verified, and are not results.",
     )

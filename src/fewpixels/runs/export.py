@@ -24,6 +24,7 @@ COLUMNS = (
     "attack",
     "label_name",
     "predicted_name",
+    "squares",
 )
 
 
@@ -68,4 +69,5 @@ def _write_example(run: StoredRun, example: Example, out: Path) -> list[object]:
     numbers = example.index, example.label, example.predicted, example.target, example.changed
     class_names = run.class_name(example.label), run.class_name(example.predicted)
     texts = run.unit.name, label(example.attack), *class_names
-    return [path.name, escape_formula(example.source), *numbers, *map(escape_formula, texts)]
+    squares = " ".join(f"({top},{left})" for top, left in example.squares)
+    return [path.name, escape_formula(example.source), *numbers, *map(escape_formula, texts), squares]

@@ -25,8 +25,8 @@ from fewpixels.runs.shard_input import ShardInput, Targets, part_of
 from fewpixels.runs.store.shard import Shard
 from fewpixels.runs.tally import Tally
 from fewpixels.runs.tasks import Task, limit_for, start_of, tasks_for
+from fewpixels.search.protocol import is_anytime
 from fewpixels.search.runner import Runner, can_minimise
-from fewpixels.search.search import is_anytime
 from fewpixels.voting.radius import proved_at
 
 # With fewer passes, one search may end before it has come down to the small k, so each k gets its own.
@@ -48,24 +48,39 @@ logger = logging.getLogger("fewpixels")
 
 
 def findings_before_search(
-    prepared: PreparedModel, attacks: Iterable[Attack], steps: Preprocessing | None, region: str | None
+    prepared: PreparedModel, attacks: Iterable[Attack], steps: Preprocessing | None
 ) -> set[Code]:
-    """The findings about the model, and about generators that may not suit it."""
+    """The findings about the model and the choice of attacks."""
     codes, attacks = set(prepared.health.codes), list(attacks)
     if not attacks:
         # The proof needs no gradients, and has checks of its own.
         codes.clear()
     generators = [attack for attack in attacks if isinstance(attack, Trained)]
-    if generators:
-        weights = hash_of(prepared.weights)
-        if not all(generator.suits(weights, steps, region) for generator in generators):
-            codes.add(Code.GENERATOR_MISMATCH)
     own_steps = getattr(prepared.health.classifier.model, "preprocessing", None)
     if steps is None and getattr(own_steps, "bgr", False):
         codes.add(Code.TAKES_BGR)
     if generators and len(generators) == len(attacks):
         codes.add(Code.GENERATOR_ONLY)
     return codes
+
+
+def details_before_search(
+    prepared: PreparedModel,
+    attacks: Iterable[Attack],
+    budgets: list[Budget],
+    steps: Preprocessing | None,
+    region: str | None,
+) -> dict[Code, str]:
+    """The findings whose message needs more words: here, what a generator was trained for."""
+    shape = tuple(prepared.health.probe.shape[1:])
+    differences = [
+        difference
+        for attack in attacks
+        if isinstance(attack, Trained)
+        for difference in attack.differences(hash_of(prepared.weights), budgets, shape, steps, region)
+    ]
+    text = f"It was trained {'; and '.join(dict.fromkeys(differences))}."
+    return {Code.GENERATOR_MISMATCH: text} if differences else {}
 
 
 def announce(assessment: Assessment) -> None:
@@ -222,7 +237,7 @@ class Pipeline:
             self.optimised,
             self.prepared.judge,
             attack,
-            fallback_for(attack),
+            fallback_for(attack, widest),
             self.passes,
             self.seed,
             on_progress,

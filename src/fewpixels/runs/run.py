@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fewpixels.checks.advice import for_folder
+from fewpixels.core.commands import Command, how_to_settle
 from fewpixels.core.errors import InputError
 from fewpixels.core.files import write_atomically
 from fewpixels.core.findings import Trust
-from fewpixels.core.units import UNITS, Unit
+from fewpixels.core.units import Unit
 from fewpixels.data.dataset import ImageData
 from fewpixels.data.labels import class_name
 from fewpixels.data.loading import load_data
@@ -44,11 +44,13 @@ class Example:
     predicted: int
     """The class that the model gives `adversarial`."""
     changed: int
-    """How many pixels differ from `clean`; or values, if every budget of the run counts values."""
+    """How many pixels differ from `clean`; or values or patches, if every budget of the run counts those."""
     clean: Tensor
     """The image as the model takes it: float C x H x W in [0, 1]."""
     adversarial: Tensor
     """The example, in the same form as `clean`."""
+    squares: list[tuple[int, int]] = field(default_factory=list)
+    """If the run counts patches: the row and column of each one's top left pixel."""
 
 
 class StoredRun:
@@ -103,6 +105,7 @@ class StoredRun:
             among = None if places is None else torch.isin(shard.indices[shard.example_row], places)
             sparsest = shard.sparsest(changed, among)
             clean, adversarial, _ = shard.rebuild(sparsest)
+            squares = shard.squares(sparsest)
             for position, example in enumerate(sparsest.tolist()):
                 row = int(shard.example_row[example])
                 yield Example(
@@ -116,6 +119,7 @@ class StoredRun:
                     # Copies, so that an example which is kept does not keep its whole shard in memory.
                     clean=clean[position].clone(),
                     adversarial=adversarial[position].clone(),
+                    squares=[(top, left) for top, left in squares[position].nonzero().tolist()],
                 )
 
     def certificate(self) -> Certificate:
@@ -134,11 +138,24 @@ class StoredRun:
 
     @cached_property
     def figures(self) -> Summary:
-        """Their advice names this folder, or a new one if this release cannot extend it."""
-        figures, out = self._figures_for_any_folder, from_any_folder(self.path.resolve())
-        out = out if made_by_this_release(self.manifest) else f"{out}-again"
-        headline = for_folder(figures.assessment.headline, out)
-        return replace(figures, assessment=replace(figures.assessment, headline=headline))
+        """Their advice names the run's folder."""
+        figures = self._figures_for_any_folder
+        if figures.assessment.rerun is None:
+            return figures
+        advice = how_to_settle(self.manifest.command, figures.assessment.rerun, self.folder_to_extend)
+        return replace(figures, assessment=replace(figures.assessment, advice=advice))
+
+    @property
+    def command(self) -> Command | None:
+        """That which made it, less the options that change no figure. None for a run from Python."""
+        verb = "evaluate" if self.manifest.settings.attacks else "certify"
+        return Command.recorded(verb, self.manifest.command) if self.manifest.command else None
+
+    @property
+    def folder_to_extend(self) -> str:
+        """This one, or a new one if this release cannot extend it."""
+        folder = from_any_folder(self.path.resolve())
+        return folder if made_by_this_release(self.manifest) else f"{folder}-again"
 
     @cached_property
     def _figures_for_any_folder(self) -> Summary:
@@ -146,8 +163,7 @@ class StoredRun:
 
     @property
     def unit(self) -> Unit:
-        """What `changed` counts: the largest unit of any budget."""
-        return max((budget.unit_type for budget in self.manifest.settings.budgets), key=UNITS.index)
+        return self.manifest.settings.unit
 
     def write_summary(self) -> None:
         # The times have a file of their own, so that the summary repeats exactly.

@@ -31,7 +31,9 @@ class Tally:
         self._faults: dict[Code, Tensor] = {}
         """Each is images x attacks x budgets, like the cells."""
         no_rows = torch.zeros(0, dtype=torch.long)
-        self._examples = [self._described(0, no_rows, batch.images[no_rows], no_rows)]
+        self._examples = [
+            self._described(0, no_rows, batch.images[no_rows], no_rows, batch.images[no_rows, 0].bool())
+        ]
         self._misses = Misses.none(batch.images.dtype)
         self._total_passes = torch.zeros(count, dtype=torch.long)
         self.seconds = torch.zeros(shape[1:], dtype=torch.float64)
@@ -141,13 +143,19 @@ class Tally:
         if start is not None:
             found = found & (ledger.examples != start.examples).flatten(1).any(1).cpu()
         rows = found.nonzero().squeeze(1)
-        columns = self._described(attack, rows, ledger.examples.cpu()[rows], ledger.predicted[rows])
+        examples, squares = ledger.examples.cpu()[rows], ledger.squares.cpu()[rows]
+        columns = self._described(attack, rows, examples, ledger.predicted[rows], squares)
+        found_at = ledger.convergence.first_within([budget.k for budget in self._budgets])[rows]
+        first = columns["example_fits"] & ~self.fooled[rows, attack]
+        self._cells["found_at"][rows, attack] = found_at.where(first, self._cells["found_at"][rows, attack])
         self.fooled[rows, attack] |= columns["example_fits"]
         self._examples.append(columns)
 
-    def _described(self, attack: int, rows: Tensor, changed: Tensor, predicted: Tensor) -> Columns:
+    def _described(
+        self, attack: int, rows: Tensor, changed: Tensor, predicted: Tensor, squares: Tensor
+    ) -> Columns:
         batch = self._batch.select(rows)
-        fits = [budget.allows(batch.images, changed, batch.region) for budget in self._budgets]
+        fits = [budget.allows(batch.images, changed, batch.region, squares) for budget in self._budgets]
         differs = (batch.images != changed).flatten(1)
         return {
             "example_row": rows,
@@ -155,6 +163,8 @@ class Tally:
             "example_predicted": predicted,
             "example_pixels": PIXEL.count(batch.images, changed),
             "example_values": differs.sum(1),
+            "example_squares": squares.sum((1, 2)),
+            "square_places": squares.flatten(1).nonzero()[:, 1].int(),
             "example_fits": torch.stack(fits, 1),
             "edit_places": differs.nonzero()[:, 1].int(),
             "edit_values": changed.flatten(1)[differs],

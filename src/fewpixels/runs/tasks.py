@@ -13,8 +13,7 @@ from fewpixels.core.budget import Budget
 from fewpixels.runs.misses import Misses, last_true
 from fewpixels.runs.store.shard import OWN_LIMIT, Shard
 from fewpixels.search.ledger import Earlier
-from fewpixels.search.pacing import DEFAULT_PASSES
-from fewpixels.search.search import is_anytime
+from fewpixels.search.protocol import default_passes, is_anytime
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,7 @@ class Task:
 
 def limit_for(attack: Attack, passes: int | None) -> int:
     """As in `Shard.limits`."""
-    return passes or (OWN_LIMIT if is_anytime(attack) else DEFAULT_PASSES)
+    return passes or (OWN_LIMIT if is_anytime(attack) else default_passes(attack))
 
 
 def tasks_for(
@@ -91,13 +90,16 @@ def start_of(task: Task, earlier: Shard, budget: Budget, images: Tensor) -> Earl
     among = earlier.counted_for([task.attack], task.widest) & task.wanted[earlier.example_row]
     sparsest = earlier.sparsest(earlier.changed(budget.unit_type), among)
     examples = clean.index_put((earlier.example_row[sparsest],), earlier.rebuild(sparsest)[1])
+    no_squares = torch.zeros_like(clean[:, 0], dtype=torch.bool)
+    squares = no_squares.index_put((earlier.example_row[sparsest],), earlier.squares(sparsest))
 
     # A miss at a smaller k is a start for a larger one too.
     budgets = torch.arange(task.cells.shape[1])
     up_to_due = (budgets >= task.family.start) & (budgets <= last_true(task.cells).unsqueeze(1))
     misses = Misses(earlier.miss_cells, earlier.miss_places, earlier.miss_values)
     nearest = misses.images(task.attack, up_to_due & task.wanted.unsqueeze(1), clean)
-    usable = (nearest != clean).flatten(1).any(1) & budget.allows(clean, nearest)
+    # A miss has no squares on record, so a search for patches starts afresh.
+    usable = (nearest != clean).flatten(1).any(1) & budget.allows(clean, nearest, squares=no_squares)
     nearest = nearest.where(usable.view(-1, 1, 1, 1), examples)
 
     # The budget that has had the fewest passes decides how many are left, so a new one gets them all.
@@ -109,4 +111,4 @@ def start_of(task: Task, earlier: Shard, budget: Budget, images: Tensor) -> Earl
         return torch.cat([column[cells], column.new_zeros(len(clean) - known)]) * task.wanted
 
     effort = map(of_least_searched, (earlier.passes, earlier.gradient_passes, earlier.score_passes))
-    return Earlier(examples.to(images.device), nearest.to(images.device), *effort)
+    return Earlier(*(each.to(images.device) for each in (examples, squares, nearest)), *effort)

@@ -125,7 +125,7 @@ def _mismatches(prepared: PreparedModel, shard: Shard, budgets: list[Budget]) ->
     if not len(shard.example_row):
         return
     for examples in torch.arange(len(shard.example_row)).split(prepared.health.classifier.chunks.size):
-        clean, adversarial, region = shard.rebuild(examples)
+        clean, adversarial, _ = shard.rebuild(examples)
         rows = shard.example_row[examples]
         batch = Batch(clean, shard.labels[rows], shard.targets[rows] if shard.targets[0] >= 0 else None)
         before = prepared.judge.predict(clean.to(prepared.device)).cpu()
@@ -134,8 +134,7 @@ def _mismatches(prepared: PreparedModel, shard: Shard, budgets: list[Budget]) ->
         other_class = fools & (after != shard.example_predicted[examples])
         if prepared.judge.random:
             other_class = torch.zeros_like(fools)
-        fits = torch.stack([budget.allows(clean, adversarial, region) for budget in budgets], 1)
-        over_budget = (shard.example_fits[examples] & ~fits).any(1)
+        over_budget = (shard.example_fits[examples] & ~shard.fits(examples, budgets)).any(1)
         other_pixels = PIXEL.count(clean, adversarial) != shard.example_pixels[examples]
         other_values = VALUE.count(clean, adversarial) != shard.example_values[examples]
         problems = {

@@ -1,5 +1,7 @@
 """The values that each image may take. Every proposal is checked against them before the model sees it."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -36,11 +38,21 @@ def edited(images: Tensor, units: Tensor, values: Tensor) -> Tensor:
     return images.scatter(2, units.unsqueeze(1).expand_as(values), values)
 
 
+class Proposal(NamedTuple):
+    """One whole image for each of a stage's, within the box."""
+
+    images: Tensor
+    changed: Tensor
+    """How many units each changes."""
+    squares: Tensor | None = None
+    """N x H x W, if those are patches."""
+
+
 class Box:
     """One row for each image of a stage, on the device."""
 
     def __init__(self, batch: Batch, budget: Budget, k: int) -> None:
-        self._k = k
+        self._k, self._unit = k, budget.unit_type
         self._on_grid = on_grid(batch.images).view(-1, 1, 1)
         self._has_region = batch.region is not None
         self.clean = budget.by_unit(batch.images)
@@ -85,9 +97,26 @@ class Box:
         self.breached |= changed > self._k
 
     def examples(
-        self, values: Tensor, units: Tensor | None = None, used: Tensor | None = None
+        self,
+        values: Tensor,
+        units: Tensor | None = None,
+        used: Tensor | None = None,
+        squares: Tensor | None = None,
+    ) -> Proposal:
+        """The arguments are those of `Search.propose`."""
+        images, changed = self._whole_images(values, units, used)
+        if not self._unit.is_patch:
+            return Proposal(images, changed)
+        if squares is None:
+            raise BudgetError(
+                "The budget counts patches, but the attack proposed an example with no squares."
+            )
+        self.breached |= ((images != self.clean).any(1) & ~self._unit.covered(squares).flatten(1)).any(1)
+        return Proposal(images, self._unit.count(self.clean, images, squares), squares)
+
+    def _whole_images(
+        self, values: Tensor, units: Tensor | None, used: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        """The whole images that a proposal stands for, and how many units each changes."""
         if units is None:
             examples = self.admit(values)
             return examples, (examples != self.clean).any(1).sum(1)

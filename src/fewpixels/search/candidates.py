@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from fewpixels.search.box import Proposal
 from fewpixels.search.job import Job
 
 
@@ -24,6 +25,10 @@ class Candidates:
             job.ledger.convergence.nearest_margin[rows].clamp(max=self._least_margin).to(device)
         )
         self.sparsest = self.nearest
+        self.nearest_squares = self.sparsest_squares = (
+            job.ledger.squares[rows] if job.budget.unit_type.is_patch else None
+        )
+        """Of a candidate that is worth judging, if the budget counts patches."""
         self.sparsest_margin = torch.full_like(self.nearest_margin, -torch.inf)
         self._margin_to_beat = torch.full_like(self.nearest_margin, self._least_margin)
         """To be worth judging. It rises with each candidate that the judge refuses."""
@@ -42,16 +47,19 @@ class Candidates:
         """Where `sparsest` is another candidate than `nearest`."""
         return (self.sparsest_margin > -torch.inf) & (self.sparsest_margin != self.nearest_margin)
 
-    def offer(self, examples: Tensor, margin: Tensor, changed: Tensor) -> None:
+    def offer(self, proposal: Proposal, margin: Tensor) -> None:
+        examples, changed, squares = proposal
         nearer = (changed <= self._judged_goal) & (margin > self.nearest_margin)
         if not self._job.minimising:
             # A clear success waits for the judge, or a later step's larger change would take its place.
             nearer &= ~(self.worth_judging & (self.nearest_margin > self._job.tolerance))
         self.nearest = _replace_rows(self.nearest, examples, nearer)
+        self.nearest_squares = _replace_squares(self.nearest_squares, squares, nearer)
         self.nearest_margin = torch.where(nearer, margin, self.nearest_margin)
         if self._job.minimising:
             self.succeeded = (changed <= self.goal) & (margin > self._margin_to_beat.clamp(min=0))
             self.sparsest = _replace_rows(self.sparsest, examples, self.succeeded)
+            self.sparsest_squares = _replace_squares(self.sparsest_squares, squares, self.succeeded)
             self.sparsest_margin = torch.where(self.succeeded, margin, self.sparsest_margin)
             self.goal = torch.where(self.succeeded, (changed - 1).clamp(min=1), self.goal)
 
@@ -70,6 +78,10 @@ class Candidates:
         self.nearest_margin = self.nearest_margin.masked_fill(starts_afresh, -torch.inf)
         self.sparsest_margin = torch.full_like(self.sparsest_margin, -torch.inf)
         self.goal = self._judged_goal = goal.to(device)
+
+
+def _replace_squares(old: Tensor | None, new: Tensor | None, mask: Tensor) -> Tensor | None:
+    return None if old is None or new is None else _replace_rows(old, new, mask)
 
 
 def _replace_rows(old: Tensor, new: Tensor, mask: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ class _Success(NamedTuple):
     before: Tensor
     """The units changed by the image's previous example, or 0."""
     after: Tensor
+    passes: Tensor
     watched: dict[Code, Tensor]
 
 
@@ -88,9 +89,17 @@ class Convergence:
                 neginf=0
             )
             watched[Code.GRADIENTS_MISLEAD] &= by_scores > -self._clean_margin[rows] / 2
-        self._successes.append(_Success(rows, before, after, watched))
+        self._successes.append(_Success(rows, before, after, passes, watched))
         for gain in self._gain.values():
             gain[rows] = 0
+
+    def first_within(self, ks: Sequence[int | None]) -> Tensor:
+        """Images x ks: the pass of the first success within each k, or 0."""
+        found_at = torch.zeros(len(self.nearest_margin), len(ks), dtype=torch.long)
+        for success in reversed(self._successes):
+            within = _within(success.after, _as_limits(ks))
+            found_at[success.rows] = torch.where(within, success.passes.unsqueeze(1), found_at[success.rows])
+        return found_at
 
     def forget_misses(self) -> None:
         """Before a search at another k, where the margins so far mean nothing."""
@@ -98,7 +107,7 @@ class Convergence:
 
     def measures(self, changed: Tensor, ks: Sequence[int | None]) -> dict[str, Tensor]:
         """Images x ks, by the names in `checks.evidence.Measured`. `changed` is 0 for an unbroken image."""
-        most = torch.tensor([[torch.inf if k is None else k for k in ks]], dtype=torch.float64)
+        most = _as_limits(ks)
         # The nearest miss belongs to one k: the largest, or one unit less than the image's sparsest example.
         working_at = torch.where(
             changed.unsqueeze(1) > 0, changed.unsqueeze(1) - 1 == most, most == most.max()
@@ -124,6 +133,10 @@ class Convergence:
                 first = _within(success.after, most) & ~_within(success.before, most)
                 marked[success.rows] |= first & success.watched[code].unsqueeze(1)
         return marked & _within(changed, most)
+
+
+def _as_limits(ks: Sequence[int | None]) -> Tensor:
+    return torch.tensor([[torch.inf if k is None else k for k in ks]], dtype=torch.float64)
 
 
 def _within(changed: Tensor, most: Tensor) -> Tensor:

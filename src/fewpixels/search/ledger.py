@@ -10,6 +10,7 @@ from fewpixels.core.batch import Batch
 from fewpixels.core.budget import Budget
 from fewpixels.core.findings import Code
 from fewpixels.core.judge import Judge
+from fewpixels.core.units import Unit
 from fewpixels.search.convergence import Convergence
 
 Guide = Literal["gradients", "scores"]
@@ -20,6 +21,7 @@ class _Examples(NamedTuple):
     images: Tensor
     changed: Tensor
     predicted: Tensor
+    squares: Tensor
 
     def copy_rows(self, source: "_Examples", rows: Tensor) -> None:
         for ours, theirs in zip(self, source, strict=True):
@@ -31,6 +33,8 @@ class Earlier(NamedTuple):
 
     examples: Tensor
     """Each image's sparsest example within the budget, or else the clean image."""
+    squares: Tensor
+    """Those of the examples, N x H x W."""
     nearest: Tensor
     """As in `Runner.nearest`, within the budget, or else the clean image."""
     passes: Tensor
@@ -47,7 +51,7 @@ class Ledger:
     reading never waits for the device.
     """
 
-    def __init__(self, batch: Batch, judge: Judge) -> None:
+    def __init__(self, batch: Batch, judge: Judge, unit: Unit) -> None:
         count = len(batch)
         self.batch, self.judge = batch, judge
         self.found = torch.zeros(count, dtype=torch.bool)
@@ -56,7 +60,9 @@ class Ledger:
         self.examples = batch.images.clone()
         self.changed = torch.zeros(count, dtype=torch.long)
         self.predicted = torch.full((count,), -1)
-        self._sparsest = _Examples(self.examples, self.changed, self.predicted)
+        self.squares = torch.zeros_like(batch.images[:, 0], dtype=torch.bool)
+        """Of each example, if the budget counts patches."""
+        self._sparsest = _Examples(self.examples, self.changed, self.predicted, self.squares)
         self._previous = _Examples(*(column.clone() for column in self._sparsest))
         """The example before the sparsest, or the clean image."""
         self.passes = torch.zeros(count, dtype=torch.long)
@@ -70,7 +76,8 @@ class Ledger:
         self.flags: defaultdict[Code, Tensor] = defaultdict(lambda: torch.zeros(count, dtype=torch.bool))
         self.diagnostics: dict[str, Tensor] = {}
         self.convergence = Convergence(count)
-        self.fewest = torch.ones(count, dtype=torch.long) if batch.radius is None else batch.radius.cpu() + 1
+        radius = torch.zeros(count, dtype=torch.long) if batch.radius is None else batch.radius.cpu()
+        self.fewest = radius // unit.area + 1
         """No example changes fewer units."""
 
     def resume(self, earlier: Earlier, budget: Budget) -> None:
@@ -79,7 +86,7 @@ class Ledger:
         self.effort = {"gradients": earlier.gradient_passes.clone(), "scores": earlier.score_passes.clone()}
         rows = (earlier.examples != self.batch.images).flatten(1).any(1).nonzero().squeeze(1).cpu()
         if len(rows):
-            self.submit(rows, earlier.examples[rows], budget)
+            self.submit(rows, earlier.examples[rows], budget, earlier.squares[rows])
 
     def meets(self, k: int | None) -> Tensor:
         """Which images have an example of at most k units."""
@@ -89,12 +96,12 @@ class Ledger:
         """The most units that an example may change, if it is to improve on the one here."""
         return torch.where(self.found[rows], self.changed[rows] - 1, k).clamp(1, k)
 
-    def submit(self, rows: Tensor, candidates: Tensor, budget: Budget) -> Tensor:
+    def submit(self, rows: Tensor, candidates: Tensor, budget: Budget, squares: Tensor | None) -> Tensor:
         """Have the judge decide on one candidate for each row, and record the successes. Returns which."""
         batch = self.batch.select(rows)
         candidates = candidates.view_as(batch.images)
-        success, predicted = self.judge.decide(batch, candidates, budget)
-        changed = budget.count(batch.images, candidates)[success].cpu()
+        success, predicted = self.judge.decide(batch, candidates, budget, squares)
+        changed = budget.count(batch.images, candidates, squares)[success].cpu()
         passed = success.cpu()
         rows = rows[passed]
         self.convergence.note_success(rows, self.passes[rows], before=self.changed[rows], after=changed)
@@ -102,6 +109,8 @@ class Ledger:
         self.found[rows] = True
         self.found_at[rows] = self.passes[rows]
         self.examples[rows] = candidates[success]
+        if squares is not None:
+            self.squares[rows] = squares[success]
         self.changed[rows] = changed
         self.predicted[rows] = predicted[success].cpu()
         return passed

@@ -15,8 +15,9 @@ from fewpixels.core.findings import Code
 from fewpixels.core.judge import Judge
 from fewpixels.search.job import Handover, Job
 from fewpixels.search.ledger import Earlier, Ledger
-from fewpixels.search.pacing import DEFAULT_PASSES, MOST_PASSES, Pacing
-from fewpixels.search.search import Attack, is_anytime, minimises, run_stage
+from fewpixels.search.pacing import MOST_PASSES, Pacing
+from fewpixels.search.protocol import Attack, default_passes, is_anytime, minimises
+from fewpixels.search.search import run_stage
 from fewpixels.voting.model import ByView
 
 
@@ -50,9 +51,9 @@ class Runner:
     def __post_init__(self) -> None:
         # On a random model, how near an image has come is mostly luck.
         self._may_stop = self.passes is None and is_anytime(self.attack) and not self.judge.random
-        self._full_effort = self.passes or DEFAULT_PASSES
+        self._full_effort = self.passes or default_passes(self.attack)
         self._limit = MOST_PASSES if self._may_stop else self._full_effort
-        self.ledger = Ledger(self.batch, self.judge)
+        self.ledger = Ledger(self.batch, self.judge, self.budget.unit_type)
         self.handover = Handover(self.batch, self.budget)
         self._keys = randomness.image_keys(self.batch.images, self.seed).cpu()
         if self.earlier is not None:

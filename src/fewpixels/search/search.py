@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from itertools import count
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,11 +14,12 @@ from fewpixels.core import randomness
 from fewpixels.core.errors import BudgetError, InputError
 from fewpixels.core.findings import Code
 from fewpixels.core.losses import Loss, aimed_loss, loss_of
-from fewpixels.search.box import Box, at, edited
+from fewpixels.search.box import Box, Proposal, at, edited
 from fewpixels.search.candidates import Candidates
 from fewpixels.search.job import Job
 from fewpixels.search.ledger import Guide
 from fewpixels.search.passes import OutOfPassesError, Passes
+from fewpixels.search.protocol import Attack, minimises
 from fewpixels.search.readings import Readings
 from fewpixels.search.rows import keep_rows, rows_of
 
@@ -27,37 +28,6 @@ STEPS_PER_SYNC = {"cpu": 1}
 ACCELERATOR_STEPS_PER_SYNC = 8
 # Or sooner, after so many passes, beside which the wait is short.
 PASSES_PER_SYNC = 32
-
-
-@runtime_checkable
-class Attack(Protocol):
-    """Any object with this method. It inherits from nothing."""
-
-    def run(self, search: "Search") -> None:
-        """Propose examples.
-
-        Args:
-            search: The images, what is allowed, and the way to the model.
-        """
-
-
-def minimises(attack: object) -> bool:
-    """Whether it follows `search.goal` downwards, so that one search serves every k."""
-    return _claims(attack, "minimises")
-
-
-def is_anytime(attack: object) -> bool:
-    """Whether it has no fixed schedule, so that it can stop when it sees fit, and be continued later."""
-    return _claims(attack, "anytime")
-
-
-def _claims(attack: object, name: str) -> bool:
-    kind = attack if isinstance(attack, type) else type(attack)
-    for base in kind.__mro__:
-        # A subclass with a `run` of its own does not inherit the claim.
-        if name in vars(base) or "run" in vars(base):
-            return vars(base).get(name) is True
-    return False
 
 
 class Gradient(NamedTuple):
@@ -352,7 +322,13 @@ class Search:
     # Calling the model.
 
     def propose(
-        self, values: Tensor, units: Tensor | None = None, loss: Loss = "ce", *, used: Tensor | None = None
+        self,
+        values: Tensor,
+        units: Tensor | None = None,
+        loss: Loss = "ce",
+        *,
+        used: Tensor | None = None,
+        squares: Tensor | None = None,
     ) -> Tensor:
         """One pass: try one example for each image. One that is over budget raises `BudgetError`.
 
@@ -362,15 +338,16 @@ class Search:
             units: N x m distinct indices.
             loss: "ce" for cross-entropy, or "cw" for the Carlini-Wagner margin.
             used: Bool, N x m: the columns that count, where images change different numbers of units.
+            squares: If the budget counts patches: bool N x H x W, true at each square's top left pixel.
 
         Returns:
             Each image's loss. Lower is nearer the goal.
         """
         self.passes.charge(1)
-        examples, changed = self._box.examples(values, units, used)
-        self._box.check_count(changed)
-        losses = self._loss(self._forward(examples), loss)
-        self._offer(examples, changed)
+        proposal = self._box.examples(values, units, used, squares)
+        self._box.check_count(proposal.changed)
+        losses = self._loss(self._forward(proposal.images), loss)
+        self._offer(proposal)
         return losses
 
     def probe(self, values: Tensor, loss: Loss = "ce", *, offer: bool = True) -> Tensor:
@@ -382,10 +359,10 @@ class Search:
             offer: Without it, none is a candidate. That lets a method improve on a success first.
         """
         self.passes.charge(1)
-        examples, changed = self._box.examples(values)
-        losses = self._loss(self._forward(examples), loss)
+        proposal = self._box.examples(values)
+        losses = self._loss(self._forward(proposal.images), loss)
         if offer:
-            self._offer(examples, changed)
+            self._offer(proposal)
         return losses
 
     def propose_many(
@@ -412,7 +389,7 @@ class Search:
 
         (logits,) = self._classifier.chunks.map(forward, owners, units, values)
         margins, best = self._readings.note_population(logits)
-        self._offer(*self._box.examples(edited(self.clean, units[best], values[best])), offer)
+        self._offer(self._box.examples(edited(self.clean, units[best], values[best])), offer)
         losses = loss_of(logits, self.classes[owners], name=loss, targeted=self.targeted).float()
         return Population(
             loss=losses.nan_to_num(torch.inf).view(images, size),
@@ -444,6 +421,7 @@ class Search:
         *,
         rival: Tensor | None = None,
         offer: bool = True,
+        squares: Tensor | None = None,
     ) -> Gradient:
         """Two passes: `probe` and `gradient` in one.
 
@@ -453,11 +431,12 @@ class Search:
             loss: As in `propose`.
             rival: As in `gradient`.
             offer: As in `probe`.
+            squares: As in `propose`.
         """
-        examples, changed = self._box.examples(values, units)
-        result = self.gradient(examples, loss, rival=rival)
+        proposal = self._box.examples(values, units, squares=squares)
+        result = self.gradient(proposal.images, loss, rival=rival)
         if offer:
-            self._offer(examples, changed)
+            self._offer(proposal)
         return result
 
     def slopes(
@@ -577,12 +556,12 @@ class Search:
         losses = loss_of(logits, self.classes, name=loss, targeted=self.targeted)
         return losses.float().masked_fill(nan, torch.inf)
 
-    def _offer(self, examples: Tensor, changed: Tensor, where: Tensor | None = None) -> None:
+    def _offer(self, proposal: Proposal, where: Tensor | None = None) -> None:
         self._proposed = True
         if self._until_fooled:
-            self._finished |= self.clear & (changed > self.goal)
+            self._finished |= self.clear & (proposal.changed > self.goal)
         margin = self.margin if where is None else self.margin.where(where, -torch.inf)
-        self._candidates.offer(examples, margin, changed)
+        self._candidates.offer(proposal, margin)
 
     def _sync(self, must_leave: Tensor | bool = False) -> Tensor:
         """Wait for the device, update the ledger, ask the judge, and drop finished images. Returns which."""
@@ -632,18 +611,25 @@ class Search:
         """
         candidates = self._candidates
         sparsest_passed = self._submit(
-            candidates.has_sparser.cpu(), candidates.sparsest, candidates.sparsest_margin
+            candidates.has_sparser.cpu(),
+            candidates.sparsest,
+            candidates.sparsest_squares,
+            candidates.sparsest_margin,
         )
         passed = sparsest_passed | self._submit(
-            worth_judging & ~sparsest_passed, candidates.nearest, candidates.nearest_margin
+            worth_judging & ~sparsest_passed,
+            candidates.nearest,
+            candidates.nearest_squares,
+            candidates.nearest_margin,
         )
         candidates.take_verdicts(sparsest_passed, passed, self._ledger.goal(self._rows, self.k))
         return passed
 
-    def _submit(self, among: Tensor, examples: Tensor, margin: Tensor) -> Tensor:
+    def _submit(self, among: Tensor, examples: Tensor, squares: Tensor | None, margin: Tensor) -> Tensor:
         passed = torch.zeros_like(among)
         if among.any():
-            passed[among] = self._ledger.submit(self._rows[among], examples[among], self.budget)
+            squares = None if squares is None else squares[among]
+            passed[among] = self._ledger.submit(self._rows[among], examples[among], self.budget, squares)
             if not self._ledger.judge.random:
                 self.warn(Code.JUDGE_DISAGREES, among & ~passed & (margin.cpu() > self._job.sure_margin))
         return passed

@@ -21,8 +21,13 @@ LEAST_SIDE = 32
 class Muon(torch.optim.AdamW):
     """Each large matrix steps along its orthogonalised momentum. All other weights follow AdamW."""
 
+    def step(self, closure: Any = None) -> Any:
+        self._step_matrices()
+        return super().step(closure)
+
     @torch.no_grad()
-    def step(self, closure: Any = None) -> None:
+    def _step_matrices(self) -> None:
+        """It takes their gradients away, so that AdamW leaves them alone."""
         for group in self.param_groups:
             for weight in filter(_is_large_matrix, group["params"]):
                 state = self.state[weight]
@@ -34,7 +39,6 @@ class Muon(torch.optim.AdamW):
                 rate = group["lr"] * STEP_SIZE * sqrt(max(direction.shape))
                 weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(direction.view(weight.shape) * rate)
                 weight.grad = None
-        super().step(closure)
 
 
 def orthogonalised(matrix: Tensor) -> Tensor:

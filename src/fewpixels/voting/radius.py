@@ -59,7 +59,6 @@ def radius_of(scores: Tensor, classes: Tensor, allow_for_rounding: bool = True, 
 
 
 def proved_at(radius: Tensor, budgets: Sequence[Budget]) -> Tensor:
-    """Images x budgets: where no example exists. k values lie in k pixels at most, so either unit counts."""
-    return radius.unsqueeze(1) >= torch.tensor(
-        [budget.k or torch.inf for budget in budgets], dtype=torch.float64
-    )
+    """Images x budgets: where no example exists, since the radius covers all that it may change."""
+    pixels = [(budget.k or torch.inf) * budget.unit_type.area for budget in budgets]
+    return radius.unsqueeze(1) >= torch.tensor(pixels, dtype=torch.float64)

@@ -14,7 +14,7 @@ from fewpixels import __version__
 from fewpixels.api.evaluate import evaluate
 from fewpixels.api.run import Run
 from fewpixels.attacks import Attack
-from fewpixels.core.budget import Budget
+from fewpixels.core.budget import Budget, powers_of_two_up_to
 from fewpixels.core.errors import whole_number
 from fewpixels.core.progress import Bars
 from fewpixels.data.selection import Selection
@@ -125,8 +125,8 @@ def harden(
         bars.say(f"{path.name} is written. Both models are now attacked for the report.")
 
     # One search serves every k.
-    ks = {budget.k} if budget.k is None else {budget.k, *(2**power for power in range(budget.k.bit_length()))}
-    budgets = [replace(budget, k=k) for k in ks]
+    ks = powers_of_two_up_to(budget.k) if budget.k else []
+    budgets = [replace(budget, k=k) for k in ks] or [budget]
     folder = _report_folder(path, hardened.own_hash(), report_sample.scan()[0], passes, str(device))
     options: dict[str, Any] = {"passes": passes, "limit": count, "seed": seed, "device": device}
     before, after = (

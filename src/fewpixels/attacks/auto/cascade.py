@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fewpixels.attacks.auto.label_search import LabelSearch
 from fewpixels.attacks.auto.local_search import LocalSearch
+from fewpixels.attacks.auto.patch_search import PatchDescent, PatchWalk
 from fewpixels.attacks.auto.size_search import SizeSearch
 from fewpixels.attacks.auto.vertex import STEP_PASSES, Vertex
 from fewpixels.attacks.auto.view_search import ViewSearch
@@ -19,6 +20,8 @@ from fewpixels.search.search import Search, Turn
 # The opening gives Vertex so many passes, or this share of fewer, and the local search so many.
 OPENING_PASSES, OPENING_SHARE = 90, 0.8
 OPENING_LOCAL_PASSES = 30
+# With patches, each place takes several steps, so the gradient search opens for longer.
+PATCH_PASSES, PATCH_SHARE = 270, 0.9
 # On a certified model, the view search comes first, with at most this share of the passes.
 VIEW_SHARE = 0.8
 # The size search runs if it fits into this share of the passes left, or into all of them if Vertex gave up.
@@ -47,6 +50,7 @@ class Auto:
 
     minimises = True
     anytime = True
+    takes_patches = True
 
     gradient_share: float | None = None
     """Vertex's share of each turn. By default, it follows what each search is earning on that image."""
@@ -56,11 +60,25 @@ class Auto:
             raise InputError(f"gradient_share must lie between 0 and 1, not {self.gradient_share!r}.")
 
     def run(self, search: Search) -> None:
+        if search.budget.unit_type.is_patch:
+            self._search_patches(search)
+            return
         self._open(search)
         while search.next_turn():
             search.stage(Vertex(surplus=SURPLUS), most=self._for_gradients(search.turn), effort="gradients")
             search.stage(LabelSearch(), most=_for_labels(search.turn), effort="scores")
             search.stage(LocalSearch(), watch=BY_SCORES, most=search.turn.left, effort="scores")
+
+    def _search_patches(self, search: Search) -> None:
+        # A new place pays off in a leap, so slow progress does not show that an image is hopeless.
+        search.owe_full_effort(torch.ones_like(search.succeeded))
+        search.stage(
+            PatchDescent(), self.gradient_share or PATCH_SHARE, most=PATCH_PASSES, effort="gradients"
+        )
+        search.stage(PatchWalk(), watch=BY_SCORES, most=OPENING_LOCAL_PASSES, effort="scores")
+        while search.next_turn():
+            search.stage(PatchDescent(), most=self._for_gradients(search.turn), effort="gradients")
+            search.stage(PatchWalk(), watch=BY_SCORES, most=search.turn.left, effort="scores")
 
     def _open(self, search: Search) -> None:
         # One pass recalls how near an earlier search came.

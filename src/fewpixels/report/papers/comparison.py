@@ -1,27 +1,16 @@
 """A paper's table with our figures beside the published ones, as Markdown, CSV and LaTeX."""
 
-import csv
-import io
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Self
 
-from fewpixels.core.files import escape_formula
 from fewpixels.metrics.rates import Mean, Rate
+from fewpixels.report.formats import Block, csv_table, latex_table, markdown_table
 
 NOT_RUN = "not run"
 LEGEND = "A cell holds our figure, its 95% interval in brackets, and the published figure after the slash."
 _CSV_HEADER = ("block", "row", "column", "ours", "low", "high", "count", "images", "published", "status")
-_LATEX_ESCAPES = {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    **{sign: f"\\{sign}" for sign in "&%$#_{}"},
-    **{sign: f"${sign}$" for sign in "<>|"},
-    **{sign: f"{{{sign}}}" for sign in "[]*"},
-}
 
 
 @dataclass(frozen=True)
@@ -82,59 +71,27 @@ class Comparison:
         return f"Table {self.number}: {self.subject}"
 
     def markdown(self) -> str:
-        paragraphs = [f"## {escape_markdown(self.title)}"]
-        for block in self._blocks(escape_markdown):
-            header, *rows = (f"| {' | '.join(row)} |" for row in block)
-            paragraphs.append("\n".join([header, "|---" * len(block[0]) + "|", *rows]))
-        return "\n\n".join([*paragraphs, *map(escape_markdown, self.notes)]) + "\n"
+        return markdown_table(self.title, self._blocks(), self.notes)
 
     def latex(self) -> str:
-        """One table environment, which needs the package graphicx."""
-        blocks = list(self._blocks(_escape_latex))
-        lines = []
-        for block in blocks:
-            header, *rows, last = (" & ".join(row) + r" \\" for row in block)
-            lines += [rf"{header} \hline", *rows, rf"{last} \hline"]
-        columns = "l" + "r" * (max(len(block[0]) for block in blocks) - 1)
-        return "\n".join(
-            [
-                r"\begin{table}",
-                rf"\caption{{{_escape_latex(self.title)}. {_escape_latex(LEGEND)}}}",
-                rf"\resizebox{{\ifdim\width>\linewidth\linewidth\else\width\fi}}{{!}}{{\begin{{tabular}}{{{columns}}}",
-                r"\hline",
-                *lines,
-                r"\end{tabular}}",
-                *(rf"\par{{\footnotesize {_escape_latex(note)}}}" for note in self.notes),
-                "\\end{table}\n",
-            ]
-        )
+        return latex_table(f"{self.title}. {LEGEND}", self._blocks(), self.notes)
 
     def csv(self) -> str:
         """A line for each cell."""
-        text = io.StringIO()
-        table = csv.writer(text)
-        table.writerow(_CSV_HEADER)
+        rows: list[Sequence[object]] = [_CSV_HEADER]
         for cell in self.cells:
             ours = cell.ours or Measurement(None)
             figures = ours.value, *(ours.interval or (None, None)), ours.count, ours.images, cell.published
-            status = NOT_RUN if cell.ours is None else "run"
-            table.writerow([*map(escape_formula, (cell.block, cell.row, cell.column)), *figures, status])
-        return text.getvalue()
+            rows.append(
+                [cell.block, cell.row, cell.column, *figures, NOT_RUN if cell.ours is None else "run"]
+            )
+        return csv_table(rows)
 
-    def _blocks(self, escape: Callable[[str], str]) -> Iterator[list[list[str]]]:
-        """Each is a header and then rows."""
+    def _blocks(self) -> list[Block]:
+        blocks: list[Block] = []
         for block, cells in groupby(self.cells, lambda cell: cell.block):
             texts = {(cell.row, cell.column): str(cell) for cell in cells}
             rows, columns = (list(dict.fromkeys(names)) for names in zip(*texts, strict=True))
-            lines = [[block, *columns]]
-            lines += [[row, *(texts.get((row, column), "") for column in columns)] for row in rows]
-            yield [list(map(escape, line)) for line in lines]
-
-
-def escape_markdown(text: str) -> str:
-    # An underscore within a word starts no emphasis.
-    return re.sub(r"[\\`*\[\]<>|&~$]|\b_|_\b", r"\\\g<0>", " ".join(text.split()))
-
-
-def _escape_latex(text: str) -> str:
-    return " ".join(text.split()).translate(str.maketrans(_LATEX_ESCAPES))
+            lines = [[row, *(texts.get((row, column), "") for column in columns)] for row in rows]
+            blocks.append([[block, *columns], *lines])
+        return blocks

@@ -37,7 +37,7 @@ def why_it_fails(run: StoredRun, percent: float) -> str | None:
     if _is_under(lowest, percent):
         return f"{name} is {lowest}, under {percent:g}%."
     if assessment.trust is not Trust.SOUND:
-        return f"only sound figures pass. {assessment.headline}"
+        return f"only sound figures pass. {assessment.verdict}"
     if _may_be_under(run, lowest, percent):
         return _too_few(name, lowest, percent)
     for row, unsettled in zip(summary.worst_case, assessment.unsettled, strict=True):

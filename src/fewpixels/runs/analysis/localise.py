@@ -76,12 +76,13 @@ def localise(run: StoredRun | str | Path, data: ImageData | None = None) -> list
         has_box = boxes.any((1, 2))[shard.example_row]
         for attack_index, attack in enumerate(settings.attacks):
             for budget_index, budget in enumerate(settings.budgets):
+                pixels = budget.k and budget.k * budget.unit_type.area
                 among = has_box & shard.counted_for([attack_index], budget_index)
                 sparsest = shard.sparsest(shard.changed(budget.unit_type), among)
                 for examples in sparsest.split(EXAMPLES_AT_ONCE):
                     clean, adversarial, _ = shard.rebuild(examples)
                     changed, their_boxes = (clean != adversarial).any(1), boxes[shard.example_row[examples]]
-                    figures[attack, budget].append(_figures(changed, their_boxes, budget.k))
+                    figures[attack, budget].append(_figures(changed, their_boxes, pixels))
 
     results = []
     for (attack, budget), rows in figures.items():

@@ -9,11 +9,13 @@ from typing import Any
 
 import torch
 
-from fewpixels.attacks import label
+from fewpixels.attacks import label, method_in
 from fewpixels.checks.assess import assess
 from fewpixels.checks.evidence import Evidence
 from fewpixels.core.budget import Budget
-from fewpixels.core.findings import Assessment, Finding
+from fewpixels.core.findings import Assessment, Code, Finding
+from fewpixels.core.units import Unit
+from fewpixels.metrics.fewest import Fewest
 from fewpixels.metrics.rates import Rate
 from fewpixels.runs.store.manifest import Manifest
 from fewpixels.runs.store.shard import Shard
@@ -102,6 +104,9 @@ class Summary:
     class_names: list[str] | None
     median_radius: int | None
     """Half of all images are certified for so many pixels or more. None if there is no such count."""
+    unit: Unit
+    fewest: dict[str, Fewest]
+    """For each attack and the worst case, in that unit, over all budgets."""
 
     @property
     def complete(self) -> bool:
@@ -125,12 +130,19 @@ class Summary:
         return max(reversed(self.worst_case), key=lambda row: row.success.count)
 
     @property
+    def telling(self) -> Row:
+        """The worst case at the smallest budget that fools as many as any; or the largest, if none fools."""
+        most = self.weakest.success.count
+        return next(row for row in self.worst_case if row.success.count == most) if most else self.weakest
+
+    @property
     def least_certified(self) -> Rate | None:
         """Certified accuracy at the largest k."""
         rates = [row.certified for row in self.worst_case if row.certified is not None]
         return min(rates, key=lambda rate: rate.count, default=None)
 
     def to_dict(self) -> dict[str, Any]:
+        fewest = self.fewest[WORST_CASE]
         return {
             "trust": self.assessment.trust.value,
             "warnings": self.assessment.warnings,
@@ -142,6 +154,9 @@ class Summary:
             "labelled": self.labelled,
             "targeted": self.targeted,
             "complete": self.complete,
+            "median_changed": fewest.median,
+            "median_changed_interval": None if fewest.interval is None else list(fewest.interval),
+            "nine_in_ten_changed": fewest.nine_in_ten,
             "median_radius": self.median_radius,
             "results": [row.to_dict() for row in self.rows],
         }
@@ -158,6 +173,7 @@ def summarise(manifest: Manifest, shards: Iterable[Shard]) -> Summary:
     ]
     images = correct = 0
     measured, radii = [], []
+    sizes = {name: Counter[int]() for name in attacks}
     for shard in shards:
         images += len(shard.indices)
         correct += int(shard.clean_correct.sum())
@@ -166,6 +182,8 @@ def summarise(manifest: Manifest, shards: Iterable[Shard]) -> Summary:
             measured.append(shard.measured(settings.budgets))
         for totals in row_totals:
             totals.add(shard)
+        for name, numbers in attacks.items():
+            sizes[name].update(filter(None, shard.fewest(settings.unit, numbers).tolist()))
     clean = Rate(correct, images)
     evidence = Evidence(
         parts=measured,
@@ -177,6 +195,7 @@ def summarise(manifest: Manifest, shards: Iterable[Shard]) -> Summary:
         effort_recorded=manifest.attack_code is not None,
         command=manifest.command,
         searched=bool(settings.attacks),
+        details={Code(code): text for code, text in manifest.details.items()},
     )
     median_radius = statistics.median_high(radii or [-1])
     return Summary(
@@ -189,6 +208,8 @@ def summarise(manifest: Manifest, shards: Iterable[Shard]) -> Summary:
         assessment=assess(evidence),
         class_names=manifest.data.class_names,
         median_radius=median_radius if median_radius >= 0 else None,
+        unit=settings.unit,
+        fewest={name: Fewest(counts, evidence.attacked) for name, counts in sizes.items()},
     )
 
 
@@ -201,7 +222,10 @@ class _RowTotals:
         self._fooled = self._certified = self._passes = self._searched = self._relaxed_fooled = (
             self._relaxed_tried
         ) = 0
-        self._seconds = 0.0
+        self._seconds, self._is_saif = (
+            0.0,
+            method_in(name) == "saif" and Code.TRANSFERRED not in manifest.health,
+        )
         # Of the units changed and the two SSIMs.
         self._sums = torch.zeros(3, dtype=torch.float64)
         self._predicted = Counter[int]()
@@ -223,7 +247,7 @@ class _RowTotals:
         self._searched += int(passes.count_nonzero())
         self._seconds += sum(shard.search_seconds().float()[attacks, budget_index].tolist())
 
-        if self._name == "saif":
+        if self._is_saif:
             relaxed = shard.relaxed_changed[:, attacks[0], budget_index]
             # An example found at a smaller k is a point of the relaxed problem too.
             self._relaxed_fooled += int((relaxed >= 0).index_fill(0, fooled, True).sum())
@@ -246,7 +270,7 @@ class _RowTotals:
             certified=None if self._manifest.model.views is None else Rate(self._certified, clean.total),
             passes=self._passes,
             relaxed=Relaxed(Rate(self._relaxed_fooled, self._relaxed_tried), median)
-            if self._name == "saif"
+            if self._is_saif
             else None,
             changes=self._changes(),
             seconds=self._seconds / self._searched if timed else None,
@@ -258,4 +282,4 @@ class _RowTotals:
             return Changes(None, None, None, None, predicted)
         changed, global_ssim, windowed_ssim = (self._sums / self._fooled).tolist()
         units = self._budget.unit_type.per_image(self._manifest.data.shape)
-        return Changes(changed, changed / units, global_ssim, windowed_ssim, predicted)
+        return Changes(changed, min(1, changed / units), global_ssim, windowed_ssim, predicted)

@@ -3,22 +3,20 @@
 import json
 import math
 import platform
-import re
-from dataclasses import asdict, dataclass, field, fields, is_dataclass, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from importlib.metadata import version
 from typing import Annotated, Any
 
 import msgspec
 import torch
-from torch import Tensor
 
 from fewpixels import __version__
 from fewpixels.classifier.health import agree
 from fewpixels.classifier.optimise.recipes import Recipe, Tuning
 from fewpixels.core.budget import Budget
-from fewpixels.core.files import hash_of
 from fewpixels.core.findings import Code
 from fewpixels.core.stored import Json, migrated
+from fewpixels.core.units import Unit
 from fewpixels.data.dataset import DataSource
 from fewpixels.models.model import ModelSource
 from fewpixels.runs.store.migrations import FORMAT, MANIFEST_STEPS, identity_of
@@ -44,6 +42,11 @@ class Settings:
     """The name "otsu" or "gabor", or a hash of the masks."""
     limit: int | None
     tuning: Tuning
+
+    @property
+    def unit(self) -> Unit:
+        """What an example's size is given in: the largest unit of any budget."""
+        return max((budget.unit_type for budget in self.budgets), key=lambda unit: unit.rank)
 
 
 @dataclass(frozen=True)
@@ -94,6 +97,8 @@ class Manifest:
     """A hash of the attacks' code."""
     command: list[str] | None = None
     """The words after `fewpixels evaluate` or `certify` that repeat the run, less --out. None from Python."""
+    details: dict[str, str] = field(default_factory=dict)
+    """What some of the findings in `health` add to their message, by their codes."""
     extends: "Manifest | None" = None
     """The manifest before the last extension. Some shards may still be tied to it, or to one before."""
     format: int = FORMAT
@@ -183,18 +188,3 @@ def same_fingerprint(first: list[list[float]] | None, second: list[list[float]] 
 def installed_versions() -> dict[str, str]:
     libraries = {name: version(name) for name in ("torch", "numpy", "pillow")}
     return {"fewpixels": __version__, "python": platform.python_version(), **libraries}
-
-
-def settings_of(attack: object) -> Any:
-    """An attack's settings as JSON values."""
-
-    def plain(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return hash_of([value])
-        if is_dataclass(value):
-            return {setting.name: getattr(value, setting.name) for setting in fields(value)}
-        # An object's address would differ in the next process.
-        return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
-
-    values = attack if is_dataclass(attack) else getattr(attack, "__dict__", {})
-    return json.loads(json.dumps(values, default=plain))

@@ -10,7 +10,7 @@ import torch
 
 from fewpixels.core.stored import Json, Steps, unchanged
 
-FORMAT = 7
+FORMAT = 8
 
 
 def identity_of(stored: Json) -> str:
@@ -108,6 +108,18 @@ def _shard_from_6(stored: Json) -> Json:
     return stored | dict.fromkeys(("radius", "radius_with_ties"), torch.full_like(stored["labels"], -1))
 
 
+def _manifest_from_7(stored: Json) -> Json:
+    return stored | {"details": {}}
+
+
+def _shard_from_7(stored: Json) -> Json:
+    return stored | {
+        "found_at": torch.zeros_like(stored["passes"]),
+        "example_squares": torch.zeros_like(stored["example_row"]),
+        "square_places": torch.zeros(0, dtype=torch.int),
+    }
+
+
 # By the format that each step starts from.
 MANIFEST_STEPS: Steps = {
     1: unchanged,
@@ -116,6 +128,7 @@ MANIFEST_STEPS: Steps = {
     4: _manifest_from_4,
     5: _manifest_from_5,
     6: _manifest_from_6,
+    7: _manifest_from_7,
 }
 SHARD_STEPS: Steps = {
     1: _shard_from_1,
@@ -124,4 +137,5 @@ SHARD_STEPS: Steps = {
     4: _shard_from_4,
     5: _shard_from_5,
     6: _shard_from_6,
+    7: _shard_from_7,
 }

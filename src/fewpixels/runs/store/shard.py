@@ -32,7 +32,7 @@ OWN_LIMIT = -1
 # The columns of images x attacks x budgets.
 CELLS = {
     **dict.fromkeys(("passes", "gradient_passes", "score_passes", "limits"), torch.long),
-    **dict.fromkeys(("relaxed_changed", "stopped_at", "audited_at"), torch.long),
+    **dict.fromkeys(("relaxed_changed", "stopped_at", "audited_at", "found_at"), torch.long),
     **dict.fromkeys(("fell_late", "fell_to_scores", "fell_in_audit", "closing_in"), torch.bool),
     **dict.fromkeys(("proposed", "scores_moved"), torch.bool),
     **dict.fromkeys(("margin_closed", "closed_by_scores"), torch.float32),
@@ -85,6 +85,8 @@ class Shard:
     """Over all searches."""
     passes: Tensor
     """images x attacks x budgets. A search that served several budgets is on record under each."""
+    found_at: Tensor
+    """images x attacks x budgets: the pass of its search at which the first example came. 0 if not known."""
     relaxed_changed: Tensor
     """images x attacks x budgets: the units that SAIF's raw iterate changed to fool the image, or -1."""
     # images x attacks x budgets, as in `Measured`.
@@ -119,7 +121,8 @@ class Shard:
     example_predicted: Tensor
     example_pixels: Tensor
     example_values: Tensor
-    """How many pixels it changes, and how many values."""
+    example_squares: Tensor
+    """How many pixels it changes, how many values, and in how many squares if the run counts patches."""
     example_fits: Tensor
     """examples x budgets: whether the budget allows it."""
     example_ssim: Tensor
@@ -129,6 +132,8 @@ class Shard:
     edit_places: Tensor
     """Indices into the flat C x H x W image."""
     edit_values: Tensor
+    square_places: Tensor
+    """Likewise, `example_squares` each: indices of top left pixels into the flat H x W image."""
 
     # One row per fooled image, in order. They keep the run whole when the data moves or is decoded otherwise.
     clean_images: Tensor
@@ -158,14 +163,23 @@ class Shard:
 
     def changed(self, unit: Unit) -> Tensor:
         """How many such units each example changes."""
-        return unit.pick(pixels=self.example_pixels, values=self.example_values)
+        return unit.pick(pixels=self.example_pixels, values=self.example_values, squares=self.example_squares)
 
     def edits(self, examples: Tensor) -> tuple[Tensor, Tensor]:
         """For each value that these examples change: which of them does, and its row among the edits."""
-        counts = self.example_values[examples]
-        owners = torch.arange(len(examples)).repeat_interleave(counts)
-        ends = self.example_values.cumsum(0)[examples]
-        return owners, torch.arange(len(owners)) + (ends - counts.cumsum(0))[owners]
+        return _rows_of(examples, self.example_values)
+
+    def squares(self, examples: Tensor) -> Tensor:
+        """Bool, examples x H x W. It is all false unless the run counts patches."""
+        owners, rows = _rows_of(examples, self.example_squares)
+        squares = torch.zeros(len(examples), *self.clean_images.shape[2:], dtype=torch.bool)
+        squares.flatten(1)[owners, self.square_places[rows].long()] = True
+        return squares
+
+    def fits(self, examples: Tensor, budgets: Sequence[Budget]) -> Tensor:
+        """Examples x budgets, worked out anew from their images."""
+        images, squares = self.rebuild(examples), self.squares(examples)
+        return torch.stack([budget.allows(*images, squares) for budget in budgets], 1)
 
     def counted_for(self, attacks: list[int], budget_index: int) -> Tensor:
         """A mask of the examples that one of these attacks found, and that this budget allows."""
@@ -182,6 +196,18 @@ class Shard:
         by_image = by_size[self.example_row[by_size].argsort(stable=True)]
         counts: Tensor = self.example_row[by_image].unique_consecutive(return_counts=True)[1]
         return by_image[counts.cumsum(0) - counts]
+
+    def fewest(self, unit: Unit, attacks: list[int]) -> Tensor:
+        """For each image: the size of its sparsest example from these attacks, at any budget, or 0."""
+        changed = self.changed(unit)
+        among = torch.isin(self.example_attack, torch.tensor(attacks).long()) & self.example_fits.any(1)
+        examples = self.sparsest(changed, among)
+        return torch.zeros_like(self.indices).index_put((self.example_row[examples],), changed[examples])
+
+    def passes_to_fool(self) -> Tensor:
+        """Images x attacks x budgets, and 0 where unbroken. An upper bound stands in where it is unknown."""
+        bound = self.passes.where(self.passes > 0, self.passes.amax(2, keepdim=True))
+        return self.found_at.where(self.found_at > 0, bound.clamp(min=1)) * self.fooled()
 
     def rebuild(self, examples: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         """The clean images, the adversarial images and the regions of some examples."""
@@ -229,6 +255,13 @@ class Shard:
             current = migrated(tensors | {"notes": json.loads(notes)}, stored_format, SHARD_STEPS, path)
             shard = msgspec.convert(current, Shard)
         return shard if len(shard.example_ssim) == len(shard.example_row) else shard.with_ssim()
+
+
+def _rows_of(examples: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+    """In a column with `counts` rows for each example: the owner, and the place, of these examples' rows."""
+    owners = torch.arange(len(examples)).repeat_interleave(counts[examples])
+    starts = counts.cumsum(0)[examples] - counts[examples].cumsum(0)
+    return owners, torch.arange(len(owners)) + starts[owners]
 
 
 _TENSORS = [field.name for field in fields(Shard) if field.name != "notes"]

@@ -36,5 +36,5 @@ def widened(shard: Shard, old: Settings, new: Settings) -> Shard:
 
 
 def _fits(shard: Shard, budgets: list[Budget]) -> Tensor:
-    groups = map(shard.rebuild, torch.arange(len(shard.example_row)).split(EXAMPLES_AT_ONCE))
-    return torch.cat([torch.stack([budget.allows(*group) for budget in budgets], 1) for group in groups])
+    groups = torch.arange(len(shard.example_row)).split(EXAMPLES_AT_ONCE)
+    return torch.cat([shard.fits(examples, budgets) for examples in groups])

@@ -21,6 +21,7 @@ from fewpixels.core.errors import InputError, as_input_error, whole_number
 from fewpixels.core.files import hash_of
 from fewpixels.core.preprocessing import Size
 from fewpixels.core.progress import Bars
+from fewpixels.core.units import unit_named
 from fewpixels.data.class_lists import Classes
 from fewpixels.data.dataset import for_training
 from fewpixels.models.architectures import VIEW, build, canonical_architecture
@@ -53,6 +54,7 @@ def train_certified(
     k: int,
     out: str | Path,
     *,
+    unit: str = "pixel",
     teacher: AnyModel | None = None,
     architecture: str = VIEW,
     pretrained: bool = False,
@@ -79,6 +81,7 @@ def train_certified(
         data: Labelled images: from `fp.load_data`, any Dataset of (image, label), or a pair (images, labels).
         k: The changed pixels that it should withstand. It is certified at every other count too.
         out: The model file to write. Repeat the call to resume. Any other file there is refused.
+        unit: What `k` counts. With "patch:3", it is trained for the 9 pixels of each patch.
         teacher: A classifier for the same images and classes, whose answers it learns from too.
         architecture: The network that classifies a view: "view", or a name as in `fp.train_classifier`.
         pretrained: Start from timm's published weights. A name with a tag, as resnet18.tv_in1k, implies it.
@@ -106,6 +109,7 @@ def train_certified(
     """
     device = distributed.initialise(device)
     path, train_device, k = output_path(out), usable_device(device), whole_number("k", k)
+    k *= unit_named(unit).area
     if not isinstance(architecture, str) or runs_code(architecture):
         raise InputError("A certified model's architecture is a name, such as view or timm:resnet18.")
     name = canonical_architecture(architecture)

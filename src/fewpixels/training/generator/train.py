@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fewpixels.attacks import TRAINED, Trained, TSAAHe, load_generator
+from fewpixels.attacks.common.patches import refuse_patches
 from fewpixels.attacks.fsaa import Rule
 from fewpixels.classifier.optimise.recipes import optimise, recipes_for
 from fewpixels.classifier.outputs import Model
@@ -100,6 +101,7 @@ def train_generator(
         settings, and each epoch's figures on the held-out tenth of `data`.
     """
     check_budget(budget)
+    refuse_patches(method, budget)
     if method not in TRAINED:
         raise InputError(f"There is no generator method named {method!r}. They are {' and '.join(TRAINED)}.")
     attack_class = TRAINED[method]

@@ -73,17 +73,20 @@ class ScoutsAdversary:
                 guided = selected | sampler.top_k(predicted_gain * sampler.rand_per_unit(), count, count)
                 neighbours = dilate(selected, NEIGHBOUR_RADIUS) & (sampler.rand_per_unit() < NEIGHBOUR_SHARE)
                 candidates |= guided | neighbours
-            delta = torch.where(guided, corners, sampler.random_corners()) - sampler.clean
-            point = sampler.clean + delta * torch.where(selected, HELD_STRENGTH, SCOUT_STRENGTH * candidates)
+            delta = torch.where(sampler.values_of(guided), corners, sampler.random_corners()) - sampler.clean
+            held, scouts = sampler.values_of(selected), sampler.values_of(candidates)
+            point = sampler.clean + delta * torch.where(held, HELD_STRENGTH, SCOUT_STRENGTH * scouts)
             _, gradient = classifier.gradient(point.reshape_as(batch.images), batch.labels, _margin)
             descent = -gradient.nan_to_num(0, 0, 0).reshape_as(point)
 
-            gain = (descent * delta).clamp(min=0).sum(1, keepdim=True) * candidates
+            gain = sampler.per_unit((descent * delta).clamp(min=0)) * candidates
             selected = sampler.top_k(gain, ks, K_FACTOR * sampler.k)
             corners = torch.where(descent > 0, sampler.upper, sampler.lower)
-            predicted_gain = (descent * (corners - sampler.clean)).sum(1, keepdim=True)
+            predicted_gain = sampler.per_unit(descent * (corners - sampler.clean))
         mask = selected | _noise_mask(sampler, clustered=True)
-        return sampler.apply(mask, torch.where(selected, corners, sampler.random_corners()))
+        return sampler.apply(
+            mask, torch.where(sampler.values_of(selected), corners, sampler.random_corners())
+        )
 
 
 @dataclass(frozen=True)
@@ -99,7 +102,7 @@ class AttackAdversary:
         if budget.k and not isinstance(self.attack, Trained):
             budget = replace(budget, k=K_FACTOR * budget.k)
         plain, seed = OptimisedModel(prepared.health.classifier, Recipe()), int(torch.randint(2**31, ()))
-        fallback = fallback_for(self.attack)
+        fallback = fallback_for(self.attack, budget)
         runner = Runner(batch, budget, plain, prepared.judge, self.attack, fallback, self.passes, seed)
         ledger = runner.run(torch.ones(len(batch), dtype=torch.bool))
         found = ledger.found.to(batch.images.device).view(-1, 1, 1, 1)
@@ -112,7 +115,7 @@ class AttackAdversary:
 
 def _noise_mask(sampler: MaskSampler, clustered: bool) -> Tensor:
     """Mostly few units, as in an attack, and now and then many, which teaches the first layers quickly."""
-    max_count = max(NOISE_SHARE * sampler.units, K_FACTOR * sampler.k)
+    max_count = max(NOISE_SHARE * sampler.units / sampler.unit.area, K_FACTOR * sampler.k)
     mask = sampler.scattered(max_count * sampler.rand_per_image().square())
     if clustered:
         mask |= sampler.clusters(NOISE_CLUSTERS * sampler.usual_clusters * sampler.rand_per_image())

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fewpixels.attacks import Trained, check_supported
+from fewpixels.attacks import check_supported
 from fewpixels.classifier.prepared import PreparedModel, prepare
+from fewpixels.core.budget import check_fit
 from fewpixels.core.errors import InputError, as_input_error
 from fewpixels.core.files import hash_of
 from fewpixels.core.judge import Judge
@@ -18,6 +19,7 @@ from fewpixels.models.checkpoints import Checkpoint
 from fewpixels.models.model import Model
 from fewpixels.training.augmentation import augmentation_for, image_kind
 from fewpixels.training.data import TrainingData
+from fewpixels.training.hardening.adversaries import AttackAdversary
 from fewpixels.training.hardening.config import HardeningConfig
 from fewpixels.training.hardening.model_file import card_for, load_like, unwrap
 from fewpixels.training.hardening.task import HardeningTask, is_correct
@@ -98,8 +100,9 @@ def fine_tune(
         if not prepared.health.has_gradients:
             raise InputError("The model gives no gradients, so it cannot be trained.")
         data.check_attackable(prepared, config.budget, allow_low_accuracy)
-        if isinstance(config.method, Trained):
-            check_supported(config.method, data.shape, targeted=False)
+        check_fit([config.budget], data.shape)
+        if isinstance(adversary := config.adversary(), AttackAdversary):
+            check_supported(adversary.attack, config.budget, data.shape, targeted=False)
         card, original_hash = card_for(model, prepared, data), hash_of(prepared.weights)
         code_hashes = [] if card.architecture else [prepared.operations(), getattr(original, "code", None)]
         accuracy = float(is_correct(prepared, data.batches(validation_rows, prepared.device)).float().mean())

@@ -17,10 +17,13 @@ UNITS_PER_CLUSTER = 7
 
 
 class MaskSampler:
-    """Values are N x G x P x H x W: a unit is G values, and there are P planes of units. Masks have G = 1."""
+    """Values are N x G x P x H x W: a unit is G values, and there are P planes of units. Masks have G = 1.
+
+    A mask of patches marks their top left pixels.
+    """
 
     def __init__(self, budget: Budget, batch: Batch) -> None:
-        self._shape = batch.images.shape
+        self._shape, self.unit = batch.images.shape, budget.unit_type
         height, width = self._shape[2:]
         self.clean, self.lower, self.upper = (
             budget.by_unit(images).unflatten(2, (-1, height, width))
@@ -45,7 +48,9 @@ class MaskSampler:
         return self.rand_per_unit().lt(mean_count / self.units)
 
     def clusters(self, mean_count: Tensor | float) -> Tensor:
-        """An image's clusters are all tight or all loose, and equally dense."""
+        """An image's clusters are all tight or all loose, and equally dense. A patch is a cluster already."""
+        if self.unit.is_patch:
+            return self.empty()
         tight = dilate(self.scattered(mean_count), 1)
         loose = dilate(tight, 2 if min(self._shape[2:]) > LARGE_SIDE else 1)
         density = torch.where(self.rand_per_image() < TIGHT_SHARE, tight, LOOSE_DENSITY * loose)
@@ -63,9 +68,18 @@ class MaskSampler:
         taken = (ranks < counts).flatten(1) & (values > 0)
         return self.empty().flatten(1).scatter_(1, units, taken).view_as(scores)
 
+    def values_of(self, mask: Tensor) -> Tensor:
+        """Where the units in the mask may change the image."""
+        return self.unit.covered(mask) if self.unit.is_patch else mask
+
+    def per_unit(self, values: Tensor) -> Tensor:
+        """The sum of each unit's values."""
+        summed = values.sum(1, keepdim=True)
+        return self.unit.summed(summed) if self.unit.is_patch else summed
+
     def apply(self, mask: Tensor, values: Tensor) -> Tensor:
         """The images, N x C x H x W, with these values under the mask."""
-        return torch.where(mask, values, self.clean).reshape(self._shape)
+        return torch.where(self.values_of(mask), values, self.clean).reshape(self._shape)
 
 
 def dilate(mask: Tensor, radius: int) -> Tensor:

@@ -82,7 +82,7 @@ class HardeningTask(Task):
         if (1 - self.progress) * self.epochs > CHECKED_EPOCHS:
             return {"accuracy": accuracy, "robust_accuracy": None, "merit": -1}
         optimised = optimise(prepared.health, recipes_for(prepared.health, "auto"))
-        budget, fallback = self.config.budget, fallback_for(attack)
+        budget, fallback = self.config.budget, fallback_for(attack, self.config.budget)
         for batch, to_attack in zip(batches, correct.split(list(map(len, batches))), strict=True):
             runner = Runner(batch, budget, optimised, prepared.judge, attack, fallback, CHECK_PASSES, seed=0)
             unbroken -= int(runner.run(to_attack).found.sum())

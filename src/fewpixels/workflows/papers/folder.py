@@ -12,7 +12,8 @@ from filelock import FileLock
 from fewpixels.core.errors import InputError, as_input_error
 from fewpixels.core.files import write_atomically
 from fewpixels.core.findings import Code
-from fewpixels.report.papers.comparison import LEGEND, Comparison, escape_markdown
+from fewpixels.report.formats import escape_markdown
+from fewpixels.report.papers.comparison import LEGEND, Comparison
 from fewpixels.runs.run import StoredRun
 from fewpixels.runs.store.folder import SUMMARY
 

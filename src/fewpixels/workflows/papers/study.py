@@ -19,7 +19,7 @@ from fewpixels.data.dataset import ImageData
 from fewpixels.models.architectures import build
 from fewpixels.runs.pipeline import LEAST_SHARED_PASSES
 from fewpixels.runs.run import StoredRun
-from fewpixels.search.search import minimises
+from fewpixels.search.protocol import minimises
 from fewpixels.training.classifier.train import train_classifier
 from fewpixels.workflows.papers.cost import (
     JUDGE_PASSES,

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fewpixels.attacks.baselines.black_box.sparse_rs_patches import search_patches
 from fewpixels.attacks.common.box import box_at
 from fewpixels.attacks.common.moves import shuffled_units
 from fewpixels.attacks.common.settings import CheckedSettings, LossName, Share
@@ -23,15 +24,22 @@ class SparseRS(CheckedSettings):
     """Random search over k units at corners of the box (Croce et al., 2022). It needs no gradients.
 
     A step costs one pass. It swaps some units for unused ones, and keeps the swap unless the loss rose.
+    With patches, it moves one or recolours a part of one.
     """
 
+    takes_patches = True
+
     alpha: Share = 0.3
-    """Sets the share of the units that a step swaps, which falls from alpha / 2 to alpha / 20."""
+    """Sets the share of the units that a step swaps, which falls from alpha / 2 to alpha / 20. With patches,
+    it is the share of one that the first steps recolour."""
     loss: LossName | None = None
     """The loss to minimise. By default "cw" (the margin), or "ce" (cross-entropy) if targeted."""
 
     def run(self, search: Search) -> None:
         loss_name = self.loss or ("ce" if search.targeted else "cw")
+        if search.budget.unit_type.is_patch:
+            search_patches(search, self.alpha, loss_name)
+            return
         k, state = search.k, _State(search)
         columns = torch.arange(k, device=search.clean.device)
 
