@@ -12,7 +12,8 @@ from torch.overrides import TorchFunctionMode
 @contextmanager
 def mixed_precision(device: torch.device) -> Iterator[None]:
     with (
-        torch.autocast(device.type, torch.bfloat16),
+        # Within any outer autocast, even a disabled one, the cache would keep the first step's weights.
+        torch.autocast(device.type, torch.bfloat16, cache_enabled=False),
         _TinyMapsInFloat32() if device.type == "cpu" else nullcontext(),
     ):
         yield
