@@ -51,6 +51,7 @@ nav:
       - how-to/radar-chips.md
       - how-to/hardening.md
       - how-to/certify.md
+      - how-to/compare.md
       - how-to/extend-a-run.md
       - how-to/large-runs.md
       - how-to/own-attack.md

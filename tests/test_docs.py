@@ -74,6 +74,7 @@ def project(tmp_path_factory):
         Image.open(path).point(lambda level: level + 9).save(path)
     (root / "net.py").write_text("from tests.test_docs import build")
     torch.save(build().state_dict(), root / "net.pt")
+    shutil.copy(root / "net.pt", root / "new.pt")
     torch.onnx.export(build(), (images[:1],), root / "model.onnx", dynamo=False)
     return root
 
@@ -131,6 +132,9 @@ def test_the_examples_run(page, project, tmp_path, monkeypatch):
         if language == "sh":
             for line in code.splitlines():
                 run_command(line)
+        elif file := re.match(r"# (\w+\.py)\n", code):
+            Path(file[1]).write_text(code)
+            exec(code, names)
         else:
             # A page gives the same training both ways, and nothing is ever overwritten.
             for trained in Path().glob("*.safetensors"):

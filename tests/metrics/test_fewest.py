@@ -27,3 +27,8 @@ def test_the_interval_is_the_narrowest_that_holds_the_median_95_times_in_100(cou
         assert coverage(1) < 0.95
     else:
         assert sum(interval) == count + 1 and coverage(interval[0] + 1) < 0.95 <= coverage(interval[0])
+
+
+def test_an_interval_does_not_rest_on_where_the_search_left_off():
+    assert Fewest(Counter({5: 80}), 100, floor=5).interval == (1, 5)
+    assert Fewest(Counter({5: 80}), 100, floor=4).interval == (5, 5)

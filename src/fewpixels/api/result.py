@@ -1,5 +1,6 @@
 """What an attack on one batch returns."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -54,6 +55,8 @@ class Result:
     """The name of each class, if the model brings them."""
     squares: Tensor | None = None
     """If the budget counts patches: bool N x H x W, true at the top left pixel of each example's squares."""
+    minimised: bool = False
+    """Whether the search went on for each image's sparsest example."""
 
     @property
     def trust(self) -> Trust:
@@ -96,7 +99,8 @@ class Result:
         from fewpixels.report.notebook import result_html
         from fewpixels.report.opening import Opening
 
-        fewest = Fewest(Counter(self.changed[self.success].tolist()), int(self.attacked.sum()))
+        floor = 1 if self.minimised else self.budget.k or math.inf
+        fewest = Fewest(Counter(self.changed[self.success].tolist()), int(self.attacked.sum()), floor)
         sentence = how_few_fell(fewest, self.budget, self.labelled, self.targets is not None)
         steps = settling(self.assessment)
         if self.trust is Trust.SOUND and fewest.fell and self.labelled and self.radius is None:

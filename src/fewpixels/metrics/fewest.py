@@ -15,6 +15,8 @@ class Fewest:
     counts: Counter[int]
     """For each size: the images whose sparsest example has it."""
     attacked: int
+    floor: float = 1
+    """The search left an image once its example was so small. Such an image might fall to any fewer."""
 
     @property
     def fell(self) -> int:
@@ -34,7 +36,9 @@ class Fewest:
         """The median's, at 95% or more, from the order statistics. None for under six images."""
         rank = int(binom.ppf(0.025, self.attacked, 0.5))
         low = self._at_rank(rank)
-        return None if low is None or self.median is None else (low, self._at_rank(self.attacked + 1 - rank))
+        if low is None or self.median is None:
+            return None
+        return low if low > self.floor else 1, self._at_rank(self.attacked + 1 - rank)
 
     def _at_rank(self, rank: int) -> int | None:
         """The sparsest has rank 1."""

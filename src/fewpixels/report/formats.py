@@ -45,7 +45,7 @@ def latex_table(caption: str, blocks: Sequence[Block], notes: Sequence[str]) -> 
             r"\hline",
             *lines,
             r"\end{tabular}}",
-            *(rf"\par{{\footnotesize {_escape_latex(note)}\par}}" for note in notes),
+            *(rf"\par\smallskip{{\footnotesize {_escape_latex(note)}\par}}" for note in notes),
             "\\end{table}\n",
         ]
     )

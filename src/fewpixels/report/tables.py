@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from fewpixels import attacks
+from fewpixels.core.findings import Code
 from fewpixels.data.labels import class_name
 from fewpixels.metrics.fewest import Fewest
 from fewpixels.metrics.rates import Rate
@@ -77,6 +78,11 @@ def _results(summary: Summary) -> Table:
     if summary.targeted:
         columns = ["Reached the target"]
         note = f"Out of {base} and not of the target class. A targeted run gives no robust accuracy."
+    elif any(finding.code is Code.TRANSFERRED for finding in summary.findings):
+        columns = ["Transferred", "Still right" if summary.labelled else "Predictions kept"]
+        note = (
+            f"Out of {base}, and out of all images. This is no robust accuracy, since nothing was searched."
+        )
     elif summary.labelled:
         columns = ["Success rate", "Robust accuracy"]
         note = f"Success is out of {base}; robust accuracy is right and unbroken, out of all images."

@@ -197,6 +197,7 @@ def summarise(manifest: Manifest, shards: Iterable[Shard]) -> Summary:
         searched=bool(settings.attacks),
         details={Code(code): text for code, text in manifest.details.items()},
     )
+    floor = min(budget.k or math.inf for budget in settings.budgets)
     median_radius = statistics.median_high(radii or [-1])
     return Summary(
         clean=clean,
@@ -209,7 +210,7 @@ def summarise(manifest: Manifest, shards: Iterable[Shard]) -> Summary:
         class_names=manifest.data.class_names,
         median_radius=median_radius if median_radius >= 0 else None,
         unit=settings.unit,
-        fewest={name: Fewest(counts, evidence.attacked) for name, counts in sizes.items()},
+        fewest={name: Fewest(counts, evidence.attacked, floor) for name, counts in sizes.items()},
     )
 
 
