@@ -84,6 +84,16 @@ def test_attacks_that_differ_in_no_setting_keep_apart():
     assert list(by_name([one, two, Plain()])) == ["Plain", "Plain:file=b", "Plain (3)"]
 
 
+def test_a_setting_that_is_kept_under_another_name_still_shows():
+    class Fast:
+        def __init__(self, steps=5):
+            self.n = steps
+
+        def run(self, search): ...
+
+    assert list(by_name([Fast(2), Fast(3)])) == ["Fast:n=2", "Fast:n=3"]
+
+
 @pytest.mark.parametrize("name", toys.SEARCHES)
 def test_every_setting_is_described_and_its_default_can_be_typed(name):
     kind = fp.attacks.METHODS[name].settings

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from typer.testing import CliRunner
 
 import fewpixels as fp
@@ -160,10 +161,8 @@ def test_your_own_attack_runs_on_workers_and_is_repeated_from_any_folder():
     assert "level" in run("attacks mine.py:Flood")[0].stdout
     options = "--attack mine.py:Flood:level=0.99 --k 8 --shard-size 4 --workers 2 --threads 1 --json"
     outcome, steps = run(f"evaluate {MODEL} 'val set.npz' {options} --out run")
-    assert [(row["attack"], row["fooled"]) for row in json.loads(outcome.stdout)["results"]][0] == (
-        "Flood:level=0.99",
-        4,
-    )
+    first = json.loads(outcome.stdout)["results"][0]
+    assert (first["attack"], first["fooled"]) == ("Flood:level=0.99", 4)
     paste([steps["To settle the figures"][0].replace("--workers 2", "")])
     assert fp.open_run("run").summary["results"][-1]["fooled"] == 8
 
@@ -177,3 +176,22 @@ def test_training_is_never_suggested_on_the_images_that_were_measured():
     assert images_beside("both.npz", None, "train") == Images("both.npz", "train")
     for path, split in (("contest", None), ("train", None), ("both.npz", "train"), ("gone/test", None)):
         assert images_beside(path, split, "train") is None
+
+
+def test_test_images_that_hold_training_images_are_not_suggested():
+    for number, image in enumerate(toys.images(12, SHAPE)):
+        (folder := Path("all", str(number % 2))).mkdir(parents=True, exist_ok=True)
+        Image.fromarray((255 * image[0]).byte().numpy()).save(folder / f"{number}.png")
+    Path("some.csv").write_text(
+        "file,label\n" + "".join(f"all/{row % 2}/{row}.png,{row % 2}\n" for row in range(8))
+    )
+    _, steps = run("train classifier chip some.csv --test all --epochs 1 --out made.safetensors")
+    assert list(steps.values()) == [["evaluate '~/made.safetensors' DATA --out '~/made-run'"]]
+
+
+def test_adding_auto_leaves_each_attack_its_own_passes():
+    _, steps = run(f"evaluate {MODEL} 'val set.npz' --k 1 --limit 2 --attack jsma --out run")
+    assert (
+        "--attack jsma" in steps["To settle the figures"][0]
+        and "--passes" not in steps["To settle the figures"][0]
+    )

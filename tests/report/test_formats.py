@@ -116,3 +116,21 @@ def test_success_against_passes_has_the_pass_at_which_each_k_was_first_reached(t
         ([14], [0]),
         *(([first, 14], [1, 1]) for first in (12, 6, 3)),
     ]
+
+
+def test_a_users_paper_with_a_report_pasted_in_is_no_report(runs, tmp_path):
+    path = fp.write_report(runs[0], out=tmp_path / "paper.tex")
+    path.write_text(f"My paper\n{path.read_text()}")
+    with pytest.raises(fp.InputError, match="not a report"):
+        fp.write_report(runs[0], out=path)
+
+
+def test_a_median_names_its_eps_its_region_and_where_the_search_left_off(tmp_path):
+    budgets, region = [fp.Budget(30, eps) for eps in (1 / 255, 0.5)], np.tri(8)
+    run = fp.evaluate(toys.linear(), CLEAN, budgets, tmp_path, method="vertex", passes=9, region=region)
+    rows = rows_in(fp.write_report(run, out=tmp_path / "a.csv"))
+    assert [bool(row["median_changed"]) for row in rows] == [False, True] * 2
+    text = fp.write_report(run, out=tmp_path / "a.md").read_text()
+    assert all(
+        words in text for words in ("How few pixels, at eps 0.5", " or fewer (1 to", "keep to a region")
+    )

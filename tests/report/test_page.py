@@ -68,7 +68,7 @@ def test_the_verdict_and_the_tables_by_class(known):
     breakdown = break_down(known)
     assert how_few(known.figures) == (
         "Half of the 6 images that the model gets right fall to 1 pixel (95% interval: 1 or more), and 5 in "
-        "all to 2."
+        "all to 2. Changes had to keep to a region."
     ) and "7 images give wide" in caution_for(known.figures.planned)
     assert "within a given mask" in conditions_of(known)["Threat model"]
     rows = {name: [text for text, _ in cells] for name, cells in rates_by_class(known, breakdown, 99).rows}

@@ -97,3 +97,10 @@ def test_transfers_make_a_matrix_until_the_run_is_extended(run):
     budgets = [fp.Budget(k) for k in (1, 3, 4)]
     longer = fp.evaluate(toys.linear(), run.load_data(), budgets, run.path, passes=64)
     assert "Transfer" not in fp.write_report(longer, out=run.path / "tables.md").read_text()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_models_whose_weights_are_out_of_sight_keep_apart(run):
+    for model in (toys.linear(), cousin()):
+        fp.transfer(run, torch.ao.quantization.quantize_dynamic(model))
+    assert len(list((run.path / "transfers").iterdir())) == 2

@@ -153,6 +153,7 @@ def attack(
         tuning=str(optimised.recipe),
         assessment=assessment,
         diagnostics=diagnostics,
+        confined=regions is not None,
         minimised=minimize,
         squares=columns.pop("squares", None),
         **columns,

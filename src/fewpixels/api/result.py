@@ -55,6 +55,8 @@ class Result:
     """The name of each class, if the model brings them."""
     squares: Tensor | None = None
     """If the budget counts patches: bool N x H x W, true at the top left pixel of each example's squares."""
+    confined: bool = False
+    """Whether changes had to keep to a region."""
     minimised: bool = False
     """Whether the search went on for each image's sparsest example."""
 
@@ -94,7 +96,7 @@ class Result:
 
     def _repr_html_(self) -> str:
         # Only a notebook waits for the page's libraries to load.
-        from fewpixels.report.answer import caution_for, how_few_fell
+        from fewpixels.report.answer import IN_A_REGION, caution_for, how_few_fell
         from fewpixels.report.next_steps import hardening_in_python, settling
         from fewpixels.report.notebook import result_html
         from fewpixels.report.opening import Opening
@@ -102,6 +104,7 @@ class Result:
         floor = 1 if self.minimised else self.budget.k or math.inf
         fewest = Fewest(Counter(self.changed[self.success].tolist()), int(self.attacked.sum()), floor)
         sentence = how_few_fell(fewest, self.budget, self.labelled, self.targets is not None)
+        sentence += IN_A_REGION * self.confined
         steps = settling(self.assessment)
         if self.trust is Trust.SOUND and fewest.fell and self.labelled and self.radius is None:
             steps = [hardening_in_python(self.budget)]

@@ -85,6 +85,9 @@ def changed_settings(attack: object, other: object = None) -> str:
     settings = settings_of(attack)
     usual = {name: _plain(each.default) for name, each in parameters_of(type(attack)).items()}
     changed = {name for name in settings if name in usual and settings[name] != usual[name]}
+    if usual.keys() - settings.keys() and not is_dataclass(attack):
+        # It keeps an argument under another name, so any of its other attributes may be one.
+        changed |= settings.keys() - usual.keys()
     if other is not None:
         changed |= {name for name in settings if settings[name] != settings_of(other).get(name)}
     return ",".join(f"{name}={as_text(settings[name])}" for name in sorted(changed))

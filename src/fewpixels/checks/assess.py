@@ -129,4 +129,6 @@ def _objection(findings: list[Finding], evidence: Evidence) -> tuple[str, Rerun 
         passes = max(passes, LONGER * (evidence.passes or DEFAULT_PASSES))
     if codes & {Code.MISSING_GRADIENTS, Code.NOT_CONVERTED, Code.SHORT_WITHOUT_GRADIENTS, Code.MISLED}:
         passes = max(passes, rules.gradient_free_passes(evidence))
-    return f"{verdict}.", Rerun(passes, untuned=Code.JUDGE_DISAGREES in codes)
+    # Adding `auto` needs no number, and one would cut short an attack whose own default is higher.
+    by_default = evidence.passes is None and passes == DEFAULT_PASSES and Code.STOPPED_EARLY not in codes
+    return f"{verdict}.", Rerun(None if by_default else passes, untuned=Code.JUDGE_DISAGREES in codes)

@@ -3,7 +3,7 @@
 import json
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, cast
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 from typer import Argument, Option
@@ -17,6 +17,9 @@ from fewpixels.core import commands
 from fewpixels.core.commands import MODEL_OPTIONS, Command
 from fewpixels.core.errors import InputError
 from fewpixels.runs.paths import from_any_folder
+
+if TYPE_CHECKING:
+    from fewpixels.data.dataset import ImageData
 
 train = typer.Typer(
     no_args_is_help=True,
@@ -50,15 +53,23 @@ def parse_budget(k: str, eps: str, unit: str) -> "fp.Budget":
 
 
 def _suggest_measuring(
-    training: Command, out: Path, verb: str, model: str | None, *flags: str, **more: object
+    training: Command,
+    out: Path,
+    verb: str,
+    model: str | None,
+    *flags: str,
+    tested_on: "ImageData | None" = None,
+    **more: object,
 ) -> None:
     """The last words of a training. `model` is None where its file is the model."""
     from fewpixels.report.next_steps import Step, images_beside
 
     file, split = from_any_folder(out), training.value("--split")
     test = images_beside(training.arguments[1], split, "test")
-    if (given := training.value("--test")) and given != training.arguments[1]:
-        test = commands.Images(given)
+    if tested_on is not None:
+        # It has no path if training images had to be left out of it.
+        origin = tested_on.origin
+        test = commands.Images(from_any_folder(origin.path), origin.split) if origin.path else None
     hint = "" if test else f", with your test images for {commands.UNKNOWN_TEST.path}"
     folder = f"{file.removesuffix('.safetensors')}-run"
     command = commands.measure(
@@ -127,7 +138,7 @@ def classifier(
         print_table(confusion_table("Held-out", record["confusion"], model.classes))
     else:
         print_table(confusion_table("Test", record["test_confusion"], model.classes))
-    _suggest_measuring(typed_command(context, architecture), out, "evaluate", None)
+    _suggest_measuring(typed_command(context, architecture), out, "evaluate", None, tested_on=test_images)
 
 
 @train.command()
@@ -349,4 +360,12 @@ def harden(
         say(f"Report with pictures: {hardened.report}")
     command = typed_command(context, original.source.spec, k=k)
     flags = *MODEL_OPTIONS, "--k", "--eps", "--unit"
-    _suggest_measuring(command, out, "evaluate", command.arguments[0], *flags, weights=from_any_folder(out))
+    _suggest_measuring(
+        command,
+        out,
+        "evaluate",
+        command.arguments[0],
+        *flags,
+        tested_on=test_images,
+        weights=from_any_folder(out),
+    )

@@ -96,7 +96,8 @@ class Finding:
 class Rerun(NamedTuple):
     """With the attack `auto`, and these settings."""
 
-    passes: int
+    passes: int | None
+    """None leaves them to each attack."""
     untuned: bool
 
 

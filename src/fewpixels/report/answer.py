@@ -10,6 +10,7 @@ from fewpixels.report.tables import certified_name, headline_name, headline_rate
 from fewpixels.runs.analysis.summary import WORST_CASE, Summary
 
 FEW_IMAGES = 100
+IN_A_REGION = " Changes had to keep to a region."
 _HEADLINE_TERMS = {
     "Robust accuracy": "The share of all images that the model gets right and that no attack fooled. "
     "It is an upper bound, since a stronger attack might fool more.",
@@ -32,9 +33,11 @@ def how_few(summary: Summary) -> str:
     """What the attacks found, and what is proved."""
     found = ""
     if summary.searched:
-        # The last budget has the widest eps, and an example at any other fits that too.
-        widest = replace(summary.worst_case[-1].budget, unit=summary.unit.name)
-        found = how_few_fell(summary.fewest[WORST_CASE], widest, summary.labelled, summary.targeted)
+        fewest = summary.fewest[WORST_CASE]
+        # Sizes are in the run's largest unit, but what was withstood is a budget as it was searched.
+        widest = replace(summary.widest, unit=summary.unit.name) if fewest.fell else summary.widest
+        found = how_few_fell(fewest, widest, summary.labelled, summary.targeted)
+        found += IN_A_REGION * summary.confined
     return " ".join(filter(None, (found, _proved(summary))))
 
 

@@ -66,7 +66,7 @@ def escape_markdown(text: str) -> str:
 
 def _escape_latex(text: str) -> str:
     # Two hyphens would become a dash.
-    return _on_one_line(text).translate(str.maketrans(_LATEX_ESCAPES)).replace("--", "-{}-")
+    return re.sub("-(?=-)", "-{}", _on_one_line(text).translate(str.maketrans(_LATEX_ESCAPES)))
 
 
 def _on_one_line(text: str) -> str:

@@ -10,6 +10,7 @@ from fewpixels.report.tables import (
     Table,
     certified_name,
     fewest_cells,
+    fewest_unit,
     headline_name,
     headline_rate,
 )
@@ -38,13 +39,15 @@ def side_by_side(runs: Mapping[str, StoredRun], figures_only: bool = False) -> T
     summaries = [run.figures for run in runs.values()]
     clean = [str(summary.clean) if summary.labelled else "unlabelled" for summary in summaries]
     rows.append(["Clean accuracy", *clean])
-    for unit in dict.fromkeys(summary.unit for summary in summaries if summary.searched):
+    for unit in dict.fromkeys(fewest_unit(summary) for summary in summaries if summary.searched):
         cells = [
-            fewest_cells(each.fewest[WORST_CASE]) if each.searched and each.unit == unit else ["not run"] * 2
+            fewest_cells(each.fewest[WORST_CASE])
+            if each.searched and fewest_unit(each) == unit
+            else ["not run"] * 2
             for each in summaries
         ]
         for place, name in enumerate(("Median", "Nine in ten")):
-            rows.append([f"{name}, in {unit.noun(None)}", *(column[place] for column in cells)])
+            rows.append([f"{name}, in {unit}", *(column[place] for column in cells)])
     columns = [
         {(headline_name(summary), row.budget): str(headline_rate(row)) for row in summary.worst_case}
         | {

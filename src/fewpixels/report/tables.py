@@ -104,10 +104,20 @@ def _results(summary: Summary) -> Table:
 
 def fewest_cells(fewest: Fewest) -> list[str]:
     """The median, and what nine in ten fell to."""
-    median = "under half fell" if fewest.median is None else f"{fewest.median:,}"
-    if fewest.interval is not None:
-        median += f" ({interval_text(*fewest.interval)})"
-    return [median, "fewer fell" if fewest.nine_in_ten is None else f"{fewest.nine_in_ten:,}"]
+
+    def text(size: int | None, otherwise: str) -> str:
+        return (
+            otherwise if size is None else f"{size:,} or fewer" if 1 < size <= fewest.floor else f"{size:,}"
+        )
+
+    interval = "" if fewest.interval is None else f" ({interval_text(*fewest.interval)})"
+    return [text(fewest.median, "under half fell") + interval, text(fewest.nine_in_ten, "fewer fell")]
+
+
+def fewest_unit(summary: Summary) -> str:
+    return summary.unit.noun(None) + (
+        "" if summary.widest.eps == 1 else f", at eps {summary.widest.eps_text}"
+    )
 
 
 def interval_text(low: int, high: int | None) -> str:
@@ -118,7 +128,7 @@ def _fewest(summary: Summary) -> Table:
     names = dict.fromkeys(row.attack for row in _shown_rows(summary))
     rows = [[attacks.label(name), *fewest_cells(summary.fewest[name])] for name in names]
     note = f"{FEWEST_NOTE} An attack that searches for each k apart finds little between them."
-    return Table(f"How few {summary.unit.noun(None)}", ["Attack", "Median", "Nine in ten"], rows, note)
+    return Table(f"How few {fewest_unit(summary)}", ["Attack", "Median", "Nine in ten"], rows, note)
 
 
 def _certified(summary: Summary) -> Table:

@@ -61,7 +61,13 @@ def results_csv(runs: Mapping[str, StoredRun]) -> str:
                 for rate in _RATES
                 for figure in (entry[rate], *(entry[f"{rate}_interval"] or (None, None)))
             ]
-            sizes = fewest.median, *(fewest.interval or (None, None)), fewest.nine_in_ten
+            sizes: Sequence[int | None] = (
+                fewest.median,
+                *(fewest.interval or (None, None)),
+                fewest.nine_in_ten,
+            )
+            if (row.budget.eps, row.budget.unit_type) != (summary.widest.eps, summary.unit):
+                sizes = (None,) * 4
             what = (entry[key] for key in ("attack", "k", "eps", "unit", "fooled"))
             rows.append([*about, *what, *rates, *sizes, *map(entry.__getitem__, _MEASURES)])
     return csv_table(rows)

@@ -1,5 +1,6 @@
 """`fp.write_report`: the file's suffix chooses the format."""
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -13,24 +14,31 @@ from fewpixels.runs.run import StoredRun
 
 _MARK = "fewpixels report"
 _MARKDOWN_MARK = f"<!-- {_MARK}: writing it again overwrites this file -->"
-_LATEX_MARK = f"% {_MARK}: writing it again overwrites this file. It needs the package graphicx."
+_LATEX_MARK = f"% {_MARK}: writing it again overwrites this file."
+_LATEX_NEEDS = (
+    "% It needs the package graphicx. Names outside the Latin alphabet need LuaLaTeX and a font for them."
+)
 
 
 class _Format(NamedTuple):
     content: Callable[[dict[str, StoredRun]], str | bytes]
     mark: str
-    """What such a report holds, and no other file."""
+    """A pattern for the start of such a report. A user's own file may have a report pasted into it."""
 
 
-_PAGE = _Format(page_of, f"<title>{_MARK}")
+_PAGE = _Format(page_of, f"<!doctype html>.{{,1000}}<title>{_MARK}")
 _FORMATS = {
     ".html": _PAGE,
     ".htm": _PAGE,
-    ".md": _Format(lambda runs: f"{_MARKDOWN_MARK}\n\n{text_files.markdown_of(runs)}", _MARKDOWN_MARK),
-    ".tex": _Format(lambda runs: f"{_LATEX_MARK}\n{text_files.latex_of(runs)}", _LATEX_MARK),
+    ".md": _Format(
+        lambda runs: f"{_MARKDOWN_MARK}\n\n{text_files.markdown_of(runs)}", re.escape(_MARKDOWN_MARK)
+    ),
+    ".tex": _Format(
+        lambda runs: f"{_LATEX_MARK}\n{_LATEX_NEEDS}\n{text_files.latex_of(runs)}", re.escape(_LATEX_MARK)
+    ),
     ".csv": _Format(text_files.results_csv, ",".join(text_files.RESULT_COLUMNS) + "\r\n"),
-    ".pdf": _Format(lambda runs: pdf_of(runs, _MARK), f"/Creator ({_MARK})"),
-    ".svg": _Format(lambda runs: svg_of(runs, _MARK), f"<dc:title>{_MARK}</dc:title>"),
+    ".pdf": _Format(lambda runs: pdf_of(runs, _MARK), rf"%PDF.*/Creator \({_MARK}\)"),
+    ".svg": _Format(lambda runs: svg_of(runs, _MARK), rf"<\?xml.{{,2000}}<dc:title>{_MARK}</dc:title>"),
 }
 _PER_IMAGE = _Format(text_files.images_csv, ",".join(text_files.IMAGE_COLUMNS))
 
@@ -67,7 +75,9 @@ def write_report(
     formats = {".csv": _PER_IMAGE} if per_image else _FORMATS
     if (chosen := formats.get(path.suffix.lower())) is None:
         raise InputError(f"{path} is not a report's name, which ends in {', '.join(formats)}.")
-    if path.exists() and not (path.is_file() and chosen.mark.encode() in path.read_bytes()):
+    if path.exists() and not (
+        path.is_file() and re.match(chosen.mark.encode(), path.read_bytes().lstrip(), re.DOTALL)
+    ):
         raise InputError(f"{path} exists and is not a report. Nothing is overwritten; choose another --out.")
     content = chosen.content(numbered(runs))
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -77,8 +77,10 @@ def room(search: Search) -> Tensor:
 
 def drawn_places(weights: Tensor, uniform: Tensor) -> Tensor:
     """N x m places, with chances in proportion to their N x U weights, of which some are above 0."""
-    cumulative = weights.cumsum(1)
-    return torch.searchsorted(cumulative, ((1 - uniform) * cumulative[:, -1:]).contiguous())
+    # In whole numbers, since a GPU's sum of floats need not stay level over a weight of 0.
+    cumulative = (weights / weights.amax(1, keepdim=True) * 2**20).ceil().long().cumsum(1)
+    total = cumulative[:, -1:]
+    return torch.searchsorted(cumulative, (uniform * total).long().minimum(total - 1), right=True)
 
 
 def shifted(search: Search, places: Tensor, down: Tensor, across: Tensor) -> Tensor:

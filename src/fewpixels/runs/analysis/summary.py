@@ -99,6 +99,8 @@ class Summary:
     """How many images the run will cover once it is complete."""
     labelled: bool
     targeted: bool
+    confined: bool
+    """Whether changes had to keep to a region."""
     rows: list[Row]
     assessment: Assessment
     class_names: list[str] | None
@@ -128,6 +130,11 @@ class Summary:
     def weakest(self) -> Row:
         """The worst case at the budget that fools the most, which is the largest if there is one."""
         return max(reversed(self.worst_case), key=lambda row: row.success.count)
+
+    @property
+    def widest(self) -> Budget:
+        """The last budget. It has the largest eps, which is the one that `fewest` is for."""
+        return self.worst_case[-1].budget
 
     @property
     def telling(self) -> Row:
@@ -205,6 +212,7 @@ def summarise(manifest: Manifest, shards: Iterable[Shard]) -> Summary:
         planned=manifest.data.images,
         labelled=manifest.data.labelled,
         targeted=settings.targets is not None,
+        confined=settings.region is not None,
         rows=[totals.row(clean, evidence.attacked) for totals in row_totals],
         assessment=assess(evidence),
         class_names=manifest.data.class_names,

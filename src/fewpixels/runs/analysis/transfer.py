@@ -116,7 +116,7 @@ def transfer_figures(
         )
         shards = (shard for shard in run.shards() if images is not None or len(shard.example_row))
         figures = summarise(as_if, (_judged(shard, prepared, images, covered.labelled) for shard in shards))
-        key = hashlib.sha256(f"{hash_of(prepared.weights)}{prepared.operations()}".encode()).hexdigest()[:16]
+        key = _key_of(prepared)
     if (
         figures.labelled
         and surely_near_chance(figures.clean, manifest.model.classes)
@@ -138,6 +138,18 @@ def transfers_of(run: StoredRun) -> list[Transfer]:
         with as_input_error(f"{path} is damaged. Delete it, and repeat that transfer"):
             stored.append(msgspec.json.decode(path.read_bytes(), type=Transfer))
     return [each for each in stored if each.run == run.manifest.identity]
+
+
+def _key_of(prepared: PreparedModel) -> str:
+    """With its scores on a fixed image, since a quantised module packs its weights out of sight."""
+    like = prepared.health.probe[:1]
+    scores = prepared.judge.scores(torch.linspace(0, 1, like.numel()).view(like.shape).to(like))[0]
+    marks = (
+        hash_of(prepared.weights),
+        prepared.operations(),
+        [] if prepared.judge.random else [f"{each:.2g}" for each in scores.tolist()],
+    )
+    return hashlib.sha256(ascii(marks).encode()).hexdigest()[:16]
 
 
 def _check_input(run: StoredRun, model: Model) -> None:
