@@ -21,10 +21,18 @@ import pytest
 ROOT = Path(__file__).resolve().parents[1]
 # Imported once, before the forks. fewpixels itself must be imported afresh for each fault.
 SLOW_IMPORTS = ("torch", "torchvision", "scipy.stats", "hypothesis.strategies")
+PATCHES = "tests/attacks/test_patches.py"
 TESTS = {
     "judge": ["tests/core/test_judge.py"],
-    "budget": ["tests/core/test_budget.py"],
-    "certificate": ["tests/voting/test_radius.py", "tests/voting/test_refusals.py"],
+    "budget": [
+        "tests/core/test_budget.py",
+        f"{PATCHES}::test_an_example_is_allowed_only_if_k_squares_cover_it",
+    ],
+    "certificate": [
+        "tests/voting/test_radius.py",
+        "tests/voting/test_refusals.py",
+        f"{PATCHES}::test_a_certificate_covers_a_patch_only_if_it_covers_all_its_pixels",
+    ],
     "gate": ["tests/checks/test_assess.py", "tests/runs/test_gate.py", "tests/voting/test_gate.py"],
 }
 # For each part and file: what goes wrong, the right text, and the wrong text that replaces it.
@@ -32,7 +40,7 @@ FAULTS = {
     ("judge", "core/judge.py"): [
         ("the budget is not checked", "if broken.any():", "if False:"),
         ("one example may be over budget", "if broken.any():", "if broken.all():"),
-        ("the region is not checked", "examples, batch.region)", "examples)"),
+        ("the region is not checked", "batch.region, squares)", "None, squares)"),
         ("the clean image is judged", "scores = self.scores(examples)", "scores = self.scores(batch.images)"),
         ("NaN is the top score", "scores.isnan().any(1)", "scores.isnan().all(1)"),
         ("NaN is class 0", "any(1), -1, scores", "any(1), 0, scores"),
@@ -54,6 +62,7 @@ FAULTS = {
         ("half the votes make a clean image right", "> len(votes) / 2", ">= len(votes) / 2"),
     ],
     ("certificate", "voting/radius.py"): [
+        ("a patch counts as one pixel", " * budget.unit_type.area", ""),
         ("a changed view costs one vote", "spare // 2", "spare"),
         ("the radius is rounded up", "spare // 2", "(spare + 1) // 2"),
         ("every tie is won", "others + ~wins_a_tie", "others + 0 * wins_a_tie"),
@@ -83,8 +92,8 @@ FAULTS = {
         ("the label is the target's margin", " if self.targets is None else self.targets\n", "\n"),
     ],
     ("budget", "core/budget.py"): [
-        ("k + 1 units are allowed", "changed) > self.k", "changed) > self.k + 1"),
-        ("k units are refused", "changed) > self.k", "changed) >= self.k"),
+        ("k + 1 units are allowed", ".cpu() > self.k", ".cpu() > self.k + 1"),
+        ("k units are refused", ".cpu() > self.k", ".cpu() >= self.k"),
         ("one level too many is allowed", "levels_moved > self.levels", "levels_moved > self.levels + 1"),
         ("levels may fall freely", "to_levels(clean)).abs()", "to_levels(clean))"),
         ("eps is 1% wider off the grid", "moved > self.eps", "moved > 1.01 * self.eps"),
@@ -98,7 +107,16 @@ FAULTS = {
         ("the grid may be left", "is_8_bit & ~on_grid(changed)", "is_8_bit & False"),
         ("one image sets a batch's grid", "on_grid(clean)\n", "on_grid(clean).all()\n"),
         ("the region may be left", "outside.flatten(1).any(1)", "outside.flatten(1).all(1)"),
-        ("allows forgets the region", "changed, region).values()", "changed).values()"),
+        (
+            "allows forgets the region",
+            "changed, region, squares).values()",
+            "changed, None, squares).values()",
+        ),
+        (
+            "a change may lie outside its squares",
+            "= uncovered.flatten(1).any(1)",
+            "= uncovered.flatten(1).all(1)",
+        ),
         ("the box forgets the region", "torch.where(region, limit, clean)", "limit"),
         ("the box is a level short", "sign * self.levels", "sign * max(self.levels - 1, 0)"),
         ("the box may round past eps", " - 2 * torch.finfo(clean.dtype).eps", ""),
@@ -110,9 +128,19 @@ FAULTS = {
         ("a pixel counts only if all channels change", "changed).any(1)", "changed).all(1)"),
         ("a tiny change is not counted", "clean != changed", "(clean - changed).abs() > 1e-6"),
         ("values are counted as pixels", "spans_channels=False", "spans_channels=True"),
-        ("an image has only H x W values", "self.planes(channels) * height", "height"),
+        ("an image has only H x W values", "self.planes(channels) * ceil", "ceil"),
         ("the stored counts are swapped", "pixels if self.spans_channels else values", "values"),
-        ("a value is the larger unit", "UNITS = (VALUE, PIXEL)", "UNITS = (PIXEL, VALUE)"),
+        (
+            "a value is the larger unit",
+            "self.side, self.spans_channels",
+            "self.side, not self.spans_channels",
+        ),
+        (
+            "a square lies above its corner",
+            "(self.side - 1, 0, self.side - 1, 0)",
+            "(self.side - 1, 0, 0, self.side - 1)",
+        ),
+        ("all squares count as one", "squares.flatten(1).sum(1)", "squares.flatten(1).any(1)"),
     ],
     ("gate", "runs/analysis/gate.py"): [
         ("exactly enough fails", "rate.total < percent", "rate.total <= percent"),
