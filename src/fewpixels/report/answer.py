@@ -60,6 +60,8 @@ def how_few_fell(fewest: Fewest, widest: Budget, labelled: bool, targeted: bool)
     interval = "" if fewest.interval is None else f" (95% interval: {interval_text(*fewest.interval)})"
     most = f"{fewest.fell:,} in all" if fewest.nine_in_ten is None else "nine in ten"
     rest = f", and {most} {to} {fewest.nine_in_ten or max(fewest.counts):,}"
+    if fewest.nine_in_ten is None and max(fewest.counts) == fewest.median:
+        rest = f"; {fewest.fell:,} were fooled in all"
     floor = " The search did not look for fewer." if 1 < fewest.median <= fewest.floor else ""
     return f"Half of {images} {fall} {_or_fewer(widest, fewest.median)}{interval}{rest}.{faint}{floor}"
 

@@ -9,7 +9,7 @@ import pytest
 
 import fewpixels as fp
 from fewpixels.runs.executors.placement import _on_cluster
-from tests import jobs
+from tests import jobs, votes
 
 pytestmark = pytest.mark.slow
 
@@ -93,3 +93,9 @@ def test_a_cluster_is_used_for_its_gpus_if_it_has_any():
     assert [(each.cluster_device, each.workers) for each in chosen] == [("cuda", 8), ("cpu", 32)]
     with pytest.raises(fp.InputError, match="0 GPUs"):
         _on_cluster({"CPU": 4.0}, None, 1, "cuda")
+
+
+def test_a_cluster_certifies_as_one_process_does(address):
+    model, clean = votes.voting(), votes.images()
+    here, there = fp.certify(model, clean), fp.certify(model, clean, ray=address, workers=1)
+    assert here.radius.any() and there.radius.equal(here.radius) and there.predicted.equal(here.predicted)
