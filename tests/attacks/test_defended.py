@@ -129,3 +129,12 @@ def test_a_search_that_was_closing_in_is_doubtful_before_any_image_has_fallen():
     )
     assert not short.success.any() and long.success.all()
     assert short.trust == "doubtful" and "still-rising" in toys.codes(short)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("defence", "setting"), [(defences.despeckle_by_mean, 0.3), (defences.no_extremes, 0)]
+)
+def test_a_patch_gets_past_a_filter_that_stops_the_corners_of_the_box(defence, setting):
+    model, patch = defence(LINEAR, setting).model, fp.Budget(1, unit="patch:2")
+    assert fooled(model, patch) >= max(fooled(model, patch, "sparse-rs"), fooled(model, fp.Budget(1))) + 5

@@ -52,7 +52,7 @@ class Box:
     """One row for each image of a stage, on the device."""
 
     def __init__(self, batch: Batch, budget: Budget, k: int) -> None:
-        self._k, self._unit = k, budget.unit_type
+        self._k, self._unit, self._image_size = k, budget.unit_type, batch.images.shape[2:]
         self._on_grid = on_grid(batch.images).view(-1, 1, 1)
         self._has_region = batch.region is not None
         self.clean = budget.by_unit(batch.images)
@@ -107,11 +107,9 @@ class Box:
         images, changed = self._whole_images(values, units, used)
         if not self._unit.is_patch:
             return Proposal(images, changed)
-        if squares is None:
-            raise BudgetError(
-                "The budget counts patches, but the attack proposed an example with no squares."
-            )
-        self.breached |= ((images != self.clean).any(1) & ~self._unit.covered(squares).flatten(1)).any(1)
+        pixels = (images != self.clean).any(1).view(-1, *self._image_size)
+        squares = pixels if squares is None else squares
+        self.breached |= (pixels & ~self._unit.covered(squares)).flatten(1).any(1)
         return Proposal(images, self._unit.count(self.clean, images, squares), squares)
 
     def _whole_images(

@@ -339,6 +339,7 @@ class Search:
             loss: "ce" for cross-entropy, or "cw" for the Carlini-Wagner margin.
             used: Bool, N x m: the columns that count, where images change different numbers of units.
             squares: If the budget counts patches: bool N x H x W, true at each square's top left pixel.
+                By default each changed pixel takes a square of its own.
 
         Returns:
             Each image's loss. Lower is nearer the goal.

@@ -76,6 +76,7 @@ class Auto:
             PatchDescent(), self.gradient_share or PATCH_SHARE, most=PATCH_PASSES, effort="gradients"
         )
         search.stage(PatchWalk(), watch=BY_SCORES, most=OPENING_LOCAL_PASSES, effort="scores")
+        search.stage(SizeSearch(), SIZE_SHARE, effort="scores")
         while search.next_turn():
             search.stage(PatchDescent(), most=self._for_gradients(search.turn), effort="gradients")
             search.stage(PatchWalk(), watch=BY_SCORES, most=search.turn.left, effort="scores")

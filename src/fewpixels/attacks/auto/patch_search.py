@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fewpixels.attacks.common.moves import first_columns
+from fewpixels.attacks.common.moves import first_columns, is_narrowed
 from fewpixels.attacks.common.patches import (
     Patches,
     by_place,
@@ -32,6 +32,8 @@ SCAN_STEPS, FIT_STEPS = 8, 4
 REACH = 2
 # A place is drawn by its promise, which each scan there lowers by this factor.
 TRIED = 0.3
+# The power of the promise. A scan is cheap and looks widely, but a fit from scratch goes to the best places.
+SHARPNESS = {"tries": 1, "fits": 12}
 # The size of a step on the values, in halves of the box.
 STEP = 1.1
 # A fit from scratch aims at one of so many of the clean image's likeliest classes.
@@ -114,6 +116,14 @@ class _Best:
         # The search drops finished images from this dict itself.
         self.notes = search.notes
         self.notes.update(fresh | self.notes)
+        # Once a defence's threshold is known, it takes twice the amount to reach the end of the box.
+        narrowed = is_narrowed(search)
+        newly = narrowed & ~self.notes.get("narrowed", narrowed)
+        self.notes.update(
+            narrowed=narrowed,
+            measured=self.notes["measured"] & ~newly,
+            amounts=self.notes["amounts"] * (1 + newly.view(-1, 1, 1, 1)),
+        )
 
     @property
     def patches(self) -> Patches:
@@ -184,6 +194,7 @@ class _Trial:
             patches, is_new, _drawn(search, best, "tries"), amounts
         )
         self._loss, self._rival = torch.full_like(best.loss, torch.inf), torch.full_like(search.goal, -1)
+        self._most = self._amounts.abs().amax((1, 3), keepdim=True).clamp(min=1)
 
     def start_beside_best(self, search: Search, best: _Best) -> None:
         self.start_from_best(search, best, grow=False)
@@ -193,6 +204,8 @@ class _Trial:
         self.start_from_best(search, best, grow=False)
         places, amounts = _drawn(search, best, "fits"), torch.zeros_like(self._amounts)
         self._places, self._amounts, _ = _with(self.patches, self._chosen, places, amounts)
+        most = _most_amount(search).to(amounts.dtype)
+        self._most = most.where(self._chosen.view(len(most), 1, -1, 1), self._most)
         best.notes["fits"] = best.notes["fits"].scatter_add(1, places, self._chosen.float())
         self._rival = self._rivals.gather(1, (search.random(1).square() * self._rivals.shape[1]).long())[:, 0]
 
@@ -221,14 +234,14 @@ class _Trial:
         best.update(search, self.patches, result.loss, worth=-(slope * change).sum((1, 3)))
         best.notes["promise"] = best.notes["promise"] + _promise(search, result.gradient)
         typical = slope.abs().mean((1, 3), keepdim=True).clamp(min=1e-30)
-        self._amounts = (self._amounts - STEP * slope / typical).clamp(-1, 1)
+        self._amounts = (self._amounts - STEP * self._most * slope / typical).clamp(-self._most, self._most)
 
 
 def _drawn(search: Search, best: _Best, tries: str) -> Tensor:
     """N x k places, mostly promising ones that the count of this name has few of."""
     promise = best.notes["promise"] / best.notes["promise"].amax(1, keepdim=True).clamp(min=1e-30)
     counts = best.notes[tries].masked_fill(best.room == 0, torch.inf)
-    weights = (promise + 1e-3) * TRIED ** (counts - counts.amin(1, keepdim=True))
+    weights = (promise ** SHARPNESS[tries] + 1e-6) * TRIED ** (counts - counts.amin(1, keepdim=True))
     return drawn_places(weights, search.random(search.k))
 
 
@@ -242,7 +255,8 @@ def _like(search: Search, places: Tensor, others: Tensor) -> Tensor:
 
 def _promise(search: Search, gradient: Tensor) -> Tensor:
     """N x U: each place's share of all that squares could gain, if the model were linear."""
-    gains = by_place(search, (gradient.abs() * (search.upper - search.lower)).sum(1).float())
+    ends = torch.where(gradient > 0, *search.ends)
+    gains = by_place(search, (gradient * (search.clean - ends)).sum(1).float())
     return gains / gains.sum(1, keepdim=True).clamp(min=1e-30)
 
 
@@ -257,9 +271,15 @@ def _varied(search: Search, amounts: Tensor, is_new: Tensor) -> Tensor:
     draws = search.random(amounts.shape[1], 1, amounts.shape[3])
     few = draws <= draws.amin((1, 3), keepdim=True).clamp(min=0.25 * scale**2)
     turned = torch.where(few, torch.where(amounts > 0, -1, 1), amounts)
-    colour = random_signs(search, 1, 1) * (2 * scale).clamp(max=1)
-    varied = torch.where(kind < RESCALED, (amounts * (0.4 + 1.2 * scale)).clamp(-1, 1), turned)
+    most = _most_amount(search).to(amounts.dtype)
+    colour = random_signs(search, 1, 1) * (2 * scale).clamp(max=1) * most
+    varied = torch.where(kind < RESCALED, (amounts * (0.4 + 1.2 * scale)).clamp(-most, most), turned)
     return torch.where((kind < ONE_COLOUR) | is_new.view(-1, 1, 1, 1), colour, varied)
+
+
+def _most_amount(search: Search) -> Tensor:
+    """N x 1 x 1 x 1. Half of the tries pass a known threshold, since it may stop only specks."""
+    return 1 + (search.notes["narrowed"].view(-1, 1, 1, 1) & (search.random(1, 1, 1) < 0.5))
 
 
 def _with(patches: Patches, chosen: Tensor, places: Tensor, amounts: Tensor) -> Patches:

@@ -22,7 +22,10 @@ class Patches(NamedTuple):
     places: Tensor
     """N x m: the top left pixel of each."""
     amounts: Tensor
-    """N x G x m x n^2: how far each value goes towards its lower end, at -1, or its upper end, at 1."""
+    """N x G x m x n^2: how far each value goes towards the lower of `search.ends`, at -1, or the upper, at 1.
+
+    Where a defence has narrowed those, -2 and 2 are the ends of the whole box.
+    """
     held: Tensor
     """Bool, N x m: the columns in use."""
 
@@ -45,7 +48,9 @@ class Patches(NamedTuple):
             "amax",
             include_self=False,
         )[:, :, :size]
-        images = search.clean.lerp(torch.where(amounts > 0, search.upper, search.lower), amounts.abs())
+        (low, high), up, reach = search.ends, amounts > 0, amounts.abs()
+        images = search.clean.lerp(torch.where(up, high, low), reach.clamp(max=1))
+        images = images.lerp(torch.where(up, search.upper, search.lower), (reach - 1).clamp(min=0))
         squares = self.held.new_zeros(count, size + 1).scatter_(1, pixels[:, :, 0], True)
         return images, squares[:, :size].unflatten(1, search.image_shape[1:])
 
