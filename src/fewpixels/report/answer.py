@@ -54,8 +54,8 @@ def how_few_fell(fewest: Fewest, widest: Budget, labelled: bool, targeted: bool)
         return f"The attacks fooled none of {images} by changing {_change(widest)}."
     if fewest.median is None:
         least, most = (replace(widest, k=size).k_text for size in (min(fewest.counts), max(fewest.counts)))
-        first = "" if least == most else f", the first {to} {least}"
-        fallen = f"{fewest.fell:,} {fall} {_or_fewer(widest, max(fewest.counts))}"
+        first = "" if least == most else f". The weakest needs {least}"
+        fallen = f"{fewest.fell:,}, with {_or_fewer(widest, max(fewest.counts))}"
         return f"Under half of {images} were fooled: {fallen}{first}.{faint}"
     interval = "" if fewest.interval is None else f" (95% interval: {interval_text(*fewest.interval)})"
     most = f"{fewest.fell:,} in all" if fewest.nine_in_ten is None else "nine in ten"
