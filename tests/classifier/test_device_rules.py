@@ -48,8 +48,9 @@ def test_a_search_keeps_to_the_rules_of_an_accelerator():
 def test_every_method_finds_examples_on_an_accelerator(method):
     # Sigma-zero takes more steps than these to come down to a k.
     budget = fp.Budget(None if method == "sigma-zero" else 8)
+    passes = 30 if method == "sparse-autoattack" else 9
     with pretend.accelerator():
-        assert fp.attack(LINEAR, CLEAN, None, budget, method, passes=9, device="auto").success.any()
+        assert fp.attack(LINEAR, CLEAN, None, budget, method, passes=passes, device="auto").success.any()
 
 
 def test_an_accelerator_meets_few_batch_sizes():

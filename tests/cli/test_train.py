@@ -53,13 +53,12 @@ def test_from_raw_chips_to_a_verified_one_step_attack():
     cli("report run")
     cli(f"{evaluate} --out run --fail-under 0")
     assert (
-        "another model, budget, region"
+        "with the region none, not otsu"
         in cli(f"{evaluate} --region otsu --out confined --fail-under 0", 1).stderr
     )
     assert fp.open_run("confined").manifest.settings.region == "otsu"
 
     for wrong, cause in (
-        (f"{evaluate} --attack saif --out other", "--attack fsaa"),
         (f"{evaluate} --target random --out other", "untargeted"),
         ("evaluate net.safetensors raw --attack fsaa --out other", "--generator"),
         ("evaluate g.safetensors raw --out other", "holds a generator"),

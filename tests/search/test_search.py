@@ -9,6 +9,7 @@ from scipy import stats
 
 import fewpixels as fp
 from fewpixels.attacks.auto import local_search
+from fewpixels.attacks.auto.patch_search import PatchDescent, PatchWalk
 from fewpixels.attacks.baselines.white_box import greedyfool
 from fewpixels.attacks.drafts import FunctionStage
 from fewpixels.classifier.optimise.recipes import OptimisedModel, Recipe
@@ -156,6 +157,9 @@ def test_judging_every_few_steps_as_on_a_gpu_fools_the_same_images(method, monke
         ("local-search", 1),
         ("label-search", 1),
         (fp.attacks.Vertex(surplus=3), 3),
+        (PatchDescent(), 2),
+        (PatchWalk(), 1),
+        (fp.attacks.SparseRS(), 1),
         ("pgd0", 2),
         ("sa-moo", 2),
         ("one-pixel", 12),
@@ -176,6 +180,8 @@ def test_no_step_reads_a_value_from_the_device(method, cost, targeted, monkeypat
 
     monkeypatch.setattr(search_module.Search, "_sync", sync)
     monkeypatch.setattr(local_search, "_most_changed", lambda _: 1)
+    # A stage may read once as it begins.
+    monkeypatch.setattr(search_module.Search, "measure_clean", lambda self: self.gradient(self.clean))
     labels = torch.zeros(4, dtype=torch.long, device="meta")
     batch = Batch(
         toys.images(4).to("meta"),
@@ -186,8 +192,13 @@ def test_no_step_reads_a_value_from_the_device(method, cost, targeted, monkeypat
     optimised = OptimisedModel(Classifier(toys.convnet().to("meta"), torch.float32, Chunks(3)), Recipe())
     attack = fp.attacks.resolve(method)
     attack = replace(attack, variant="projected") if method == "sparse-pgd" else attack
-    budget, down_to = fp.Budget(20), 1 if minimises(attack) else None
-    ledger = Ledger(batch, judge=None)
+    unit = (
+        "patch:2"
+        if isinstance(attack, PatchDescent | PatchWalk) or method == fp.attacks.SparseRS()
+        else "pixel"
+    )
+    budget, down_to = fp.Budget(20, unit=unit), 1 if minimises(attack) else None
+    ledger = Ledger(batch, None, budget.unit_type)
     job = Job(budget, down_to, optimised, ledger, Handover(batch, budget), Pacing(ledger, [20], labels, 99))
     with pytest.raises(StopAsyncIteration):
         search_module.run_stage(attack, job, torch.arange(4), torch.full((4,), 99), torch.arange(4))

@@ -359,13 +359,12 @@ def harden(
     if hardened.report:
         say(f"Report with pictures: {hardened.report}")
     command = typed_command(context, original.source.spec, k=k)
-    flags = *MODEL_OPTIONS, "--k", "--eps", "--unit"
-    _suggest_measuring(
-        command,
-        out,
-        "evaluate",
-        command.arguments[0],
-        *flags,
-        tested_on=test_images,
-        weights=from_any_folder(out),
-    )
+    threat = "--k", "--eps", "--unit"
+    if hardened.model.source.weights is None:
+        say("The hardened model's file is a MODEL by itself.")
+        _suggest_measuring(command, out, "evaluate", None, *threat, tested_on=test_images)
+    else:
+        flags, weights = (*MODEL_OPTIONS, *threat), from_any_folder(out)
+        _suggest_measuring(
+            command, out, "evaluate", command.arguments[0], *flags, tested_on=test_images, weights=weights
+        )

@@ -52,9 +52,9 @@ class PatchDescent:
     minimises = True
 
     def run(self, search: Search) -> None:
-        best, trial = _Best(search), _Trial()
         # The first turn has no pattern to scan with yet.
-        skipped = 0 if best.patches.held.any() else SCAN_STEPS
+        skipped = 0 if "places" in search.notes else SCAN_STEPS
+        best, trial = _Best(search), _Trial()
         for step in search.steps([best, trial], cost=2):
             if step == 0:
                 trial.begin(search, best)
