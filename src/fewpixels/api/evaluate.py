@@ -171,7 +171,7 @@ def evaluate(
             shard_size=shard_size or group_size(math.prod(images.shape), torch.device(device_type)),
             recipe=Recipe(),  # The driver has the workers choose it.
             health=sorted(health),
-            details={code.value: text for code, text in details.items()},
+            details=details,
             device=device_type,
             versions=installed_versions() | _runtime_versions(model),
             attack_code=" ".join(map(hash_of_code, attacks)),

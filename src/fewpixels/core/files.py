@@ -1,8 +1,10 @@
 """Writing a file so that it is either absent or whole, and hashing what goes into it."""
 
+import csv
 import hashlib
+import io
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -61,3 +63,12 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
 def escape_formula(cell: str) -> str:
     """Text that is safe in a CSV file: a spreadsheet would run a cell that starts like a formula."""
     return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
+
+
+def csv_table(rows: Iterable[Sequence[object]]) -> str:
+    """No cell of text can pass for a formula."""
+    text = io.StringIO()
+    csv.writer(text).writerows(
+        [escape_formula(cell) if isinstance(cell, str) else cell for cell in row] for row in rows
+    )
+    return text.getvalue()

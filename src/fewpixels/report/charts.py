@@ -87,8 +87,10 @@ def success_by_pass(run: StoredRun, budget_index: int) -> list[tuple[list[int], 
     attacks = range(len(run.manifest.settings.attacks))
     falls = [Counter[int]() for _ in attacks]
     for shard in run.shards():
+        passes_to_fool = shard.passes_to_fool()[:, :, budget_index]
         for attack in attacks:
-            falls[attack].update(filter(None, shard.passes_to_fool()[:, attack, budget_index].tolist()))
+            falls[attack].update(filter(None, passes_to_fool[:, attack].tolist()))
+            # The curve runs on to the end of the longest search.
             falls[attack][max(1, int(shard.passes[:, attack, budget_index].max()))] += 0
     return [
         (

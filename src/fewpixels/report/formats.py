@@ -1,12 +1,9 @@
-"""Tables as Markdown, LaTeX and CSV. Every cell is escaped, so names stay text."""
+"""Tables as Markdown and LaTeX. Every cell is escaped, so names stay text."""
 
-import csv
-import io
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from fewpixels.core.errors import printable
-from fewpixels.core.files import escape_formula
 
 Block = Sequence[Sequence[str]]
 """A header, and then rows."""
@@ -49,14 +46,6 @@ def latex_table(caption: str, blocks: Sequence[Block], notes: Sequence[str]) -> 
             "\\end{table}\n",
         ]
     )
-
-
-def csv_table(rows: Iterable[Sequence[object]]) -> str:
-    text = io.StringIO()
-    csv.writer(text).writerows(
-        [escape_formula(cell) if isinstance(cell, str) else cell for cell in row] for row in rows
-    )
-    return text.getvalue()
 
 
 def escape_markdown(text: str) -> str:

@@ -110,7 +110,7 @@ def _remedies(run: StoredRun, command: Command | None) -> list[Step]:
         return []
     # A gate needs every budget. Otherwise it is enough to aim at the one by which the images fall.
     if demand := command and command.value("--fail-under"):
-        is_weak, budget = why_it_fails(run, float(demand)) is not None, summary.worst_case[-1].budget
+        is_weak, budget = why_it_fails(run, float(demand)) is not None, summary.widest
     else:
         is_weak, budget = (summary.weakest.success.value or 0) >= WEAK, summary.telling.budget
     if not is_weak or budget.k is None:

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
+from fewpixels.core.files import csv_table
 from fewpixels.report.answer import how_few
 from fewpixels.report.conditions import conditions_of
-from fewpixels.report.formats import csv_table, latex_table, markdown_table
+from fewpixels.report.formats import latex_table, markdown_table
 from fewpixels.report.side_by_side import confounders, side_by_side, transfer_matrix
 from fewpixels.report.tables import Table, clean_line, run_tables
 from fewpixels.runs.run import StoredRun

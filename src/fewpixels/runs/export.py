@@ -1,13 +1,11 @@
 """`fp.export`: a run's examples as image files."""
 
-import csv
-import io
 import re
 from pathlib import Path, PureWindowsPath
 
 from fewpixels.attacks import label
 from fewpixels.core.errors import InputError
-from fewpixels.core.files import escape_formula, write_atomically
+from fewpixels.core.files import csv_table, write_atomically
 from fewpixels.core.images import on_grid, to_uint8
 from fewpixels.data.formats.image_files import write_image
 from fewpixels.runs.run import Example, StoredRun
@@ -52,9 +50,7 @@ def export(run: StoredRun | str | Path, out: str | Path) -> int:
     out.mkdir(parents=True, exist_ok=True)
     marker.touch()
     rows = [_write_example(run, example, out) for example in run.examples()]
-    index = io.StringIO()
-    csv.writer(index).writerows([COLUMNS, *rows])
-    write_atomically(out / "index.csv", index.getvalue().encode(errors="backslashreplace"))
+    write_atomically(out / "index.csv", csv_table([COLUMNS, *rows]).encode(errors="backslashreplace"))
     marker.unlink()
     return len(rows)
 
@@ -70,4 +66,4 @@ def _write_example(run: StoredRun, example: Example, out: Path) -> list[object]:
     class_names = run.class_name(example.label), run.class_name(example.predicted)
     texts = run.unit.name, label(example.attack), *class_names
     squares = " ".join(f"({top},{left})" for top, left in example.squares)
-    return [path.name, escape_formula(example.source), *numbers, *map(escape_formula, texts), squares]
+    return [path.name, example.source, *numbers, *texts, squares]

@@ -96,8 +96,9 @@ class Convergence:
     def first_within(self, ks: Sequence[int | None]) -> Tensor:
         """Images x ks: the pass of the first success within each k, or 0."""
         found_at = torch.zeros(len(self.nearest_margin), len(ks), dtype=torch.long)
+        most = _as_limits(ks)
         for success in reversed(self._successes):
-            within = _within(success.after, _as_limits(ks))
+            within = _within(success.after, most)
             found_at[success.rows] = torch.where(within, success.passes.unsqueeze(1), found_at[success.rows])
         return found_at
 

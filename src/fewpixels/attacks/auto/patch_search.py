@@ -15,6 +15,7 @@ from fewpixels.attacks.common.patches import (
     Patches,
     by_place,
     drawn_places,
+    moved_at_random,
     random_signs,
     room,
     shifted,
@@ -87,7 +88,9 @@ class PatchWalk:
             kind = search.random(1).masked_fill(is_new, 0)
             far = drawn_places(best.room, search.random(search.k))
             places = torch.where(
-                kind < FAR, far, _nearby(search, patches.places).where(kind < NEAR, patches.places)
+                kind < FAR,
+                far,
+                moved_at_random(search, patches.places, REACH).where(kind < NEAR, patches.places),
             )
             amounts = _varied(search, patches.amounts, is_new)
             amounts = amounts.where(
@@ -198,7 +201,7 @@ class _Trial:
 
     def start_beside_best(self, search: Search, best: _Best) -> None:
         self.start_from_best(search, best, grow=False)
-        self._places = _nearby(search, self._places).where(self._chosen, self._places)
+        self._places = moved_at_random(search, self._places, REACH).where(self._chosen, self._places)
 
     def start_from_scratch(self, search: Search, best: _Best) -> None:
         self.start_from_best(search, best, grow=False)
@@ -258,11 +261,6 @@ def _promise(search: Search, gradient: Tensor) -> Tensor:
     ends = torch.where(gradient > 0, *search.ends)
     gains = by_place(search, (gradient * (search.clean - ends)).sum(1).float())
     return gains / gains.sum(1, keepdim=True).clamp(min=1e-30)
-
-
-def _nearby(search: Search, places: Tensor) -> Tensor:
-    down, across = ((search.random(2) * (2 * REACH + 1)).long() - REACH).split(1, dim=1)
-    return shifted(search, places, down, across)
 
 
 def _varied(search: Search, amounts: Tensor, is_new: Tensor) -> Tensor:

@@ -95,6 +95,12 @@ def shifted(search: Search, places: Tensor, down: Tensor, across: Tensor) -> Ten
     return rows * width + (places % width + across).clamp(0, width - side)
 
 
+def moved_at_random(search: Search, places: Tensor, reach: Tensor | int) -> Tensor:
+    """By up to `reach` pixels along each side."""
+    down, across = ((search.random(2) * (2 * reach + 1)).long() - reach).split(1, dim=1)
+    return shifted(search, places, down, across)
+
+
 def random_signs(search: Search, *shape: int) -> Tensor:
     """N x G x shape amounts at the ends."""
     return (search.random(search.clean.shape[1], *shape) < 0.5).to(search.clean.dtype) * 2 - 1

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Self
 
+from fewpixels.core.files import csv_table
 from fewpixels.metrics.rates import Mean, Rate
-from fewpixels.report.formats import Block, csv_table, latex_table, markdown_table
+from fewpixels.report.formats import Block, latex_table, markdown_table
 
 NOT_RUN = "not run"
 LEGEND = "A cell holds our figure, its 95% interval in brackets, and the published figure after the slash."

@@ -202,7 +202,7 @@ def summarise(manifest: Manifest, shards: Iterable[Shard]) -> Summary:
         effort_recorded=manifest.attack_code is not None,
         command=manifest.command,
         searched=bool(settings.attacks),
-        details={Code(code): text for code, text in manifest.details.items()},
+        details=manifest.details,
     )
     floor = min(budget.k or math.inf for budget in settings.budgets)
     median_radius = statistics.median_high(radii or [-1])
@@ -231,10 +231,8 @@ class _RowTotals:
         self._fooled = self._certified = self._passes = self._searched = self._relaxed_fooled = (
             self._relaxed_tried
         ) = 0
-        self._seconds, self._is_saif = (
-            0.0,
-            method_in(name) == "saif" and Code.TRANSFERRED not in manifest.health,
-        )
+        self._seconds = 0.0
+        self._is_saif = method_in(name) == "saif" and Code.TRANSFERRED not in manifest.health
         # Of the units changed and the two SSIMs.
         self._sums = torch.zeros(3, dtype=torch.float64)
         self._predicted = Counter[int]()

@@ -97,8 +97,8 @@ class Manifest:
     """A hash of the attacks' code."""
     command: list[str] | None = None
     """The words after `fewpixels evaluate` or `certify` that repeat the run, less --out. None from Python."""
-    details: dict[str, str] = field(default_factory=dict)
-    """What some of the findings in `health` add to their message, by their codes."""
+    details: dict[Code, str] = field(default_factory=dict)
+    """What some of the findings in `health` add to their message."""
     extends: "Manifest | None" = None
     """The manifest before the last extension. Some shards may still be tied to it, or to one before."""
     format: int = FORMAT

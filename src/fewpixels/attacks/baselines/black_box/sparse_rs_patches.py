@@ -1,9 +1,9 @@
-"""Sparse-RS for patches (Croce et al., 2022, section 5). docs/reference/attacks.md lists the departures."""
+"""Sparse-RS for patches (Croce et al., 2022). docs/reference/attacks.md lists the departures."""
 
 import torch
 from torch import Tensor
 
-from fewpixels.attacks.common.patches import Patches, drawn_places, random_signs, room, shifted
+from fewpixels.attacks.common.patches import Patches, drawn_places, moved_at_random, random_signs, room
 from fewpixels.core.losses import Loss
 from fewpixels.search.search import Search
 
@@ -38,8 +38,7 @@ def search_patches(search: Search, alpha: float, loss_name: Loss) -> None:
 
 def _moved(search: Search, places: Tensor) -> Tensor:
     reach = (FIRST_REACH * (1 - search.progress) * search.image_shape[1]).long().clamp(min=1).unsqueeze(1)
-    down, across = ((search.random(2) * (2 * reach + 1)).long() - reach).split(1, dim=1)
-    return shifted(search, places, down, across)
+    return moved_at_random(search, places, reach)
 
 
 def _recoloured(search: Search, amounts: Tensor, alpha: float, one_channel: Tensor) -> Tensor:
