@@ -53,9 +53,9 @@ def settling(assessment: Assessment, command: Command | None = None, folder: str
     """Nothing, if the model or the budget has to be mended first."""
     if (rerun := assessment.rerun) is None:
         return []
-    python = f"method='auto', passes={rerun.passes}" + (", tuning='off'" if rerun.untuned else "")
+    python = f"passes={rerun.passes}" + (", tuning='off'" if rerun.untuned else "")
     if command is None:
-        return [Step("To settle the figures, repeat the call with", [python])]
+        return [Step("To settle the figures, repeat the call with 'auto' among its attacks, and", [python])]
     return [Step("To settle the figures", [commands.settle(command, rerun, folder)])]
 
 
